@@ -1,0 +1,23 @@
+# The Cython extension modules, built for Python's stable ABI.
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.SABIModule NumPy)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -c
+    "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])"
+  OUTPUT_VARIABLE tvm_ffi OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+file(GLOB declarations CONFIGURE_DEPENDS pyconv/*.pxd)
+file(GLOB modules CONFIGURE_DEPENDS pyconv/*.pyx)
+foreach(source ${modules})
+  cmake_path(GET source STEM module)
+  add_custom_command(
+    OUTPUT ${module}.c
+    COMMAND Python::Interpreter -m cython -I "${PROJECT_SOURCE_DIR}" "${source}" -o ${module}.c
+    DEPENDS "${source}" ${declarations} VERBATIM)
+  python_add_library(${module} MODULE USE_SABI 3.11 WITH_SOABI ${module}.c)
+  target_include_directories(${module} SYSTEM PRIVATE "${tvm_ffi}/include" ${Python_NumPy_INCLUDE_DIRS})
+  target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION)
+  target_compile_options(${module} PRIVATE -O2)
+  target_link_libraries(${module} PRIVATE pyconv)
+  set_target_properties(${module} PROPERTIES INSTALL_RPATH "$ORIGIN")
+  install(TARGETS ${module} LIBRARY DESTINATION pyconv)
+endforeach()

@@ -1,0 +1,107 @@
+// The arithmetic of every element-wise operation and reduction, written once for both back ends.
+//
+// A formula names the types of its operands with a letter each: 'd' is the data type, 'w' its wide
+// type (float32 for 16-bit data), and 'i' int64. It has `kMapped` results with a value for every
+// element, followed by `kSummed` ones that are summed over the axes they lack. `apply` works in
+// the wide type, on the inputs and on `constants` given with the call.
+#pragma once
+
+#include <string_view>
+
+#include "core/integer.h"
+
+namespace pyconv::formulas {
+
+struct Defaults {
+  static constexpr std::string_view kMapped = "d", kSummed = "";
+  static constexpr bool kTakesIntegers = false;
+};
+
+struct Arithmetic : Defaults {
+  static constexpr bool kTakesIntegers = true;
+};
+
+// The formula F, with its last result summed.
+template <class F>
+struct Summed : F {
+  static constexpr std::string_view kMapped = F::kMapped.substr(0, F::kMapped.size() - 1);
+  static constexpr std::string_view kSummed = F::kMapped.substr(F::kMapped.size() - 1);
+};
+
+struct Zero : Arithmetic {
+  static constexpr std::string_view kInputs = "";
+  template <class V>
+  PYCONV_INLINE static void apply(const V*, V* out, const V*) {
+    out[0] = V{};
+  }
+};
+
+struct Copy : Arithmetic {
+  static constexpr std::string_view kInputs = "d";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
+    out[0] = in[0];
+  }
+};
+
+struct Add : Arithmetic {
+  static constexpr std::string_view kInputs = "dd";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
+    out[0] = in[0] + in[1];
+  }
+};
+
+struct Product : Arithmetic {
+  static constexpr std::string_view kInputs = "dd";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
+    out[0] = in[0] * in[1];
+  }
+};
+
+// (a, b, c) -> a b, a c: both gradients of a product from one reading of dz.
+struct TwoProducts : Arithmetic {
+  static constexpr std::string_view kInputs = "ddd", kMapped = "dd";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
+    out[0] = in[0] * in[1];
+    out[1] = in[0] * in[2];
+  }
+};
+
+// (a, b, c, d) -> a b + c d
+struct ProductRule : Arithmetic {
+  static constexpr std::string_view kInputs = "dddd";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
+    out[0] = in[0] * in[1] + in[2] * in[3];
+  }
+};
+
+// (dz, ddx, y, ddy, x) -> ddx y + ddy x, dz ddy, dz ddx: the whole double backward of x y.
+struct SecondOrder : Arithmetic {
+  static constexpr std::string_view kInputs = "ddddd", kMapped = "ddd";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
+    out[0] = in[1] * in[2] + in[3] * in[4];
+    out[1] = in[0] * in[3];
+    out[2] = in[0] * in[1];
+  }
+};
+
+}  // namespace pyconv::formulas
+
+// X(name, type) for the formulas behind the public operations.
+#define PYCONV_ARITHMETIC_FORMULAS(X)         \
+  X(zero, Zero)                               \
+  X(copy, Copy)                               \
+  X(sum, Summed<Copy>)                        \
+  X(add, Add)                                 \
+  X(product, Product)                         \
+  X(product_summed, Summed<Product>)          \
+  X(two_products, TwoProducts)                \
+  X(two_products_summed, Summed<TwoProducts>) \
+  X(product_rule, ProductRule)                \
+  X(second_order, SecondOrder)                \
+  X(second_order_summed, Summed<SecondOrder>)

@@ -1,0 +1,197 @@
+#include "core/window.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+
+namespace pyconv {
+namespace {
+
+Shape filled(int rank, int64_t value) {
+  Shape shape;
+  while (shape.rank < rank) shape.push_back(value);
+  return shape;
+}
+
+Axis& own_axis(Window& window, int axis) { return window.axes[kMaxAxes - window.rank + axis]; }
+
+// A window with all but its lengths. "same" padding depends on those, and is left at zero.
+Window unsized_window(const pyconv_options& options, const Shape& kernel,
+                      const Shape& default_stride) {
+  const int rank = kernel.rank;
+  const Shape stride = per_axis(options.stride, default_stride, 1, "stride");
+  const Shape dilation = per_axis(options.dilation, filled(rank, 1), 1, "dilation");
+  const Shape before = per_axis(options.padding_before, filled(rank, 0), 0, "padding");
+  const Shape after = per_axis(options.padding_after, filled(rank, 0), 0, "padding");
+  require(options.padding_rule >= 0 && options.padding_rule <= PYCONV_PADDING_FULL,
+          "padding_rule is ", options.padding_rule, "; use a PYCONV_PADDING_* constant");
+
+  Window window{.rank = rank};
+  for (int i = 0; i < rank; ++i) {
+    require(kernel[i] >= 1, "the kernel has size ", kernel, "; each axis needs at least one tap");
+    checked_mul(kernel[i], dilation[i]);
+    Axis& axis = own_axis(window, i);
+    axis = {.kernel = kernel[i], .stride = stride[i], .dilation = dilation[i]};
+    if (options.padding_rule == PYCONV_PADDING_EXPLICIT) {
+      axis.before = before[i];
+      axis.after = after[i];
+    } else if (options.padding_rule == PYCONV_PADDING_FULL) {
+      axis.before = axis.after = axis.span() - 1;
+    }
+  }
+  return window;
+}
+
+// Pads so that `output` windows fit over `input`, with the odd element after.
+void pad_same(Axis& axis) {
+  const int64_t covered = checked_add(checked_mul(axis.output - 1, axis.stride), axis.span());
+  const int64_t total = std::max<int64_t>(covered - axis.input, 0);
+  axis.before = total / 2;
+  axis.after = total - axis.before;
+}
+
+// Checks the sizes that kernels multiply freely, and shrinks steps that are never taken.
+Window finished(Window window) {
+  int64_t inputs = 1, outputs = 1, taps = 1;
+  for (Axis& axis : window.axes) {
+    inputs = checked_mul(inputs, axis.input);
+    outputs = checked_mul(outputs, axis.output);
+    taps = checked_mul(taps, axis.kernel);
+    if (axis.kernel == 1) axis.dilation = 1;
+    if (axis.output == 1) axis.stride = std::min(axis.stride, axis.span());
+  }
+  return window;
+}
+
+Window sized_window(const pyconv_options& options, const Shape& input, const Shape& kernel,
+                    const Shape& default_stride, bool round_up) {
+  Window window = unsized_window(options, kernel, default_stride);
+  for (int i = 0; i < window.rank; ++i) {
+    Axis& axis = own_axis(window, i);
+    axis.input = input[i];
+    if (options.padding_rule == PYCONV_PADDING_SAME) {
+      axis.output = ceil_div(axis.input, axis.stride);
+      pad_same(axis);
+      continue;
+    }
+    const int64_t padded = checked_add(axis.input, axis.before + axis.after);
+    const int64_t slack = padded - axis.span() + (round_up ? axis.stride - 1 : 0);
+    require(slack >= 0, "the kernel spans ", axis.span(), " on spatial axis ", i, " (kernel_size ",
+            axis.kernel, ", dilation ", axis.dilation, ") but the padded input has length ", padded,
+            "; use a smaller kernel or more padding");
+    axis.output = slack / axis.stride + 1;
+    if (round_up && (axis.output - 1) * axis.stride >= axis.input + axis.before) --axis.output;
+  }
+  return finished(window);
+}
+
+// The first window that holds no input element, or -1.
+int64_t first_empty_window(const Axis& axis) {
+  // Taps can straddle the input only if they are further apart than it is long. Windows then
+  // repeat, or miss it, within input + 1 steps.
+  const int64_t leading = axis.dilation > axis.input ? std::min(axis.output, axis.input + 1) : 1;
+  for (int64_t o = 0; o < leading; ++o) {
+    if (axis.taps_inside(o).size() == 0) return o;
+  }
+  return axis.taps_inside(axis.output - 1).size() == 0 ? axis.output - 1 : -1;
+}
+
+Shape image_shape(const Window& window, int64_t batch, int64_t channels, int64_t Axis::* length) {
+  Shape shape{batch, channels};
+  for (int i = kMaxAxes - window.rank; i < kMaxAxes; ++i) shape.push_back(window.axes[i].*length);
+  return shape;
+}
+
+}  // namespace
+
+Shape Window::input_shape(int64_t batch, int64_t channels) const {
+  return image_shape(*this, batch, channels, &Axis::input);
+}
+
+Shape Window::output_shape(int64_t batch, int64_t channels) const {
+  return image_shape(*this, batch, channels, &Axis::output);
+}
+
+Shape spatial_sizes(const Shape& shape, const char* name) {
+  require(shape.rank >= 3 && shape.rank <= 2 + kMaxAxes, name, " has shape ", shape,
+          "; it needs two leading axes and then 1 to ", kMaxAxes, " spatial axes");
+  Shape sizes;
+  for (int axis = 2; axis < shape.rank; ++axis) {
+    require(shape[axis] > 0, name, " has shape ", shape, "; a spatial axis cannot be empty");
+    sizes.push_back(shape[axis]);
+  }
+  return sizes;
+}
+
+Shape per_axis(const pyconv_axes& option, const Shape& fallback, int64_t minimum,
+               const char* name) {
+  if (option.count == 0) return fallback;
+  require(option.count == 1 || option.count == fallback.rank, name, " has ", option.count,
+          " entries; give one, or one for each of the ", fallback.rank, " spatial axes");
+  Shape values;
+  for (int axis = 0; axis < fallback.rank; ++axis) {
+    const int64_t value = option.values[option.count == 1 ? 0 : axis];
+    require(value >= minimum, name, " is ", value, "; it must be at least ", minimum);
+    require(value <= int64_t{1} << 59, name, " is ", value, ", too large: the limit is 2^59");
+    values.push_back(value);
+  }
+  return values;
+}
+
+Shape kernel_option(const pyconv_options& options, int rank) {
+  require(options.kernel_size.count != 0, "kernel_size is missing");
+  return per_axis(options.kernel_size, filled(rank, 1), 1, "kernel_size");
+}
+
+Window conv_window(const pyconv_options& options, const Shape& input, const Shape& kernel) {
+  return sized_window(options, input, kernel, filled(kernel.rank, 1), false);
+}
+
+Window pool_window(const pyconv_options& options, const Shape& input) {
+  const Shape kernel = kernel_option(options, input.rank);
+  Window window = sized_window(options, input, kernel, kernel, options.ceil_mode);
+  for (int i = 0; i < window.rank; ++i) {
+    const Axis& axis = own_axis(window, i);
+    const int64_t empty = first_empty_window(axis);
+    require(empty < 0, "window ", empty, " on spatial axis ", i,
+            " holds no input element (kernel_size ", axis.kernel, ", dilation ", axis.dilation,
+            ", padding (", axis.before, ", ", axis.after, "), length ", axis.input,
+            "); use less padding");
+  }
+  return window;
+}
+
+Window transposed_window(const pyconv_options& options, const Shape& input, const Shape& kernel) {
+  const int rank = kernel.rank;
+  const bool same = options.padding_rule == PYCONV_PADDING_SAME;
+  const bool sized = options.output_size.count != 0;
+  const Shape extra = per_axis(options.output_padding, filled(rank, 0), 0, "output_padding");
+  const Shape size = per_axis(options.output_size, filled(rank, 0), 1, "output_size");
+  if (extra != filled(rank, 0)) {
+    require(!sized, "output_padding ", extra, " and output_size ", size,
+            " say the same thing; give only one");
+    require(!same, "output_padding is ", extra, ", but padding=\"same\" takes output_size instead");
+  }
+
+  Window window = unsized_window(options, kernel, filled(rank, 1));
+  for (int i = 0; i < rank; ++i) {
+    Axis& axis = own_axis(window, i);
+    axis.output = input[i];
+    const int64_t last_start = checked_mul(axis.output - 1, axis.stride);
+    const int64_t shortest =
+        same ? last_start + 1 : checked_add(last_start, axis.span()) - axis.before - axis.after;
+    const int64_t choices = same ? axis.stride : std::max(axis.stride, axis.dilation);
+    const int64_t longest = checked_add(shortest, choices - 1);
+    require(extra[i] < choices, "output_padding is ", extra[i], " on spatial axis ", i,
+            "; it must be less than the larger of stride and dilation, ", choices);
+    require(!sized || (size[i] >= shortest && size[i] <= longest), "output_size is ", size[i],
+            " on spatial axis ", i, "; it must be from ", shortest, " to ", longest);
+    axis.input = sized ? size[i] : same ? longest : shortest + extra[i];
+    require(axis.input >= 1, "padding (", axis.before, ", ", axis.after,
+            ") crops away all of spatial axis ", i, "; use less padding");
+    if (same) pad_same(axis);
+  }
+  return finished(window);
+}
+
+}  // namespace pyconv

@@ -1,0 +1,30 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(PYCONV_INSTRUCTION_SETS baseline avx2 avx512 CACHE STRING "From the oldest to the newest")
+else()
+  set(PYCONV_INSTRUCTION_SETS baseline CACHE STRING "From the oldest to the newest")
+endif()
+set(baseline_flags "")
+set(avx2_flags -march=x86-64-v3)
+set(avx512_flags -march=x86-64-v4 -mprefer-vector-width=512)
+
+# These are compiled once. Every other source is compiled for each instruction set.
+set(common dispatch.cpp threads.cpp)
+add_library(cpu_common OBJECT ${common})
+target_link_libraries(cpu_common PUBLIC OpenMP::OpenMP_CXX)
+target_link_libraries(pyconv PRIVATE cpu_common)
+
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
+list(REMOVE_ITEM kernels ${common})
+# The linker keeps the first copy of an inline function that it meets, so linking the oldest
+# instruction set first means that none calls into code built for a newer one.
+foreach(isa ${PYCONV_INSTRUCTION_SETS})
+  add_library(cpu_${isa} OBJECT ${kernels})
+  target_compile_options(cpu_${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast -fno-math-errno -Wno-psabi)
+  target_compile_definitions(cpu_${isa} PRIVATE PYCONV_ISA=${isa})
+  target_link_libraries(cpu_${isa} PRIVATE OpenMP::OpenMP_CXX)
+  string(TOUPPER ${isa} upper)
+  target_compile_definitions(cpu_common PRIVATE PYCONV_HAS_${upper})
+  target_link_libraries(pyconv PRIVATE cpu_${isa})
+endforeach()

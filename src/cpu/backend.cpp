@@ -1,0 +1,12 @@
+#include "cpu/kernels.h"
+#include "cpu/threads.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+const Backend& backend() {
+  static constexpr const ConvAlgorithm* kAlgorithms[] = {&kDirect};
+  static constexpr Backend kBackend{kAlgorithms, pool, patches, sweep_scratch_size, sweep, enter};
+  return kBackend;
+}
+
+}  // namespace pyconv::cpu::PYCONV_ISA

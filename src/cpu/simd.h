@@ -1,0 +1,85 @@
+// Vectors of the widest size that the instruction set has, on the compiler's vector extensions.
+#pragma once
+
+#include <cstring>
+
+#include "cpu/types.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+#if defined(__AVX512F__)
+inline constexpr int kVectorBytes = 64, kVectorRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kVectorBytes = 32, kVectorRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
+#else
+inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
+#endif
+
+// How many elements of type T a vector holds once they are widened.
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(Wide<T>);
+
+template <class T, int kCount>
+using Lanes [[gnu::vector_size(kCount * sizeof(T))]] = T;
+
+template <class T>
+using Vector = Lanes<Wide<T>, kLanes<T>>;
+
+template <class W>
+PYCONV_INLINE Vector<W> splat(W value) {
+  return value - Vector<W>{};
+}
+
+// Loads and widens kLanes<T> elements from any address.
+template <class T>
+PYCONV_INLINE Vector<T> load(const T* source) {
+  if constexpr (sizeof(T) > 2) {
+    Vector<T> values;
+    std::memcpy(&values, source, sizeof values);
+    return values;
+  } else {
+    Lanes<uint16_t, kLanes<T>> bits;
+    std::memcpy(&bits, source, sizeof bits);
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<T, Float16>) return _mm512_maskz_cvtph_ps(-1, __m256i(bits));
+    return Vector<T>(Lanes<uint32_t, 16>(_mm512_maskz_cvtepu16_epi32(-1, __m256i(bits))) << 16);
+#elif defined(__AVX2__)
+    if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(__m128i(bits));
+    return Vector<T>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(__m128i(bits)), 16));
+#else
+    Vector<T> values;
+    for (int i = 0; i < kLanes<T>; ++i) values[i] = widen(T{bits[i]});
+    return values;
+#endif
+  }
+}
+
+// Narrows and stores kLanes<T> elements at any address.
+template <class T>
+PYCONV_INLINE void store(T* target, Vector<T> values) {
+  if constexpr (sizeof(T) > 2) {
+    std::memcpy(target, &values, sizeof values);
+  } else {
+    using Words = Lanes<uint32_t, kLanes<T>>;
+    Lanes<uint16_t, kLanes<T>> bits;
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const Words words = Words(values);
+      const Words rounded =
+          values != values ? words | 0x400000 : words + 0x7fff + (words >> 16 & 1);
+      bits = __builtin_convertvector(rounded >> 16, decltype(bits));
+    } else {
+#if defined(__AVX512F__)
+      bits = decltype(bits)(_mm512_maskz_cvtps_ph(-1, values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+      bits = decltype(bits)(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#else
+      for (int i = 0; i < kLanes<T>; ++i) bits[i] = narrow<T>(values[i]).bits;
+#endif
+    }
+    std::memcpy(target, &bits, sizeof bits);
+  }
+}
+
+}  // namespace pyconv::cpu::PYCONV_ISA

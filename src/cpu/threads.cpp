@@ -1,0 +1,96 @@
+#include "cpu/threads.h"
+
+#include <omp.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <cstdlib>
+#include <memory>
+
+#include "core/error.h"
+#include "core/integer.h"
+
+namespace pyconv::cpu {
+namespace {
+
+constexpr size_t kPageBytes = 4096;
+constexpr double kNanosecondsWorthAThread = 4000;
+constexpr int kMaxThreads = 1024;
+
+using Memory = std::unique_ptr<std::byte, decltype([](std::byte* p) { std::free(p); })>;
+
+Memory allocate(size_t size) {
+  return Memory(
+      static_cast<std::byte*>(std::aligned_alloc(kPageBytes, round_up(size, kPageBytes))));
+}
+
+std::byte* own_tile() {
+  thread_local Memory tile;
+  if (!tile) tile = allocate(kTileBytes);
+  return tile.get();
+}
+
+// Zero until set_num_threads is called. Until then OpenMP's own setting rules, which is what
+// OMP_NUM_THREADS and threadpoolctl change.
+std::atomic<int> chosen_thread_count;
+
+// libgomp hangs in a forked child that inherits a thread pool.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_hard); }, nullptr, nullptr);
+
+}  // namespace
+
+void run_in_parallel(int64_t count, double cost, const RangeBody& body) {
+  if (count == 0) return;
+  const int available = pyconv_get_num_threads();
+  const int threads =
+      std::min<double>({1.0 * available, 1.0 * count, count * cost / kNanosecondsWorthAThread});
+  if (!own_tile()) throw std::bad_alloc();
+  if (threads <= 1) return body(0, count, own_tile());
+
+  // Ranges shrink as the work runs out, so that threads finish together.
+  std::atomic<int64_t> next = 0;
+  const int64_t smallest = std::max(1.0, kNanosecondsWorthAThread / cost);
+  std::fenv_t callers;  // rounding and flush-to-zero
+  std::fegetenv(&callers);
+  // A team that changes size makes libgomp end and start threads, so all of them wake.
+#pragma omp parallel num_threads(available)
+  if (std::byte* tile = own_tile()) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
+    for (int64_t begin = next; begin < count;) {
+      const int64_t end =
+          std::min(count, begin + std::max(smallest, (count - begin) / (2 * threads)));
+      if (!next.compare_exchange_weak(begin, end)) continue;
+      body(begin, end, tile);
+      begin = next;
+    }
+    std::fesetenv(&own);
+  }
+}
+
+void enter(int, void*, std::byte* workspace, size_t size,
+           const std::function<void(std::byte*)>& body) {
+  if (workspace || size == 0) return body(workspace);
+  const Memory own = allocate(size);
+  if (!own) fail(PYCONV_ERROR_MEMORY, "cannot allocate a workspace of ", size, " bytes");
+  body(own.get());
+}
+
+}  // namespace pyconv::cpu
+
+pyconv_status pyconv_set_num_threads(int32_t count) {
+  return pyconv::guarded("set_num_threads", [&] {
+    pyconv::require(count >= 1 && count <= pyconv::cpu::kMaxThreads, "n is ", count,
+                    "; it must be from 1 to ", pyconv::cpu::kMaxThreads);
+    pyconv::cpu::chosen_thread_count = count;
+  });
+}
+
+int32_t pyconv_get_num_threads() {
+  const int chosen = pyconv::cpu::chosen_thread_count;
+  return chosen ? chosen : omp_get_max_threads();
+}

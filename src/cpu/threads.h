@@ -1,0 +1,29 @@
+// Threads, and the memory that each keeps for itself.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+namespace pyconv::cpu {
+
+// The size of the tile that each thread keeps, outside any workspace limit.
+inline constexpr size_t kTileBytes = size_t{2} << 20;
+
+// Calls body(begin, end, tile) on ranges that together cover [0, count) once. `tile` is kTileBytes
+// of the calling thread's own, page-aligned memory. `cost` is about how many nanoseconds an item
+// takes; small jobs stay on one thread. How the ranges fall depends on the thread count, so no
+// result may depend on it. The body must not throw.
+using RangeBody = std::function<void(int64_t begin, int64_t end, std::byte* tile)>;
+void run_in_parallel(int64_t count, double cost, const RangeBody& body);
+
+template <class Body>
+void parallel_for(int64_t count, double cost, const Body& body) {
+  run_in_parallel(count, cost, std::cref(body));
+}
+
+// Backend::enter for the CPU.
+void enter(int device, void* stream, std::byte* workspace, size_t size,
+           const std::function<void(std::byte*)>& body);
+
+}  // namespace pyconv::cpu

@@ -1,0 +1,34 @@
+// Stands in for the GPU back end in a build without CUDA.
+#include "core/backend.h"
+#include "core/error.h"
+#include "core/internal.h"
+
+namespace pyconv {
+
+const Backend& cuda_backend() {
+  static const Backend backend{};
+  return backend;
+}
+
+void require_gpu(int) {
+  fail(PYCONV_ERROR_CUDA,
+       "no GPU can be used, as pyconv was built without CUDA; put nvcc 13 on the PATH and install "
+       "it again");
+}
+
+}  // namespace pyconv
+
+static pyconv_status absent() {
+  return pyconv::guarded("cuda", [] { pyconv::require_gpu(0); });
+}
+
+pyconv_status pyconv_internal_gpu_count(int32_t*) { return absent(); }
+pyconv_status pyconv_internal_gpu_describe(int32_t, char*, size_t) { return absent(); }
+pyconv_status pyconv_internal_gpu_of(const void*, int32_t*) { return absent(); }
+pyconv_status pyconv_internal_gpu_allocate(int32_t, size_t, void**) { return absent(); }
+pyconv_status pyconv_internal_gpu_free(int32_t, void*) { return absent(); }
+pyconv_status pyconv_internal_gpu_empty_cache(int32_t) { return absent(); }
+pyconv_status pyconv_internal_gpu_copy(int32_t, void*, const void*, size_t) { return absent(); }
+pyconv_status pyconv_internal_gpu_join(int32_t, void*, void*) { return absent(); }
+pyconv_status pyconv_internal_gpu_wait_stream(int32_t, void*) { return absent(); }
+pyconv_status pyconv_internal_gpu_wait_device(int32_t) { return absent(); }
