@@ -1,0 +1,63 @@
+"""Options and fixtures shared by every test. `-k cuda` selects the GPU half of the suite."""
+
+import os
+
+# The oracle's matrices are small; idle BLAS threads would only compete with the code under test.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+import numpy as np
+import pyconv
+import pytest
+from support import DEVICES, DTYPES
+
+
+def pytest_addoption(parser):
+    parser.addoption("--huge", action="store_true", help="also run tests that need gigabytes")
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("huge") and not item.config.getoption("--huge"):
+        pytest.skip("needs gigabytes of memory: pass --huge")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_logfinish(nodeid):
+    """Have xdist replace a worker whose CUDA context is lost, so that one fault fails one test."""
+    if "cuda" in nodeid and "PYTEST_XDIST_WORKER" in os.environ and pyconv.cuda.is_available():
+        try:
+            pyconv.cuda.synchronize()
+        except pyconv.CudaError:
+            os._exit(1)
+
+
+def _no_gpu(request, reason):
+    (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)(reason)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    if request.param == "cuda" and not pyconv.cuda.is_available():
+        _no_gpu(request, "no GPU")
+    return request.param
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def torch(request):
+    """PyTorch, imported only by the tests that ask for it, and able to use the test's device."""
+    import torch
+
+    on_gpu = "device" in request.fixturenames and request.getfixturevalue("device") == "cuda"
+    if on_gpu and not torch.cuda.is_available():
+        _no_gpu(request, "PyTorch has no GPU")
+    return torch

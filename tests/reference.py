@@ -1,0 +1,253 @@
+"""The oracle: every operation in plain float64 NumPy, sharing no code with pyconv.
+
+All windowed operations rest on one table that says which input element each tap of each window
+reads. Arrays are shaped (N, C, *spatial). test_reference.py checks this file against PyTorch.
+"""
+
+from math import prod
+
+import numpy as np
+
+
+def _float64(array):
+    return np.asarray(array).astype(np.float64, copy=False)
+
+
+def _per_axis(value, axes):
+    return np.full(axes, value) if np.isscalar(value) else np.array(value)
+
+
+def _pads(padding, lengths, extent, stride):
+    """(before, after), each with one entry per axis."""
+    if padding == "same":
+        total = np.maximum((-(-lengths // stride) - 1) * stride + extent - lengths, 0)
+        return total // 2, total - total // 2
+    if padding == "full":
+        return extent - 1, extent - 1
+    if padding == "valid":
+        padding = 0
+    entries = [padding] * len(extent) if np.isscalar(padding) else padding
+    return np.array([(entry, entry) if np.isscalar(entry) else entry for entry in entries]).T
+
+
+class Windows:
+    """The windows that slide over a plane of the given lengths.
+
+    counts: windows per axis. table: (taps, windows) flat positions in the plane, -1 outside it.
+    padded: (taps, windows), true inside the padded extent.
+    """
+
+    def __init__(
+        self, lengths, kernel_size, stride=1, padding=0, dilation=1, ceil_mode=False, counts=None
+    ):
+        axes = len(lengths)
+        kernel, stride, dilation = (_per_axis(v, axes) for v in (kernel_size, stride, dilation))
+        n, extent = np.array(lengths), dilation * (kernel - 1) + 1
+        before, after = _pads(padding, n, extent, stride)
+        if counts is None:
+            room = n + before + after - extent
+            counts = (-(-room // stride) if ceil_mode else room // stride) + 1
+            if ceil_mode:
+                counts -= (counts - 1) * stride >= n + before
+        if min(counts) < 1:
+            raise ValueError("no window fits")
+        self.lengths, self.counts = tuple(lengths), tuple(int(count) for count in counts)
+
+        taps = np.indices(kernel).reshape(axes, -1, 1)
+        windows = np.indices(self.counts).reshape(axes, 1, -1)
+        flat, inside, self.padded = 0, True, True
+        for a in range(axes):
+            position = windows[a] * stride[a] + taps[a] * dilation[a] - before[a]
+            flat = flat * n[a] + position
+            inside = inside & (position >= 0) & (position < n[a])
+            self.padded = self.padded & (position < n[a] + after[a])
+        self.table = np.where(inside, flat, -1)
+
+    def gather(self, x, fill=0):
+        """(N, C, *lengths) -> (N, C, taps, windows)."""
+        planes = x.reshape(*x.shape[:2], prod(self.lengths))
+        outside = np.full((*x.shape[:2], 1), fill, x.dtype)
+        return np.concatenate([planes, outside], axis=2).take(self.table, axis=2)
+
+    def scatter(self, patches):
+        """The adjoint of gather."""
+        planes = np.zeros((prod(self.lengths) + 1, *patches.shape[:2]), patches.dtype)
+        for positions, values in zip(self.table, patches.transpose(2, 3, 0, 1), strict=True):
+            planes[positions] += values
+        return planes[:-1].transpose(1, 2, 0).reshape(*patches.shape[:2], *self.lengths)
+
+
+def _transposed_windows(
+    counts, kernel_size, stride=1, padding=0, dilation=1, output_padding=0, output_size=None
+):
+    """The windows of the convolution whose adjoint this transposed convolution is."""
+    if output_size is None:
+        n, s, d = (_per_axis(v, len(counts)) for v in (counts, stride, dilation))
+        extent = d * (np.array(kernel_size) - 1) + 1
+        if padding == "same":
+            output_size = n * s
+        else:
+            cropped = sum(_pads(padding, None, extent, s))
+            output_size = (n - 1) * s + extent - cropped + np.array(output_padding)
+    lengths = [int(length) for length in _per_axis(output_size, len(counts))]
+    if min(lengths) < 1:
+        raise ValueError("the padding crops everything")
+    return Windows(lengths, kernel_size, stride, padding, dilation, counts=counts)
+
+
+def _matrices(array, groups, columns):
+    """(N, ...) -> (N, groups, rows, columns)."""
+    rows = prod(array.shape[1:]) // groups // columns
+    return array.reshape(len(array), groups, rows, columns)
+
+
+def _filters(w, groups):
+    return _float64(w).reshape(groups, len(w) // groups, -1)
+
+
+def _correlate(image, w, windows, groups):
+    patches = _matrices(windows.gather(_float64(image)), groups, prod(windows.counts))
+    return (_filters(w, groups) @ patches).reshape(len(image), len(w), *windows.counts)
+
+
+def _spread(features, w, windows, groups):
+    features = _matrices(_float64(features), groups, prod(windows.counts))
+    patches = _filters(w, groups).mT @ features
+    return windows.scatter(
+        patches.reshape(len(features), groups * w.shape[1], *windows.table.shape)
+    )
+
+
+def _filter_gradient(image, features, w_shape, windows, groups):
+    patches = _matrices(windows.gather(_float64(image)), groups, prod(windows.counts))
+    features = _matrices(_float64(features), groups, prod(windows.counts))
+    return (features @ patches.mT).sum(axis=0).reshape(w_shape)
+
+
+def _add_bias(y, bias):
+    return y if bias is None else y + _float64(bias).reshape(-1, *[1] * (y.ndim - 2))
+
+
+def _bias_gradient(dy):
+    return _float64(dy).sum(axis=(0, *range(2, dy.ndim)))
+
+
+def conv(x, w, bias=None, *, groups=1, **window):
+    windows = Windows(x.shape[2:], w.shape[2:], **window)
+    return _add_bias(_correlate(x, w, windows, groups), bias)
+
+
+def conv_backward(dy, x, w, *, groups=1, **window):
+    """(dx, dw, dbias)."""
+    windows = Windows(x.shape[2:], w.shape[2:], **window)
+    dw = _filter_gradient(x, dy, w.shape, windows, groups)
+    return _spread(dy, w, windows, groups), dw, _bias_gradient(dy)
+
+
+def conv_transpose(x, w, bias=None, *, groups=1, **window):
+    windows = _transposed_windows(x.shape[2:], w.shape[2:], **window)
+    return _add_bias(_spread(x, w, windows, groups), bias)
+
+
+def conv_transpose_backward(dy, x, w, *, groups=1, **window):
+    """(dx, dw, dbias)."""
+    windows = _transposed_windows(x.shape[2:], w.shape[2:], **window)
+    dw = _filter_gradient(dy, x, w.shape, windows, groups)
+    return _correlate(dy, w, windows, groups), dw, _bias_gradient(dy)
+
+
+def im2col(x, kernel_size, **window):
+    windows = Windows(x.shape[2:], kernel_size, **window)
+    taps, count = windows.table.shape
+    return windows.gather(_float64(x)).reshape(len(x), x.shape[1] * taps, count)
+
+
+def col2im(cols, output_size, kernel_size, **window):
+    windows = Windows(output_size, kernel_size, **window)
+    taps, count = windows.table.shape
+    return windows.scatter(_float64(cols).reshape(len(cols), cols.shape[1] // taps, taps, count))
+
+
+def pool_windows(lengths, kernel_size, stride=None, **window):
+    windows = Windows(lengths, kernel_size, kernel_size if stride is None else stride, **window)
+    if (windows.table < 0).all(axis=0).any():
+        raise ValueError("a window holds no input element")
+    return windows
+
+
+def max_pool(x, kernel_size, **window):
+    """(maxima, indices). The first of equal maxima wins, but the last NaN."""
+    windows = pool_windows(x.shape[2:], kernel_size, **window)
+    patches = windows.gather(_float64(x), fill=-np.inf)
+    maxima = patches.max(axis=2, keepdims=True)
+    first_maximum = ((patches == maxima) & (windows.table >= 0)).argmax(axis=2)
+    last_nan = len(windows.table) - 1 - np.isnan(patches)[:, :, ::-1].argmax(axis=2)
+    winners = np.where(np.isnan(maxima[:, :, 0]), last_nan, first_maximum)
+    indices = windows.table[winners, np.arange(winners.shape[2])]
+    shape = (*x.shape[:2], *windows.counts)
+    return maxima.reshape(shape), indices.reshape(shape)
+
+
+def max_pool_backward(dy, x, kernel_size, **window):
+    _, indices = max_pool(x, kernel_size, **window)
+    plane_starts = np.arange(prod(x.shape[:2])) * prod(x.shape[2:])
+    positions = indices + plane_starts.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+    return np.bincount(positions.ravel(), _float64(dy).ravel(), x.size).reshape(x.shape)
+
+
+def _averaging(lengths, kernel_size, count_include_pad=True, divisor_override=None, **window):
+    windows = pool_windows(lengths, kernel_size, **window)
+    counted = windows.padded if count_include_pad else windows.table >= 0
+    return windows, divisor_override or counted.sum(axis=0)
+
+
+def avg_pool(x, kernel_size, **options):
+    windows, divisors = _averaging(x.shape[2:], kernel_size, **options)
+    means = windows.gather(_float64(x)).sum(axis=2) / divisors
+    return means.reshape(*x.shape[:2], *windows.counts)
+
+
+def avg_pool_backward(dy, x, kernel_size, **options):
+    windows, divisors = _averaging(x.shape[2:], kernel_size, **options)
+    shares = _float64(dy).reshape(*x.shape[:2], 1, prod(windows.counts)) / divisors
+    return windows.scatter(np.broadcast_to(shares, (*x.shape[:2], *windows.table.shape)))
+
+
+def _aligned(x, y, axis):
+    """Both operands in float64, with the lower-rank one reshaped to start at `axis`."""
+    x, y = _float64(x), _float64(y)
+    if axis is None or axis == -1:
+        return x, y
+    rank = max(x.ndim, y.ndim)
+    return (
+        a if a.ndim == rank else a.reshape(((1,) * axis + a.shape + (1,) * rank)[:rank])
+        for a in (x, y)
+    )
+
+
+def _sum_to(values, aligned, original):
+    shape = (1,) * (values.ndim - aligned.ndim) + aligned.shape
+    broadcast_axes = tuple(a for a, length in enumerate(shape) if length == 1)
+    return values.sum(axis=broadcast_axes).reshape(np.shape(original))
+
+
+def multiply(x, y, *, axis=None):
+    return np.multiply(*_aligned(x, y, axis))
+
+
+def add(x, y, *, axis=None):
+    return np.add(*_aligned(x, y, axis))
+
+
+def multiply_backward(dz, x, y, *, axis=None):
+    """(dx, dy)."""
+    a, b = _aligned(x, y, axis)
+    return _sum_to(_float64(dz) * b, a, x), _sum_to(_float64(dz) * a, b, y)
+
+
+def multiply_double_backward(dz, x, y, ddx=None, ddy=None, *, axis=None):
+    """The gradients of (x, y, dz)."""
+    ddx = np.zeros(np.shape(x)) if ddx is None else ddx
+    ddy = np.zeros(np.shape(y)) if ddy is None else ddy
+    ddz = multiply(ddx, y, axis=axis) + multiply(x, ddy, axis=axis)
+    return *multiply_backward(dz, ddx, ddy, axis=axis), ddz
