@@ -80,7 +80,9 @@ enum {
   PYCONV_MULTIPLY_DOUBLE_BACKWARD = 14 /* dz, x, y, ddx?, ddy?  -> dx, dy, ddz */
 };
 
-/* A number for each spatial axis. A count of 0 asks for the default; 1 serves every axis. */
+/* A number for each spatial axis. A count of 0 asks for the default, and PYCONV_EVERY_AXIS gives
+ * values[0] to them all. */
+enum { PYCONV_EVERY_AXIS = -1 };
 typedef struct pyconv_axes {
   int64_t count;
   int64_t values[4];

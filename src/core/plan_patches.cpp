@@ -40,6 +40,8 @@ void plan_col2im(Plan& plan, const pyconv_options& options) {
   const Tensor columns = plan.input_image(0);
   require(columns.rank() == 3, "cols has shape ", columns.shape, "; it must have three axes");
   const int64_t rank = options.output_size.count;
+  require(rank != PYCONV_EVERY_AXIS, "output_size is the number ", options.output_size.values[0],
+          "; give a sequence, with an entry for each spatial axis");
   require(rank >= 1 && rank <= kMaxAxes, "output_size has ", rank, " entries; it must have 1 to ",
           kMaxAxes, ", one for each spatial axis");
   const Shape kernel = kernel_option(options, rank);

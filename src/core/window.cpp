@@ -126,11 +126,13 @@ Shape spatial_sizes(const Shape& shape, const char* name) {
 Shape per_axis(const pyconv_axes& option, const Shape& fallback, int64_t minimum,
                const char* name) {
   if (option.count == 0) return fallback;
-  require(option.count == 1 || option.count == fallback.rank, name, " has ", option.count,
-          " entries; give one, or one for each of the ", fallback.rank, " spatial axes");
+  const bool shared = option.count == PYCONV_EVERY_AXIS;
+  require(shared || option.count == fallback.rank, name, " has ", option.count,
+          " entries; give one number, or an entry for each of the ", fallback.rank,
+          " spatial axes");
   Shape values;
   for (int axis = 0; axis < fallback.rank; ++axis) {
-    const int64_t value = option.values[option.count == 1 ? 0 : axis];
+    const int64_t value = option.values[shared ? 0 : axis];
     require(value >= minimum, name, " is ", value, "; it must be at least ", minimum);
     require(value <= int64_t{1} << 59, name, " is ", value, ", too large: the limit is 2^59");
     values.push_back(value);

@@ -1,0 +1,55 @@
+"""Convolution, pooling, patches and broadcast multiply, with their gradients, on CPUs and GPUs."""
+
+from pyconv import _core, cuda
+from pyconv._array import to_device
+from pyconv._config import get_include, show_config
+from pyconv._core import get_num_threads, set_num_threads
+from pyconv._device import DeviceArray
+from pyconv._errors import CudaError, UnsupportedError
+from pyconv._explain import algorithms, explain
+from pyconv.functional import (
+    add,
+    avg_pool,
+    avg_pool_backward,
+    col2im,
+    conv,
+    conv_backward,
+    conv_transpose,
+    conv_transpose_backward,
+    im2col,
+    max_pool,
+    max_pool_backward,
+    multiply,
+    multiply_backward,
+    multiply_double_backward,
+)
+
+__version__ = _core.version()
+
+__all__ = [
+    "CudaError",
+    "DeviceArray",
+    "UnsupportedError",
+    "add",
+    "algorithms",
+    "avg_pool",
+    "avg_pool_backward",
+    "col2im",
+    "conv",
+    "conv_backward",
+    "conv_transpose",
+    "conv_transpose_backward",
+    "cuda",
+    "explain",
+    "get_include",
+    "get_num_threads",
+    "im2col",
+    "max_pool",
+    "max_pool_backward",
+    "multiply",
+    "multiply_backward",
+    "multiply_double_backward",
+    "set_num_threads",
+    "show_config",
+    "to_device",
+]

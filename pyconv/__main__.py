@@ -1,0 +1,3 @@
+from pyconv import show_config
+
+show_config()

@@ -1,0 +1,36 @@
+from libc.stdint cimport int64_t
+
+from pyconv._c cimport pyconv_tensor
+
+cdef enum:
+    MAX_RANK = 12
+
+
+cdef class Library
+
+
+cdef class Operand:
+    cdef object array  # the caller's, or a new one
+    cdef object memory  # keeps the tensor's memory alive, if `array` does not
+    cdef Library library
+    cdef bint writable
+    cdef bint is_copy  # `memory` is an ndarray that stands in for `array`
+    cdef pyconv_tensor tensor
+    cdef int64_t[2 * MAX_RANK] numbers
+
+    cdef int adopt(self, const pyconv_tensor* tensor) except -1
+
+
+cdef class Library:
+    cdef bint shows_stream
+
+    cdef int view(self, Operand operand) except -1
+    cdef object empty(self, Operand model, const pyconv_tensor* layout)
+    cdef void* current_stream(self, int device) except? NULL
+    cdef bint allocates_workspace(self) noexcept
+
+
+cdef Operand array_operand(object array)
+cdef Operand numbers_operand(object numbers, int key, Operand model)
+cdef Operand shape_operand(tuple shape)
+cdef Operand new_operand(Operand model, const pyconv_tensor* layout)

@@ -1,0 +1,7 @@
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import DTypeLike
+
+def empty(model: Any, shape: Sequence[int], dtype: DTypeLike | None = None) -> Any: ...
+def to_device(array: Any, device: str) -> Any: ...

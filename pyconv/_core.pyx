@@ -1,0 +1,367 @@
+"""One call of the core: plan it, allocate its results, join the streams, and run it.
+
+Each entry point returns a tuple with an entry for each output of the operation. Bit i of `wanted`
+asks for output i; the others are None.
+"""
+
+cimport cython
+from libc.stdint cimport int64_t, uintptr_t
+
+from pyconv cimport _c as c
+from pyconv._array cimport Operand, array_operand, new_operand, numbers_operand, shape_operand
+from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_plan, pyconv_tensor
+from pyconv._device cimport key_of
+from pyconv._options cimport clear, integer, set_axes, set_window, set_workspace_limit
+
+import numpy as np
+
+from pyconv import _dtypes
+
+cdef enum:
+    FORMULA = 0
+    MAX_OPERANDS = 10
+    MAX_CONSTANTS = 8
+
+cdef pyconv_tensor UNDECIDED  # all zeros: an output for the plan to lay out
+
+
+class Planned(Exception):
+    """Raised in place of running a call whose `stream` is this class.
+
+    Its arguments are the scratch size, and for each output None or (algorithm, shape, reasons).
+    """
+
+
+cdef object prefixed(object error, pyconv_op op, object subject):
+    kind = TypeError if isinstance(error, TypeError) else ValueError
+    return kind(f"{c.pyconv_internal_op_name(op).decode()}: {subject}{error}")
+
+
+cdef str input_name(pyconv_op op, int index):
+    return c.pyconv_internal_input_name(op, index).decode() + " "
+
+
+cdef bint is_shape(pyconv_op op, int index, object argument) except -1:
+    if not (c.pyconv_internal_shapes_allowed(op) >> index & 1 and isinstance(argument, tuple)):
+        return False
+    return all([isinstance(size, (int, np.integer)) for size in argument])
+
+
+cdef int default_key(pyconv_op op, tuple arguments) except -1:
+    """The type for a call with no array in it."""
+    if op >= c.PYCONV_ADD:
+        kinds = {np.asarray(numbers).dtype.kind for numbers in arguments if numbers is not None}
+        if kinds <= {"b", "i", "u"}:
+            return _dtypes.INT64
+    return _dtypes.FLOAT64
+
+
+cdef void* stream_handle(pyconv_op op, object stream) except? NULL:
+    try:
+        if hasattr(stream, "__cuda_stream__"):
+            return <void*><uintptr_t>stream.__cuda_stream__()[1]
+        if isinstance(stream, (int, np.integer)):
+            return <void*><uintptr_t>stream
+    except OverflowError:
+        pass
+    raise prefixed(TypeError(
+        f"is {stream!r}; give a stream's handle, or an object with __cuda_stream__"), op, "stream ")
+
+
+@cython.final
+@cython.no_gc
+cdef class Call:
+    cdef pyconv_op op
+    cdef pyconv_options options
+    cdef pyconv_plan* plan
+    cdef list operands  # the inputs, then the outputs; None where there is none
+    cdef int input_count, output_count
+    cdef const pyconv_tensor* tensors[MAX_OPERANDS]
+    cdef Operand model  # the first array, whose kind the results have
+
+    def __dealloc__(self):
+        c.pyconv_plan_destroy(self.plan)
+
+    cdef int set_inputs(self, tuple arguments) except -1:
+        cdef Operand operand
+        cdef int index = 0, key
+        cdef bint has_numbers = False
+        self.input_count = len(arguments)
+        self.operands = []
+        try:
+            for index in range(self.input_count):
+                argument = arguments[index]
+                operand = None if argument is None else array_operand(argument)
+                if operand is not None:
+                    self.model = operand if self.model is None else self.model
+                elif is_shape(self.op, index, argument):
+                    operand = shape_operand(tuple(argument))
+                else:
+                    has_numbers |= argument is not None
+                self.operands.append(operand)
+
+            for index in range(self.input_count):
+                operand = <Operand>self.operands[index]
+                if has_numbers and operand is None and arguments[index] is not None:
+                    if self.op == c.PYCONV_MAX_POOL_BACKWARD and index == 2:
+                        key = _dtypes.INT64
+                    elif self.model is None:
+                        key = default_key(self.op, arguments)
+                    else:
+                        key = key_of(&self.model.tensor)
+                    operand = numbers_operand(arguments[index], key, self.model)
+                    self.operands[index] = operand
+                    self.model = operand if self.model is None else self.model
+                self.tensors[index] = NULL if operand is None else &operand.tensor
+        except (TypeError, ValueError) as error:
+            raise prefixed(error, self.op, input_name(self.op, index)) from None
+        return 0
+
+    cdef int set_outputs(self, int count, unsigned wanted, object out, bint accumulate) except -1:
+        cdef Operand operand
+        self.output_count = count
+        self.options.accumulate = wanted if accumulate else 0
+        try:
+            if out is None and accumulate:
+                raise ValueError("is None, but accumulate=True adds into it; give an array")
+            given = () if out is None else tuple(out) if isinstance(out, tuple) else (out,)
+            if count > 1 and out is not None and not isinstance(out, tuple):
+                raise TypeError(f"is a {type(out).__name__}; give a tuple with {count} entries")
+            if len(given) > count:
+                raise ValueError(f"has {len(given)} entries; it must have {count}")
+            for index in range(count):
+                array = given[index] if index < len(given) else None
+                operand = None if array is None else self.out_operand(array, index, wanted)
+                self.operands.append(operand)
+                self.tensors[self.input_count + index] = (
+                    &operand.tensor if operand is not None else
+                    &UNDECIDED if wanted >> index & 1 else NULL)
+        except (TypeError, ValueError) as error:
+            raise prefixed(error, self.op, "out ") from None
+        return 0
+
+    cdef Operand out_operand(self, object array, int index, unsigned wanted):
+        if not wanted >> index & 1:
+            raise ValueError(f"has an array at position {index}, which `needs` does not ask for")
+        operand = array_operand(array)
+        if operand is None:
+            raise TypeError(f"is a {type(array).__name__}; give an array")
+        if not operand.writable:
+            raise ValueError("is read-only; give a writable array")
+        return operand
+
+    cdef tuple perform(self, tuple arguments, int count, unsigned wanted, object out,
+                       bint accumulate, object stream):
+        self.set_inputs(arguments)
+        self.set_outputs(count, wanted, out, accumulate)
+        check(c.pyconv_plan_create(
+            self.op, &self.options, self.tensors, self.input_count,
+            self.tensors + self.input_count, self.output_count, &self.plan))
+        if stream is Planned:
+            raise self.explanation()
+        return self.run(stream)
+
+    cdef object explanation(self):
+        cdef pyconv_tensor layout
+        outputs = [None] * self.output_count
+        for index in range(self.output_count):
+            if c.pyconv_plan_algorithm(self.plan, index) != NULL:
+                check(c.pyconv_plan_output(self.plan, index, &layout))
+                outputs[index] = (
+                    c.pyconv_plan_algorithm(self.plan, index).decode(),
+                    tuple([layout.shape[axis] for axis in range(layout.ndim)]),
+                    c.pyconv_plan_reasons(self.plan, index).decode())
+        return Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
+
+    cdef tuple run(self, object stream):
+        cdef Operand operand
+        cdef pyconv_tensor layout
+        cdef void* addresses[MAX_OPERANDS]
+        cdef c.pyconv_execution execution = c.pyconv_execution(sizeof(execution), NULL, NULL, 0)
+        for slot in range(self.input_count + self.output_count):
+            if self.tensors[slot] == &UNDECIDED:
+                check(c.pyconv_plan_output(self.plan, slot - self.input_count, &layout))
+                self.operands[slot] = new_operand(self.model, &layout)
+            operand = <Operand>self.operands[slot]
+            addresses[slot] = NULL if operand is None else operand.tensor.data
+
+        if self.model.tensor.device.type == c.PYCONV_CUDA:
+            self.launch_on_gpu(addresses, &execution, stream)
+        elif stream is None:
+            self.launch(addresses, &execution)
+        else:
+            raise prefixed(
+                ValueError(f"is {stream!r}, but the arrays are on the CPU; leave it out"),
+                self.op, "stream ")
+
+        results = []
+        for slot in range(self.input_count, self.input_count + self.output_count):
+            operand = <Operand>self.operands[slot]
+            if operand is not None and operand.is_copy:
+                np.copyto(np.asarray(operand.array), operand.memory)
+            results.append(None if operand is None else operand.array)
+        return tuple(results)
+
+    cdef int launch(self, void** addresses, const c.pyconv_execution* execution) except -1:
+        cdef c.pyconv_status status
+        with nogil:
+            status = c.pyconv_plan_run(
+                self.plan, <const void**>addresses, addresses + self.input_count, execution)
+        return check(status)
+
+    cdef int launch_on_gpu(self, void** addresses, c.pyconv_execution* execution,
+                           object stream) except -1:
+        """Every operand's own stream is joined to the working stream, before and after."""
+        cdef Operand operand, workspace
+        cdef int device = self.model.tensor.device.id
+        cdef int64_t size = c.pyconv_plan_workspace_size(self.plan), step = 1
+        cdef pyconv_tensor layout
+        cdef bint must_wait = False
+        cdef c.pyconv_status status
+        cdef void* own = self.model.library.current_stream(device)
+        execution.stream = own if stream is None else stream_handle(self.op, stream)
+        if size and self.model.library.allocates_workspace():
+            layout = pyconv_tensor(
+                NULL, self.model.tensor.device, 1, c.pyconv_dtype(1, 8, 1), &size, &step, 0)
+            workspace = new_operand(self.model, &layout)
+            execution.workspace, execution.workspace_size = workspace.tensor.data, size
+
+        others = set() if own == execution.stream else {<uintptr_t>own}
+        for operand in self.operands:
+            if operand is not None and operand.library is not None:
+                must_wait |= not operand.library.shows_stream
+                if operand.library is not self.model.library:
+                    others.add(<uintptr_t>operand.library.current_stream(device))
+        others.discard(<uintptr_t>execution.stream)
+
+        for other in others:
+            check(c.pyconv_internal_gpu_join(device, execution.stream, <void*><uintptr_t>other))
+        self.launch(addresses, execution)
+        for other in others:
+            check(c.pyconv_internal_gpu_join(device, <void*><uintptr_t>other, execution.stream))
+        if must_wait:
+            with nogil:
+                status = c.pyconv_internal_gpu_wait_stream(device, execution.stream)
+            check(status)
+        return 0
+
+
+cdef Call new_call(pyconv_op op):
+    cdef Call call = Call.__new__(Call)
+    call.op = op
+    clear(&call.options)
+    return call
+
+
+def convolution(
+        pyconv_op op, tuple inputs, int count, unsigned wanted, out, bint accumulate, stream,
+        bint channels_last, stride, padding, dilation, groups, output_padding, output_size,
+        precision, workspace_mb, algorithm, /):
+    cdef Call call = new_call(op)
+    cdef pyconv_options* options = &call.options
+    try:
+        set_window(options, channels_last, stride, padding, dilation)
+        set_axes(&options.output_padding, "output_padding", output_padding)
+        set_axes(&options.output_size, "output_size", output_size)
+        set_workspace_limit(options, workspace_mb)
+        options.groups = integer("groups", groups)
+        if options.groups == 0:
+            raise ValueError("groups is 0; it must be at least 1")
+        if precision not in ("full", "tf32"):
+            raise ValueError(f'precision is {precision!r}; it must be "full" or "tf32"')
+        options.precision = c.PYCONV_PRECISION_TF32 if precision == "tf32" else 0
+        if algorithm is not None:
+            if not isinstance(algorithm, str):
+                raise TypeError(f"algorithm is {algorithm!r}; give a name from pyconv.algorithms")
+            name = algorithm.encode()
+            options.algorithm = name
+    except (TypeError, ValueError) as error:
+        raise prefixed(error, op, "") from None
+    return call.perform(inputs, count, wanted, out, accumulate, stream)
+
+
+def windowed(
+        pyconv_op op, tuple inputs, int count, out, bint accumulate, stream, bint channels_last,
+        kernel_size, stride, padding, dilation, output_size=None, bint ceil_mode=False,
+        bint count_include_pad=True, divisor_override=None, /):
+    """Pooling and patches."""
+    cdef Call call = new_call(op)
+    cdef pyconv_options* options = &call.options
+    try:
+        set_window(options, channels_last, stride, padding, dilation)
+        set_axes(&options.kernel_size, "kernel_size", kernel_size)
+        set_axes(&options.output_size, "output_size", output_size)
+        options.ceil_mode = ceil_mode
+        options.exclude_padding = not count_include_pad
+        if divisor_override is not None:
+            options.divisor_override = integer("divisor_override", divisor_override)
+            if options.divisor_override == 0:
+                raise ValueError("divisor_override is 0; give another integer, or None")
+    except (TypeError, ValueError) as error:
+        raise prefixed(error, op, "") from None
+    return call.perform(inputs, count, (1 << count) - 1, out, accumulate, stream)
+
+
+def broadcast(
+        pyconv_op op, tuple inputs, int count, unsigned wanted, out, bint accumulate, stream,
+        axis, /):
+    """`add` and the multiply family."""
+    cdef Call call = new_call(op)
+    if axis is not None:
+        try:
+            call.options.axis = integer("axis", axis)
+            if call.options.axis != axis:
+                raise ValueError(f"axis is {axis}; there is no such axis")
+        except (TypeError, ValueError) as error:
+            raise prefixed(error, op, "") from None
+        call.options.has_axis = True
+    return call.perform(inputs, count, wanted, out, accumulate, stream)
+
+
+def formula(str name, tuple inputs, tuple out=(None,), tuple constants=(), unsigned accumulate=0):
+    """Sweeps a formula of the core over broadcast operands.
+
+    `out` has an entry for each result. None stands for a new array: of the broadcast shape for a
+    mapped result; for a summed one, of the first sum's shape, or else a scalar. Bit i of
+    `accumulate` adds into out[i].
+    """
+    cdef Call call = new_call(FORMULA)
+    cdef double[MAX_CONSTANTS] numbers
+    if len(inputs) + len(out) > MAX_OPERANDS or len(constants) > MAX_CONSTANTS:
+        raise ValueError(f"{name}: too many operands or constants")
+    for index, constant in enumerate(constants):
+        numbers[index] = constant
+    call.set_inputs(inputs)
+    call.set_outputs(len(out), (1 << len(out)) - 1, out, False)
+    call.options.accumulate = accumulate
+    encoded = name.encode()
+    check(c.pyconv_internal_plan_formula(
+        encoded, numbers, len(constants), &call.options, call.tensors, call.input_count,
+        call.tensors + call.input_count, call.output_count, &call.plan))
+    return call.run(None)
+
+
+def algorithm_names(pyconv_op op, bint on_gpu):
+    names = []
+    cdef int device = c.PYCONV_CUDA if on_gpu else c.PYCONV_CPU
+    while c.pyconv_algorithm_name(op, device, len(names)) != NULL:
+        names.append(c.pyconv_algorithm_name(op, device, len(names)).decode())
+    return tuple(names)
+
+
+def version():
+    return c.pyconv_version().decode()
+
+
+def instruction_set():
+    return c.pyconv_internal_instruction_set().decode()
+
+
+def set_num_threads(n):
+    """Sets how many CPU threads a call may use, for the whole process. No result depends on it."""
+    check(c.pyconv_set_num_threads(max(-2**31, min(integer("set_num_threads: n", n), 2**31 - 1))))
+
+
+def get_num_threads():
+    """How many CPU threads a call may use: OpenMP's setting, until `set_num_threads` is called."""
+    return c.pyconv_get_num_threads()

@@ -1,0 +1,49 @@
+"""Element types: NumPy's against DLPack's, which are keyed here as ``code << 8 | bits``."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_KINDS = {code: kind for kind, code in _CODES.items()}
+FLOAT64 = _CODES["f"] << 8 | 64
+INT64 = _CODES["i"] << 8 | 64
+BFLOAT16 = 4 << 8 | 16
+
+
+def key_of(dtype: np.dtype[Any]) -> int:
+    """The key of a NumPy type in either byte order."""
+    if dtype.name == "bfloat16":
+        return BFLOAT16
+    if dtype.kind not in _CODES or dtype.itemsize > 16 or dtype.isbuiltin == 2:
+        raise TypeError(f"has type {dtype}; convert it to float64, float32, float16 or bfloat16")
+    return _CODES[dtype.kind] << 8 | dtype.itemsize * 8
+
+
+def numpy_type(key: int) -> np.dtype[Any]:
+    """The NumPy type with this key. bfloat16 needs the ml_dtypes package."""
+    if key == BFLOAT16:
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(f"{_KINDS[key >> 8]}{(key & 255) // 8}")
+
+
+def from_numbers(numbers: object, key: int) -> NDArray[Any]:
+    """A scalar or nested list as an array of the keyed type; bfloat16 comes back as its bits."""
+    values = np.asarray(numbers)
+    integers = key >> 8 == _CODES["i"]
+    if values.dtype.name == "bfloat16":
+        values = values.astype(np.float32)
+    if values.size and values.dtype.kind not in ("biu" if integers else "biuf"):
+        wanted = "integers" if integers else "real numbers"
+        raise TypeError(f"holds {values.dtype} values; give an array, or {wanted}")
+    if key == BFLOAT16:
+        words = values.astype(np.float32).view(np.uint32).astype(np.uint64)
+        rounded = np.where(np.isnan(values), 0x7FC0, words + 0x7FFF + (words >> 16 & 1) >> 16)
+        return rounded.astype(np.uint16)
+    converted = values.astype(numpy_type(key))
+    if integers and (converted != values).any():
+        raise ValueError(f"holds a number that does not fit in {converted.dtype}")
+    return converted

@@ -1,0 +1,70 @@
+"""What a call would do, without doing it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pyconv import _core, functional
+
+_GRADIENTS: dict[str, Any] = {
+    "conv_backward": functional.ConvGradients,
+    "conv_transpose_backward": functional.ConvGradients,
+    "multiply_backward": functional.MultiplyGradients,
+    "multiply_double_backward": functional.MultiplySecondGradients,
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The result of `explain`. Printed, it also says why other algorithms were passed over.
+
+    For a function with several gradients, `algorithm` and `output_shape` are named tuples like its
+    result.
+    """
+
+    algorithm: Any
+    workspace_bytes: int
+    output_shape: Any
+    _text: str = field(repr=False, compare=False)
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Checks and plans ``function(*args, **kwargs)`` for a pyconv function. Nothing runs."""
+    name = getattr(function, "__name__", "")
+    if name not in functional._OPS or function is not getattr(functional, name):
+        raise TypeError(f"explain: function is {function!r}; give one such as pyconv.conv")
+    try:
+        function(*args, **(kwargs | {"stream": _core.Planned}))
+    except _core.Planned as planned:
+        workspace_bytes, outputs = planned.args
+
+    gradients = _GRADIENTS.get(name)
+    lines = [f"{name}, with {workspace_bytes} bytes of scratch"]
+    for label, output in zip(gradients._fields if gradients else ["result"], outputs, strict=False):
+        if output:
+            algorithm, shape, reasons = output
+            lines.append(f"  {label}: {algorithm}, shape {shape}")
+            lines += [f"    not {reason}" for reason in reasons.splitlines()]
+
+    def column(index: int) -> Any:
+        entries = [output and output[index] for output in outputs]
+        return gradients(*entries) if gradients else entries[0]
+
+    return Plan(column(0), workspace_bytes, column(1), "\n".join(lines))
+
+
+def algorithms(op: str, device: str) -> tuple[str, ...]:
+    """The names that ``algorithm=`` takes, in order of preference.
+
+    `op` is a function's name, such as "conv", and `device` is "cpu" or "cuda". Only the convolution
+    functions have a choice; the others have no names.
+    """
+    if not isinstance(op, str) or op not in functional._OPS:
+        raise ValueError(f'algorithms: op is {op!r}; give the name of a function, such as "conv"')
+    kind = str(device).partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        raise ValueError(f'algorithms: device is {device!r}; it must be "cpu" or "cuda"')
+    return _core.algorithm_names(functional._OPS[op], kind == "cuda")

@@ -1,0 +1,90 @@
+# Python keywords into pyconv_options. Only their form is checked here; the core checks their values.
+# Errors lack the function's name, which the caller puts in front.
+
+from cpython.number cimport PyNumber_Index
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+from pyconv cimport _c as c
+from pyconv._c cimport pyconv_axes, pyconv_options
+
+
+cdef inline void clear(pyconv_options* options) noexcept:
+    memset(options, 0, sizeof(pyconv_options))
+    options.struct_size = sizeof(pyconv_options)
+
+
+cdef inline int64_t integer(str name, object value) except? -1:
+    try:
+        return PyNumber_Index(value)
+    except TypeError:
+        raise TypeError(f"{name} is {value!r}; it must be an integer") from None
+    except OverflowError:
+        raise ValueError(f"{name} is {value}, too large: it overflows 64 bits") from None
+
+
+cdef inline bint is_sequence(object value) except -1:
+    if type(value) is int:
+        return False
+    return isinstance(value, (tuple, list, range)) or getattr(value, "ndim", 0) > 0
+
+
+cdef inline int set_axes(pyconv_axes* axes, str name, object value) except -1:
+    """From None, an int, or a sequence of ints."""
+    if value is None:
+        return 0
+    if not is_sequence(value):
+        axes.count = c.PYCONV_EVERY_AXIS
+        axes.values[0] = integer(name, value)
+        return 0
+    axes.count = len(value)
+    if axes.count == 0:
+        raise ValueError(f"{name} is {value!r}; give one number, or one for each spatial axis")
+    for axis in range(min(axes.count, 4)):
+        axes.values[axis] = integer(name, value[axis])
+    return 0
+
+
+cdef inline int set_padding(pyconv_options* options, object padding) except -1:
+    if isinstance(padding, str):
+        if padding not in ("valid", "same", "full"):
+            raise ValueError(
+                f'padding is {padding!r}; it must be "valid", "same", "full", or numbers')
+        options.padding_rule = (
+            c.PYCONV_PADDING_SAME if padding == "same" else
+            c.PYCONV_PADDING_FULL if padding == "full" else c.PYCONV_PADDING_EXPLICIT)
+        return 0
+    before = after = padding
+    if is_sequence(padding):
+        before, after = [], []
+        for entry in padding:
+            pair = entry if is_sequence(entry) else (entry, entry)
+            if len(pair) != 2:
+                raise ValueError(
+                    f"padding is {padding!r}; each entry must be an int or a (before, after) pair")
+            before.append(pair[0])
+            after.append(pair[1])
+    set_axes(&options.padding_before, "padding", before)
+    return set_axes(&options.padding_after, "padding", after)
+
+
+cdef inline int set_window(
+        pyconv_options* options, bint channels_last, stride, padding, dilation) except -1:
+    clear(options)
+    options.channels_last = channels_last
+    set_axes(&options.stride, "stride", stride)
+    set_axes(&options.dilation, "dilation", dilation)
+    return set_padding(options, padding)
+
+
+cdef inline int set_workspace_limit(pyconv_options* options, object megabytes) except -1:
+    cdef double limit
+    try:
+        limit = megabytes
+    except TypeError:
+        raise TypeError(f"workspace_mb is {megabytes!r}; it must be a number") from None
+    if not limit >= 0:
+        raise ValueError(f"workspace_mb is {megabytes!r}; it must be at least 0")
+    options.has_workspace_limit = True
+    options.workspace_limit = <int64_t>min(limit * 2.0**20, 2.0**59)
+    return 0

@@ -1,0 +1,303 @@
+"""The operations, as functions of arrays.
+
+Activations are shaped ``(N, C, *spatial)``, or ``(N, *spatial, C)`` with ``channels_last=True``.
+Every function takes ``out=`` (an array to write to, or a tuple for several results) and ``stream=``
+(a CUDA stream to run on). The backward functions add into `out` if ``accumulate=True``.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from pyconv import _core
+from pyconv._errors import UnsupportedError
+
+__all__ = [
+    "add",
+    "avg_pool",
+    "avg_pool_backward",
+    "col2im",
+    "conv",
+    "conv_backward",
+    "conv_transpose",
+    "conv_transpose_backward",
+    "im2col",
+    "max_pool",
+    "max_pool_backward",
+    "multiply",
+    "multiply_backward",
+    "multiply_double_backward",
+]
+
+Array: TypeAlias = Any
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+Precision: TypeAlias = Literal["full", "tf32"]
+
+# The pyconv_op of each function.
+_OPS = {
+    "conv": 1,
+    "conv_backward": 2,
+    "conv_transpose": 3,
+    "conv_transpose_backward": 4,
+    "im2col": 5,
+    "col2im": 6,
+    "max_pool": 7,
+    "max_pool_backward": 8,
+    "avg_pool": 9,
+    "avg_pool_backward": 10,
+    "add": 11,
+    "multiply": 12,
+    "multiply_backward": 13,
+    "multiply_double_backward": 14,
+}
+
+
+class ConvGradients(NamedTuple):
+    """The gradients of a convolution's operands; None where not asked for."""
+
+    x: Array
+    w: Array
+    bias: Array
+
+
+class MultiplyGradients(NamedTuple):
+    """The gradients of a product's factors; None where not asked for."""
+
+    x: Array
+    y: Array
+
+
+class MultiplySecondGradients(NamedTuple):
+    """The gradients of `multiply_backward`'s operands; None where not asked for."""
+
+    x: Array
+    y: Array
+    dz: Array
+
+
+def _wanted(function: str, needs: Iterable[str], names: tuple[str, ...]) -> int:
+    """A bit for each of `names` that is in `needs`."""
+    bits = 0
+    for name in (needs,) if isinstance(needs, str) else needs:
+        if name not in names:
+            raise ValueError(f"{function}: needs has {name!r}; choose from {names}")
+        bits |= 1 << names.index(name)
+    return bits
+
+
+def _check_padding_mode(function: str, mode: str) -> None:
+    if mode in ("reflect", "replicate", "circular"):
+        raise UnsupportedError(f'{function}: padding_mode is {mode!r}; only "zeros" is implemented')
+    if mode != "zeros":
+        raise ValueError(f'{function}: padding_mode is {mode!r}; it must be "zeros"')
+
+
+# The formatter would give each of these many keywords a line of its own.
+# fmt: off
+
+def conv(
+    x: Array, w: Array, bias: Array | None = None, *, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, padding_mode: str = "zeros",
+    precision: Precision = "full", workspace_mb: float = 4096, algorithm: str | None = None,
+    channels_last: bool = False, out: Array | None = None, stream: object = None,
+) -> Array:
+    """Cross-correlates x ``(N, C_in, *spatial)`` with w ``(C_out, C_in / groups, *kernel)``.
+
+    Returns ``(N, C_out, *output)``, plus bias ``(C_out,)``. `padding` is an int, an int or
+    ``(before, after)`` pair for each axis, "valid", "same" or "full". ``precision="tf32"`` lets a
+    GPU round float32 operands to 10 mantissa bits. `workspace_mb` is a strict cap on scratch
+    memory, and `algorithm` forces one of `algorithms`.
+    """
+    _check_padding_mode("conv", padding_mode)
+    return _core.convolution(
+        _OPS["conv"], (x, w, bias), 1, 1, out, False, stream, channels_last, stride, padding,
+        dilation, groups, None, None, precision, workspace_mb, algorithm)[0]
+
+
+def conv_backward(
+    dy: Array, x: Array, w: Array, *, needs: Iterable[str] = ("x", "w"), stride: Sizes = 1,
+    padding: Padding = 0, dilation: Sizes = 1, groups: int = 1, padding_mode: str = "zeros",
+    precision: Precision = "full", workspace_mb: float = 4096, algorithm: str | None = None,
+    channels_last: bool = False, out: tuple[Array | None, ...] | None = None,
+    accumulate: bool = False, stream: object = None,
+) -> ConvGradients:
+    """The gradients of ``conv(x, w, bias)``, given dy ``(N, C_out, *output)``.
+
+    `needs` picks from "x", "w" and "bias"; each has its operand's shape. An operand whose values
+    are not needed may be given as its shape, so that ``conv_backward(dy, x.shape, w,
+    needs=("x",)).x`` is the adjoint of `conv`.
+    """
+    _check_padding_mode("conv_backward", padding_mode)
+    wanted = _wanted("conv_backward", needs, ConvGradients._fields)
+    return ConvGradients(*_core.convolution(
+        _OPS["conv_backward"], (dy, x, w), 3, wanted, out, accumulate, stream, channels_last,
+        stride, padding, dilation, groups, None, None, precision, workspace_mb, algorithm))
+
+
+def conv_transpose(
+    x: Array, w: Array, bias: Array | None = None, *, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, output_size: Sizes | None = None, dilation: Sizes = 1,
+    groups: int = 1, precision: Precision = "full", workspace_mb: float = 4096,
+    algorithm: str | None = None, channels_last: bool = False, out: Array | None = None,
+    stream: object = None,
+) -> Array:
+    """The adjoint of `conv`: x is ``(N, C_in, *spatial)``, w ``(C_in, C_out / groups, *kernel)``.
+
+    Returns ``(N, C_out, *output)``, plus bias ``(C_out,)``. `padding` crops the result. Several
+    output lengths fit a stride; `output_padding` or the spatial `output_size` picks one. The other
+    keywords are `conv`'s.
+    """
+    return _core.convolution(
+        _OPS["conv_transpose"], (x, w, bias), 1, 1, out, False, stream, channels_last, stride,
+        padding, dilation, groups, output_padding, output_size, precision, workspace_mb,
+        algorithm)[0]
+
+
+def conv_transpose_backward(
+    dy: Array, x: Array, w: Array, *, needs: Iterable[str] = ("x", "w"), stride: Sizes = 1,
+    padding: Padding = 0, output_padding: Sizes = 0, output_size: Sizes | None = None,
+    dilation: Sizes = 1, groups: int = 1, precision: Precision = "full",
+    workspace_mb: float = 4096, algorithm: str | None = None, channels_last: bool = False,
+    out: tuple[Array | None, ...] | None = None, accumulate: bool = False, stream: object = None,
+) -> ConvGradients:
+    """The gradients of ``conv_transpose(x, w, bias)``, given dy ``(N, C_out, *output)``.
+
+    `needs`, and shapes in place of operands, work as in `conv_backward`.
+    """
+    wanted = _wanted("conv_transpose_backward", needs, ConvGradients._fields)
+    return ConvGradients(*_core.convolution(
+        _OPS["conv_transpose_backward"], (dy, x, w), 3, wanted, out, accumulate, stream,
+        channels_last, stride, padding, dilation, groups, output_padding, output_size, precision,
+        workspace_mb, algorithm))
+
+
+def im2col(
+    x: Array, kernel_size: Sizes, *, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
+    channels_last: bool = False, out: Array | None = None, stream: object = None,
+) -> Array:
+    """The L patches of x ``(N, C, *spatial)``, as columns ``(N, C * prod(kernel_size), L)``.
+
+    Rows run over channel, then kernel position. With ``channels_last=True`` the result is
+    ``(N, L, prod(kernel_size) * C)``: kernel position, then channel.
+    """
+    return _core.windowed(
+        _OPS["im2col"], (x,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
+        dilation)[0]
+
+
+def col2im(
+    cols: Array, output_size: Sequence[int], kernel_size: Sizes, *, stride: Sizes = 1,
+    padding: Padding = 0, dilation: Sizes = 1, channels_last: bool = False,
+    out: Array | None = None, stream: object = None,
+) -> Array:
+    """The adjoint of `im2col`: sums cols ``(N, C * taps, L)`` into ``(N, C, *output_size)``."""
+    return _core.windowed(
+        _OPS["col2im"], (cols,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
+        dilation, output_size)[0]
+
+
+def max_pool(
+    x: Array, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, return_indices: bool = False,
+    channels_last: bool = False, out: Any = None, stream: object = None,
+) -> Array:
+    """The maximum of each window of x ``(N, C, *spatial)``, as ``(N, C, *output)``.
+
+    `stride` defaults to `kernel_size`. The first of equal maxima wins, a NaN beats every number,
+    and padding never wins. With `return_indices` the result is ``(y, indices)``, the int64 indices
+    being flat and row-major within one ``(n, c)`` plane.
+    """
+    results = _core.windowed(
+        _OPS["max_pool"], (x,), 2 if return_indices else 1, out, False, stream, channels_last,
+        kernel_size, stride, padding, dilation, None, ceil_mode)
+    return results if return_indices else results[0]
+
+
+def max_pool_backward(
+    dy: Array, x: Array, kernel_size: Sizes, *, indices: Array | None = None,
+    stride: Sizes | None = None, padding: Padding = 0, dilation: Sizes = 1, ceil_mode: bool = False,
+    channels_last: bool = False, out: Array | None = None, accumulate: bool = False,
+    stream: object = None,
+) -> Array:
+    """The gradient of `max_pool`, shaped like x, given dy ``(N, C, *output)``.
+
+    The maxima are found again in x, unless `indices` gives them; x may then be just its shape.
+    """
+    return _core.windowed(
+        _OPS["max_pool_backward"], (dy, x, indices), 1, out, accumulate, stream, channels_last,
+        kernel_size, stride, padding, dilation, None, ceil_mode)[0]
+
+
+def avg_pool(
+    x: Array, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, count_include_pad: bool = True,
+    divisor_override: int | None = None, channels_last: bool = False, out: Array | None = None,
+    stream: object = None,
+) -> Array:
+    """The mean of each window of x ``(N, C, *spatial)``, as ``(N, C, *output)``.
+
+    The divisor is `divisor_override`, or else the number of taps inside the padded input
+    (`count_include_pad`) or inside the input itself. What `ceil_mode` adds never counts.
+    """
+    return _core.windowed(
+        _OPS["avg_pool"], (x,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
+        dilation, None, ceil_mode, count_include_pad, divisor_override)[0]
+
+
+def avg_pool_backward(
+    dy: Array, x: Array, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, count_include_pad: bool = True,
+    divisor_override: int | None = None, channels_last: bool = False, out: Array | None = None,
+    accumulate: bool = False, stream: object = None,
+) -> Array:
+    """The gradient of `avg_pool`, shaped like x, given dy ``(N, C, *output)``.
+
+    x may be just its shape.
+    """
+    return _core.windowed(
+        _OPS["avg_pool_backward"], (dy, x), 1, out, accumulate, stream, channels_last, kernel_size,
+        stride, padding, dilation, None, ceil_mode, count_include_pad, divisor_override)[0]
+
+
+def add(
+    x: Array, y: Array, *, axis: int | None = None, out: Array | None = None, stream: object = None,
+) -> Array:
+    """``x + y``, broadcast as in `multiply`."""
+    return _core.broadcast(_OPS["add"], (x, y), 1, 1, out, False, stream, axis)[0]
+
+
+def multiply(
+    x: Array, y: Array, *, axis: int | None = None, out: Array | None = None, stream: object = None,
+) -> Array:
+    """``x * y``, in the shape to which they broadcast. `out` may be either factor.
+
+    By default their last axes line up, as in NumPy. With ``axis=a`` the first axis of the one with
+    fewer lines up with axis a of the other: ``(N, C, H, W)`` by ``(C,)`` takes ``axis=1``.
+    """
+    return _core.broadcast(_OPS["multiply"], (x, y), 1, 1, out, False, stream, axis)[0]
+
+
+def multiply_backward(
+    dz: Array, x: Array, y: Array, *, axis: int | None = None, needs: Iterable[str] = ("x", "y"),
+    out: tuple[Array | None, ...] | None = None, accumulate: bool = False, stream: object = None,
+) -> MultiplyGradients:
+    """The gradients of ``multiply(x, y)``, given dz, each summed back to its factor's shape."""
+    wanted = _wanted("multiply_backward", needs, MultiplyGradients._fields)
+    return MultiplyGradients(*_core.broadcast(
+        _OPS["multiply_backward"], (dz, x, y), 2, wanted, out, accumulate, stream, axis))
+
+
+def multiply_double_backward(
+    dz: Array, x: Array, y: Array, ddx: Array | None = None, ddy: Array | None = None, *,
+    axis: int | None = None, needs: Iterable[str] = ("x", "y", "dz"),
+    out: tuple[Array | None, ...] | None = None, accumulate: bool = False, stream: object = None,
+) -> MultiplySecondGradients:
+    """The gradients of ``multiply_backward(dz, x, y)``, given ddx and ddy, shaped like x and y.
+
+    They are ``dz * ddy`` summed to x's shape, ``dz * ddx`` summed to y's, and
+    ``ddx * y + x * ddy``. A missing ddx or ddy counts as zeros.
+    """
+    wanted = _wanted("multiply_double_backward", needs, MultiplySecondGradients._fields)
+    return MultiplySecondGradients(*_core.broadcast(
+        _OPS["multiply_double_backward"], (dz, x, y, ddx, ddy), 3, wanted, out, accumulate, stream,
+        axis))
