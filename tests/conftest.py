@@ -6,8 +6,9 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
-import pyconv
 import pytest
+
+import pyconv
 from support import DEVICES, DTYPES
 
 

@@ -11,8 +11,9 @@ from pathlib import Path
 import hypothesis
 import ml_dtypes
 import numpy as np
-import pyconv
 import pytest
+
+import pyconv
 
 DEVICES = ("cpu", "cuda")
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = DTYPES = tuple(
@@ -44,7 +45,9 @@ def put(array, device, dtype=None):
 
 
 def host(array):
-    return array if isinstance(array, np.ndarray) else pyconv.to_device(array, "cpu")
+    """Any array, list or number as a NumPy array."""
+    on_host = isinstance(array, np.ndarray | np.generic) or not hasattr(array, "__dlpack__")
+    return np.asarray(array) if on_host else pyconv.to_device(array, "cpu")
 
 
 def in_last_order(array):
@@ -82,6 +85,15 @@ FIRST, LAST, FIRST_MISALIGNED, LAST_MISALIGNED = LAYOUTS = (
     Layout("channels-first misaligned", offset=1),
     Layout("channels_last=True misaligned", last_shape=True, offset=1),
 )
+
+
+def type_and_layout_sweep(turn, dtypes=DTYPES):
+    """(dtype, layout, accumulate): both orders for every type, and one rarer condition by turns."""
+    rarer = [(FIRST_MISALIGNED, False), (LAST, True), (LAST_MISALIGNED, False), (FIRST, True)]
+    for position, dtype in enumerate(dtypes):
+        yield dtype, FIRST, False
+        yield dtype, LAST, False
+        yield dtype, *rarer[(turn + position) % len(rarer)]
 
 
 class Guarded:
@@ -134,7 +146,7 @@ class Guarded:
 
 
 def _comparable(got, want, label):
-    got, want = host(got), np.asarray(host(want) if hasattr(want, "shape") else want)
+    got, want = host(got), host(want)
     if got.shape != want.shape:
         raise AssertionError(f"{label}: shape {got.shape}, expected {want.shape}")
     return got, want
@@ -144,14 +156,14 @@ def _index(flat, shape):
     return tuple(int(i) for i in np.unravel_index(flat, shape))
 
 
-def assert_equal(got, want, label="result", atol=0.0):
+def assert_equal(got, want, label="result", rtol=0.0, atol=0.0):
     """Every element is `want` rounded to got's type. NaN equals NaN and nothing else."""
     got, want = _comparable(got, want, label)
     wide = got.dtype if got.dtype.kind == "i" else FLOAT64
     got, want = got.astype(wide), want.astype(got.dtype).astype(wide)
     wrong = got != want
-    if wrong.any():
-        wrong = wrong & ~np.isclose(got, want, rtol=0, atol=atol, equal_nan=True)
+    if wide == FLOAT64 and wrong.any():
+        wrong = wrong & ~np.isclose(got, want, rtol=rtol, atol=atol, equal_nan=True)
     if wrong.any():
         places = np.argwhere(np.atleast_1d(wrong))
         first = _index(np.argmax(wrong), got.shape)

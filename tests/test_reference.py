@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 import reference
 from support import FLOAT32, LAYOUTS, Guarded, assert_close, assert_equal, gaussian, integers
 

@@ -1,0 +1,125 @@
+"""PyTorch tensors in and out, with PyTorch's streams and allocator."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pyconv
+from operations import OPERATIONS, listed
+from support import assert_equal, put, run_python
+
+on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+
+
+def values(tensor):
+    return tensor.cpu().double().numpy()
+
+
+def test_tensors_give_tensors(torch, device):
+    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        for operation in OPERATIONS:
+            tensors = [torch.tensor(a, dtype=dtype, device=device) for a in operation.operands()]
+            results = listed(operation(*tensors))
+            assert all((r.dtype, r.device) == (dtype, tensors[0].device) for r in results)
+            operation.check(tuple(map(values, results)))
+
+
+def test_tensor_views_in_and_out(torch, device):
+    def transposed(array):
+        return torch.tensor(array.T.copy(), device=device).permute(*range(array.ndim)[::-1])
+
+    for operation in OPERATIONS:
+        outputs = [transposed(np.full(want.shape, np.nan)) for want in operation.right()]
+        results = operation(*map(transposed, operation.operands()), out=operation.out(outputs))
+        assert all(r is output for r, output in zip(listed(results), outputs, strict=True))
+        operation.check(tuple(map(values, outputs)))
+
+
+def test_expanded_and_lazily_negated_tensors(torch, device):
+    x = torch.tensor([1.0, 2.0], device=device)
+    assert pyconv.multiply(x.expand(3, 2), 2).tolist() == [[2, 4]] * 3
+    assert pyconv.multiply(torch.complex(x, x).conj().imag, 2).tolist() == [-2, -4]
+
+
+def test_memory_format_and_indices(torch, device):
+    x = torch.randn(2, 8, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
+    y, indices = pyconv.max_pool(x, 2, return_indices=True)
+    want, want_indices = torch.nn.functional.max_pool2d(x, 2, return_indices=True)
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert torch.equal(y, want)
+    assert torch.equal(indices, want_indices)
+
+
+def test_the_first_array_decides_the_kind_of_the_result(torch, device):
+    tensor, array = torch.full((3,), 2.0, device=device), put([1, 2, 3], device, np.float32)
+    assert pyconv.multiply(tensor, array).tolist() == [2, 4, 6]
+    assert type(pyconv.multiply(array, tensor)) is type(array)
+    assert torch.from_dlpack(array).tolist() == [1, 2, 3]
+    assert_equal(pyconv.to_device(tensor, "cpu"), [2, 2, 2])
+
+
+def test_a_tensor_that_records_gradients_is_refused(torch, device):
+    x = torch.ones(1, 1, 4, device=device, requires_grad=True)
+    with pytest.raises((TypeError, ValueError), match=r"max_pool.*pyconv\.torch"):
+        pyconv.max_pool(x, 2)
+    assert pyconv.max_pool(x.detach(), 2).tolist() == [[[1, 1]]]
+
+
+def test_pyconv_does_not_import_a_framework():
+    program = "import sys, pyconv; pyconv.add([1.0], 2); print('torch' in sys.modules)"
+    assert run_python("-c", program).strip() == "False"
+
+
+@on_gpu
+@pytest.mark.parametrize("where", ["current", "handle"])
+def test_work_is_ordered_behind_a_busy_stream(torch, device, where):
+    writer, worker, reader = (torch.cuda.Stream() for _ in range(3))
+    x = torch.zeros(1, 1, 256, 256, device=device)
+    pyconv.avg_pool(x, 2)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(writer):
+        torch.cuda._sleep(100_000_000)
+        x.fill_(1)
+        y = pyconv.avg_pool(x, 2, stream=worker.cuda_stream if where == "handle" else None)
+        doubled = 2 * y
+        copy = pyconv.to_device(y, "cuda")
+    with torch.cuda.stream(reader):
+        assert bool((torch.from_dlpack(copy) == 1).all())
+    writer.synchronize()
+    assert bool((doubled == 2).all())
+
+
+@on_gpu
+def test_threads_with_a_stream_each(torch, device):
+    def work(number):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = torch.full((2, 8, 16, 16), float(number), device=device)
+            w = torch.ones(8, 8, 3, 3, device=device)
+            return torch.stack([pyconv.conv(x, w) for _ in range(200)]).unique().tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, [1, 2, 3, 4])) == [[72], [144], [216], [288]]
+
+
+@on_gpu
+@pytest.mark.parametrize("workspace_mb", [0, 1, 16])
+def test_the_cap_bounds_what_is_taken_from_the_allocator(torch, device, workspace_mb):
+    x, w = torch.ones(4, 64, 64, 64, device=device), torch.ones(64, 64, 3, 3, device=device)
+    y, dx, dw = torch.empty_like(x), torch.empty_like(x), torch.empty_like(w)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    pyconv.conv(x, w, padding=1, workspace_mb=workspace_mb, out=y)
+    pyconv.conv_backward(y, x, w, padding=1, workspace_mb=workspace_mb, out=(dx, dw, None))
+    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= workspace_mb * 2**20
+
+
+@on_gpu
+def test_gpu_memory_levels_off_over_many_shapes(torch, device):
+    w, reserved = torch.ones(16, 16, 3, device=device), torch.cuda.memory_reserved()
+    allocated = torch.cuda.memory_allocated()
+    for call in range(1500):
+        pyconv.conv(torch.ones(1, 16, 256 + call % 257, device=device), w)
+    assert torch.cuda.memory_allocated() == allocated
+    assert torch.cuda.memory_reserved() - reserved < 128 * 2**20
