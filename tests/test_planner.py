@@ -101,17 +101,19 @@ def test_every_kind_under_a_cap(device, algorithm):
 
 
 PEAK_MEMORY = """
-import resource
 import numpy as np
 import pyconv
+
+def peak_kib():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 x, w = np.ones((1, 8, 512, 512), np.float32), np.ones((4, 8, 5, 5), np.float32)
 y, dx = np.ones((1, 4, 512, 512), np.float32), np.ones_like(x)
 pyconv.set_num_threads(2)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+before = peak_kib()
 pyconv.conv(x, w, padding=2, workspace_mb=1, out=y)
 pyconv.conv_backward(y, x, w, padding=2, workspace_mb=1, out=(dx, None, None))
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(peak_kib() - before)
 """
 
 

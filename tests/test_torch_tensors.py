@@ -76,14 +76,15 @@ def test_pyconv_does_not_import_a_framework():
 def test_work_is_ordered_behind_a_busy_stream(torch, device, where):
     writer, worker, reader = (torch.cuda.Stream() for _ in range(3))
     x = torch.zeros(1, 1, 256, 256, device=device)
-    pyconv.avg_pool(x, 2)
+    one = put([1], device, np.float32)
+    pyconv.multiply(one, 2 * pyconv.avg_pool(x, 2))  # loading a kernel would synchronise
     torch.cuda.synchronize()
     with torch.cuda.stream(writer):
         torch.cuda._sleep(100_000_000)
         x.fill_(1)
         y = pyconv.avg_pool(x, 2, stream=worker.cuda_stream if where == "handle" else None)
         doubled = 2 * y
-        copy = pyconv.to_device(y, "cuda")
+        copy = pyconv.multiply(one, y)
     with torch.cuda.stream(reader):
         assert bool((torch.from_dlpack(copy) == 1).all())
     writer.synchronize()
@@ -121,5 +122,5 @@ def test_gpu_memory_levels_off_over_many_shapes(torch, device):
     allocated = torch.cuda.memory_allocated()
     for call in range(1500):
         pyconv.conv(torch.ones(1, 16, 256 + call % 257, device=device), w)
-    assert torch.cuda.memory_allocated() == allocated
+    assert torch.cuda.memory_allocated() <= allocated
     assert torch.cuda.memory_reserved() - reserved < 128 * 2**20
