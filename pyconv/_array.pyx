@@ -319,7 +319,11 @@ def to_device(array, device):
     is returned as it is; anything else is copied.
     """
     cdef Operand operand
-    cdef int target = parse_device(device)
+    cdef int target
+    try:
+        target = parse_device(device)
+    except ValueError as error:
+        raise ValueError(f"to_device: {error}") from None
     try:
         operand = required_operand(array)
     except (TypeError, ValueError) as error:
