@@ -71,10 +71,10 @@ class Windows:
 
     def scatter(self, patches):
         """The adjoint of gather."""
-        planes = np.zeros((prod(self.lengths) + 1, *patches.shape[:2]), patches.dtype)
-        for positions, values in zip(self.table, patches.transpose(2, 3, 0, 1), strict=True):
-            planes[positions] += values
-        return planes[:-1].transpose(1, 2, 0).reshape(*patches.shape[:2], *self.lengths)
+        count, size = prod(patches.shape[:2]), prod(self.lengths) + 1
+        positions = self.table % size + size * np.arange(count).reshape(-1, 1, 1)
+        planes = np.bincount(positions.ravel(), patches.ravel(), count * size).reshape(count, size)
+        return planes[:, :-1].reshape(*patches.shape[:2], *self.lengths)
 
 
 def _transposed_windows(

@@ -1,0 +1,42 @@
+"""The benchmark runs, and gives no time for a wrong result."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pyconv
+from support import run_python
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def test_the_tiny_suite_runs(tmp_path):
+    options = "--device cpu --suite tiny --mode f32 f64-cl --passes --algorithms --repeats 1"
+    table = run_python(BENCHMARKS / "run.py", *options.split(), "--json", tmp_path / "out.json")
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert len(rows) == 11
+    assert all(row["timings"]["step"]["peer_us"] > 0 for row in rows)
+    assert "step speed-up" in table
+    assert "pick/best" in table
+
+
+@pytest.mark.parametrize("wrong", [np.nan, 100])
+def test_a_wrong_result_is_not_timed(monkeypatch, wrong):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    import measure
+    import report
+    import suites
+
+    def spoiled(*arguments, right=pyconv.multiply_backward):
+        gradients = right(*arguments)
+        gradients.y.flat[-1] = wrong
+        return gradients
+
+    monkeypatch.setattr(pyconv, "multiply_backward", spoiled)
+    [(case, mode)] = suites.select("tiny", "cpu", None, ["multiply"], None)
+    settings = report.Settings("cpu", True, False, False, None, None, repeats=1, budget=1)
+    row = measure.measure("tiny", case, mode, settings)
+    assert list(row.timings) == ["forward"]
+    assert row.failures[0].startswith("step: errors of")
