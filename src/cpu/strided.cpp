@@ -1,0 +1,209 @@
+// A strided copy is a nest of loops around a two-dimensional block, which is moved in one of three
+// ways: in runs of vectors, in square tiles that are transposed in registers, or an element at a
+// time. Ragged ends repeat the last vector or tile, shifted back; a block too small for that tries
+// vectors of half the width.
+#include "cpu/strided.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "cpu/simd.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+namespace {
+
+// Lane i of the result is lane pick(i) of a followed by b.
+template <class V, class Pick>
+PYCONV_INLINE V shuffle(V a, V b, Pick) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, Pick{}(kLane)...);
+  }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>());
+}
+
+// Transposes a square of vectors. It first zips within 16-byte groups of lanes, which is what
+// processors do fastest, and then exchanges whole groups.
+template <int kDistance = 1, class V, int kCount>
+PYCONV_INLINE void transpose_square(V (&rows)[kCount]) {
+  constexpr int kGroup = 16 / sizeof rows[0][0];
+  if constexpr (kDistance < kCount) {
+    V next[kCount];
+#pragma GCC unroll 16
+    for (int row = 0; row < kCount; ++row) {
+      if constexpr (kDistance < kGroup) {
+        constexpr auto zip = [](int i) { return i - i % kGroup + i % kGroup / 2 + i % 2 * kCount; };
+        const int first = row - row % kGroup + row % kGroup / 2;
+        const V a = rows[first], b = rows[first + kGroup / 2];
+        next[row] = row % 2 ? shuffle(a, b, [](int i) { return decltype(zip){}(i) + kGroup / 2; })
+                            : shuffle(a, b, zip);
+      } else {
+        constexpr auto low = [](int i) { return i & kDistance ? i - kDistance + kCount : i; };
+        const V a = rows[row & ~kDistance], b = rows[row | kDistance];
+        next[row] = row & kDistance
+                        ? shuffle(a, b, [](int i) { return decltype(low){}(i) + kDistance; })
+                        : shuffle(a, b, low);
+      }
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < kCount; ++row) rows[row] = next[row];
+    transpose_square<2 * kDistance>(rows);
+  }
+}
+
+template <class From, class To, bool kAdd, int kCount = kLanes<From>>
+struct Block {
+  using V = Lanes<Wide<To>, kCount>;
+
+  template <class T>
+  PYCONV_INLINE static V get(const T* source) {
+    if constexpr (sizeof(T) == 2) {
+      return __builtin_convertvector(load(source), V);
+    } else {
+      Lanes<T, kCount> values;
+      std::memcpy(&values, source, sizeof values);
+      return __builtin_convertvector(values, V);
+    }
+  }
+
+  PYCONV_INLINE static void put(To* target, V values) {
+    if constexpr (sizeof(To) == 2) {
+      store(target, values);
+    } else {
+      std::memcpy(target, &values, sizeof values);
+    }
+  }
+
+  template <class Read>
+  PYCONV_INLINE static void runs(const From* from, To* to, Loop rows, int64_t length, Read read) {
+    for (int64_t row = 0; row < rows.size; ++row, from += rows.from, to += rows.to) {
+      const auto result = [&](int64_t i) {
+        return kAdd ? get(to + i) + read(from, i) : read(from, i);
+      };
+      const int64_t last = length - kCount;
+      const V end = result(last);
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < last; i += kCount) put(to + i, result(i));
+      put(to + last, end);
+    }
+  }
+
+  // The source is contiguous along the rows, and the target along the columns.
+  static void transpose(const From* from, To* to, Loop rows, Loop columns) {
+    constexpr int64_t kStrip = 64;  // so many source lines stay in the cache
+    V lane;
+    for (int i = 0; i < kCount; ++i) lane[i] = i;
+    for (int64_t strip = 0; strip < columns.size; strip += kStrip) {
+      const int64_t strip_end = std::min(strip + kStrip, columns.size);
+      for (int64_t row = 0; row < rows.size; row += kCount) {
+        const int64_t r = std::min(row, rows.size - kCount);
+        for (int64_t column = strip; column < strip_end; column += kCount) {
+          const int64_t c = std::min(column, columns.size - kCount);
+          const From* source = from + c * columns.from + r;
+          To* target = to + r * rows.to + c;
+          V tile[kCount];
+#pragma GCC unroll 16
+          for (int i = 0; i < kCount; ++i, source += columns.from) tile[i] = get(source);
+          transpose_square(tile);
+#pragma GCC unroll 16
+          for (int i = 0; i < kCount; ++i, target += rows.to) {
+            if constexpr (!kAdd) {
+              put(target, tile[i]);
+            } else if (r + i >= row) {
+              put(target, get(target) + (lane >= Wide<To>(int(column - c)) ? tile[i] : V{}));
+            }
+          }
+        }
+      }
+    }
+  }
+
+  static void elements(const From* from, To* to, Loop rows, Loop columns) {
+    if (columns.size < kLanes<float> && rows.size > columns.size) std::swap(rows, columns);
+    for (int64_t row = 0; row < rows.size; ++row, from += rows.from, to += rows.to) {
+      const From* source = from;
+      To* target = to;
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < columns.size; ++i, source += columns.from, target += columns.to) {
+        if constexpr (std::is_same_v<From, To> && !kAdd) {
+          *target = *source;
+        } else {
+          const Wide<To> value = widen(*source);
+          *target = narrow<To>(kAdd ? widen(*target) + value : value);
+        }
+      }
+    }
+  }
+
+  static void move(const From* from, To* to, Loop rows, Loop columns) {
+    if (columns.to == 1 && columns.size >= kCount) {
+      if (columns.from == 1) {
+        return runs(from, to, rows, columns.size,
+                    [](const From* p, int64_t i) { return get(p + i); });
+      }
+      if (columns.from == 0) {
+        return runs(from, to, rows, columns.size,
+                    [](const From* p, int64_t) { return Wide<To>(widen(*p)) - V{}; });
+      }
+      if (rows.from == 1 && rows.size >= kCount) return transpose(from, to, rows, columns);
+      if (columns.from == 2) {
+        return runs(from, to, rows, columns.size, [](const From* p, int64_t i) {
+          return shuffle(get(p + 2 * i), get(p + 2 * i + kCount - 1),
+                         [](int lane) { return 2 * lane + (2 * lane >= kCount); });
+        });
+      }
+    }
+    if constexpr (kCount * std::min(sizeof(From), sizeof(To)) > 16 && sizeof(From) > 2 &&
+                  sizeof(To) > 2) {
+      Block<From, To, kAdd, kCount / 2>::move(from, to, rows, columns);
+    } else {
+      elements(from, to, rows, columns);
+    }
+  }
+};
+
+}  // namespace
+
+template <class From, class To>
+void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, bool add) {
+  // Innermost first, without loops of one step, and merged where both sides are crossed evenly.
+  Loop nest[kMaxLoops];
+  int depth = 0;
+  for (const Loop* loop = loops.end(); loop-- != loops.begin();) {
+    if (loop->size <= 0) return;
+    if (loop->size == 1) continue;
+    Loop* inner = depth ? &nest[depth - 1] : nullptr;
+    if (inner && loop->from == inner->from * inner->size && loop->to == inner->to * inner->size) {
+      inner->size *= loop->size;
+    } else {
+      nest[depth++] = *loop;
+    }
+  }
+  while (depth < 2) nest[depth++] = {1, 0, 0};
+  if (nest[0].to != 1 && nest[1].to == 1) std::swap(nest[0], nest[1]);
+
+  const auto move = add ? Block<From, To, true>::move : Block<From, To, false>::move;
+  int64_t steps[kMaxLoops] = {};
+  for (int level = 0; level < depth;) {
+    move(from, to, nest[1], nest[0]);
+    for (level = 2; level < depth; ++level) {
+      const Loop& loop = nest[level];
+      const int64_t step = steps[level] + 1 < loop.size ? 1 : -steps[level];
+      steps[level] += step;
+      from += step * loop.from;
+      to += step * loop.to;
+      if (step > 0) break;
+    }
+  }
+}
+
+#define PYCONV_COPY(From, To) \
+  template void copy_strided(const From*, To*, std::initializer_list<Loop>, bool);
+#define PYCONV_NARROW_COPIES(T) PYCONV_COPY(T, T) PYCONV_COPY(T, float) PYCONV_COPY(float, T)
+PYCONV_COPY(double, double)
+PYCONV_COPY(float, float)
+PYCONV_COPY(uint64_t, uint64_t)
+PYCONV_COPY(uint32_t, uint32_t)
+PYCONV_COPY(uint32_t, uint64_t)
+PYCONV_NARROW_COPIES(Float16)
+PYCONV_NARROW_COPIES(BFloat16)
+
+}  // namespace pyconv::cpu::PYCONV_ISA

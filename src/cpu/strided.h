@@ -1,0 +1,28 @@
+// Copies between strided arrays: how pooling, patches and sweeps fill and empty their tiles.
+#pragma once
+
+#include <initializer_list>
+
+#include "cpu/types.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+// One loop of a copy: its length, and its strides in the source and the target, in elements.
+struct Loop {
+  int64_t size, from, to;
+};
+
+inline constexpr int kMaxLoops = 5;
+
+// Copies over a nest of loops, given outermost first, and converts the type. If `add`, it adds to
+// the target, whose elements may then be visited more than once. It runs in vectors if the inner
+// loop is contiguous in the target and has a stride of 0, 1 or 2 in the source, or if the inner two
+// are a transposition.
+template <class From, class To>
+void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, bool add = false);
+
+// A source of zeros, for strides of 0.
+template <class T>
+inline constexpr T kZero{};
+
+}  // namespace pyconv::cpu::PYCONV_ISA
