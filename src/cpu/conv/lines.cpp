@@ -1,0 +1,212 @@
+// Forward and backward-data with vectors along the width:
+//
+//   sums[phase, channel, cell] = sum over (source channel, tap) of  weight * tile[term + cell]
+//
+// Layout   any mixture of orders. The tile and the sums are planes of the same pitch, so a whole
+//          plane is one line, and what it computes in the halo's columns is never stored. Phases
+//          that read the same source elements are multiplied together, as more channels would be.
+// Threads  share out (group, box of cells, range of channels). Each sum belongs to one item.
+// Limits   kMaxLinePhases. No scratch: an item copies the weights that it needs.
+// Wins     when a group makes too few channels to fill a vector.
+#include <utility>
+
+#include "cpu/conv/passes.h"
+#include "cpu/conv/tiling.h"
+#include "cpu/threads.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+namespace {
+
+template <class W>
+class Lines {
+ public:
+  Lines(const ConvProblem& p, const ConvData& data)
+      : p_(p),
+        operands_(p, data),
+        stencil_(p),
+        cells_(stencil_.cells_of({{}, operands_.target().part(kChannel, 0, p.groups).size})),
+        boxes_(cells_.size),
+        blocks_(with(operands_.weights(0, p.groups).size, kOuter, 1)) {
+    plan();
+  }
+
+  void run() const {
+    const int64_t count = boxes_.count();
+    parallel_for(p_.groups * count, nanoseconds<W>(products()),
+                 [&](int64_t begin, int64_t end, std::byte* tile) {
+                   for (int64_t i = begin; i < end; ++i) {
+                     Box cells = boxes_[i % count];
+                     for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
+                     make(i / count, cells, *reinterpret_cast<Memory*>(tile));
+                   }
+                 });
+  }
+
+ private:
+  using Memory = TileMemory<W>;
+
+  int64_t phases() const { return volume(stencil_.phases()); }
+  double products() const {
+    return 2.0 * volume(boxes_.size) * (volume(blocks_.total) + 16 * phases());
+  }
+  SourceTile tile_for(const Index& cells, const Index& block) const {
+    return {stencil_, cells, block, TileOrder::kLines, sizeof(W)};
+  }
+  // The distance between the sums of two channels or phases.
+  static int64_t sum_pitch(const Index& cells, const SourceTile& tile) {
+    return spread(cells[kOuter] * tile.cell_stride()[kOuter] + kLineSlack<W>, sizeof(W));
+  }
+  static int64_t weight_pitch(const Index& block) { return spread(positions(block), sizeof(W)); }
+
+  void plan() {
+    const int64_t& channels = boxes_.size[kChannel];
+    const auto tile = [&] { return tile_for(boxes_.size, with(blocks_.size, kChannel, 1)); };
+    const auto sum_bytes = [&] {
+      if (tile().bytes() > Memory::kSourceBytes) return tile().bytes();
+      return 1.0 * phases() * channels * sum_pitch(boxes_.size, tile()) * sizeof(W);
+    };
+    const auto weight_bytes = [&] {
+      return 1.0 * channels * blocks_.size[kChannel] * weight_pitch(blocks_.size) * sizeof(W);
+    };
+    const auto fewer_cells = [&](int64_t above) {
+      return positions(boxes_.size) > above && stencil_.halve_positions(boxes_, kOnes);
+    };
+    const auto fewer_taps = [&] { return stencil_.halve_taps(blocks_, boxes_.size); };
+
+    while (channels > 1 && channels * phases() > 48) boxes_.halve(kChannel, 6);
+    while (fewer_cells(16384));
+    const int64_t few = std::min<int64_t>(blocks_.total[kChannel], 16);
+    while (std::max(sum_bytes(), few * tile().bytes()) > 192 << 10 &&
+           tile().positions() < 2.0 * volume(boxes_.size) * volume(blocks_.size) &&
+           fewer_cells(positions(blocks_.size) > 1024 ? 4096 : 512));
+    while (p_.groups * boxes_.count() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
+           fewer_cells(phases() > 16 ? 128 : 512));
+    // The halo's columns are computed too, so they must not outnumber the others by much.
+    const auto halo_columns = [&] {
+      const Axis& width = stencil_[kWidth];
+      return (blocks_.size[kWidth] - 1) * width.dilation / width.stride;
+    };
+    while (boxes_.size[kHeight] > 1 &&
+           halo_columns() > std::max<int64_t>(boxes_.size[kWidth], 64)) {
+      blocks_.halve(kWidth);
+    }
+    const auto too_many_taps = [&] {
+      const Index taps = with(blocks_.size, kChannel, 1);
+      return stencil_.terms_in(taps) > Memory::kOffsets ||
+             1.0 * channels * weight_pitch(taps) * sizeof(W) > Memory::kPanelBytes ||
+             tile().positions() > 4.0 * positions(boxes_.size) * volume(taps);
+    };
+    while (too_many_taps() && fewer_taps());
+    while (sum_bytes() > Memory::kSumBytes && (fewer_cells(64) || fewer_taps() || fewer_cells(0)));
+    while (blocks_.size[kChannel] > 1 && (tile_for(boxes_.size, blocks_.size).bytes() > 192 << 10 ||
+                                          stencil_.terms_in(blocks_.size) > Memory::kOffsets ||
+                                          weight_bytes() > Memory::kPanelBytes)) {
+      blocks_.halve(kChannel);
+    }
+  }
+
+  void make(int64_t group, const Box& cells, Memory& memory) const {
+    const View source = operands_.source().part(kChannel, group, p_.groups);
+    const View target = operands_.target().part(kChannel, group, p_.groups);
+    const View bias = operands_.bias.part(kChannel, group, p_.groups);
+    const int64_t channels = cells.size[kChannel];
+
+    SourceTile tile = tile_for(cells.size, blocks_.size);
+    const int64_t pitch = sum_pitch(cells.size, tile);
+    const Index stride = with(tile.cell_stride(), kChannel, pitch);
+    const Index phase_stride = interleaved_strides(stencil_.phases(), channels * pitch);
+    const auto sums_of = [&](const Index& phase) {
+      return view_of(memory.sums + dot(phase, phase_stride), cells.size, stride);
+    };
+    // The halo's columns too, lest stale bits there be slow subnormal numbers.
+    std::fill_n(memory.sums, phase_stride[kOuter], W{});
+    if (p_.has_bias || p_.accumulate) {
+      for_each_index(stencil_.phases(), [&](const Index& phase) {
+        start_sums(p_, target, bias, stencil_.targets_of(cells, phase), sums_of(phase));
+      });
+    }
+    LongSums long_sums(memory.sums, memory.totals, phase_stride[kOuter]);
+
+    for (int64_t b = 0, blocks = blocks_.count(); b < blocks; ++b) {
+      long_sums.next();
+      const Box block = blocks_[b].along(kOuter, cells.begin[kChannel], channels);
+      tile.load(source, cells, block, memory.source, kDType<W>);
+      const int64_t plane = weight_pitch(with(block.size, kOuter, 1));
+      const Index weight_stride =
+          with(planar_strides(block.size, plane), kOuter, block.size[kChannel] * plane);
+      gather(operands_.weights(group, p_.groups), block,
+             view_of(memory.panel, block.size, weight_stride));
+
+      // Rows pile up for as long as the phases have the same terms.
+      LineProduct<W> product{.weights = memory.panel,
+                             .weight_terms = memory.weight_terms,
+                             .sum_rows = memory.sum_rows};
+      size_t rows = 0;
+      Box reads{};  // the offset of the first term, and the number of taps
+      const auto flush = [&] {
+        product.rows = {memory.rows, std::exchange(rows, 0)};
+        if (!product.rows.empty()) multiply_planes(product, cells.size, stride, memory);
+      };
+      stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
+        Index first{}, within{};
+        for (int axis : kSpatial) {
+          first[axis] = tile.tap_offset(axis, taps.begin[axis]);
+          within[axis] = taps.begin[axis] - block.begin[axis];
+        }
+        if (first != reads.begin || taps.size != reads.size) {
+          flush();
+          reads = {first, taps.size};
+          product.terms = tile.tap_offsets(taps, memory.terms);
+          offsets_of({{}, with(taps.size, kOuter, 1), taps.step}, weight_stride,
+                     memory.weight_terms);
+        }
+        for (int64_t c = 0; c < channels; ++c, ++rows) {
+          memory.rows[rows] = dot(with(within, kOuter, c), weight_stride);
+          memory.sum_rows[rows] = dot(phase, phase_stride) + c * pitch;
+        }
+      });
+      flush();
+    }
+    long_sums.finish();
+    for_each_index(stencil_.phases(), [&](const Index& phase) {
+      scatter(sums_of(phase), target, stencil_.targets_of(cells, phase));
+    });
+  }
+
+  // One line for each plane of the box, or one for them all if little lies between them.
+  static void multiply_planes(LineProduct<W> product, const Index& cells, const Index& stride,
+                              Memory& memory) {
+    Index line = with(cells, kChannel, 1), lines = kOnes;
+    const auto length = [&] { return dot(line, stride) - dot(kOnes, stride) + 1; };
+    for (int axis : {kOuter, kDepth}) {
+      const int64_t together = length(), count = std::exchange(line[axis], 1);
+      const int64_t gap = stride[axis] - length();
+      if (count > 1 && gap < kLineSlack<W>) {
+        product.length = together;
+        break;
+      }
+      lines[axis] = count;
+      product.length = length();
+    }
+    for_each_index(lines, [&](const Index& at) {
+      product.tile = memory.source + dot(at, stride);
+      product.sums = memory.sums + dot(at, stride);
+      multiply(product);
+    });
+  }
+
+  const ConvProblem& p_;
+  const Operands operands_;
+  const Stencil stencil_;
+  const Box cells_;  // all of one group
+  Grid boxes_;       // of those
+  Grid blocks_;      // of the terms
+};
+
+}  // namespace
+
+void run_lines(const ConvProblem& p, const ConvData& data) {
+  with_wide_type(p.dtype, [&]<class W>() { Lines<W>(p, data).run(); });
+}
+
+}  // namespace pyconv::cpu::PYCONV_ISA

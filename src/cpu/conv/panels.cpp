@@ -1,0 +1,251 @@
+// Forward and backward-data as an implicit matrix product:
+//
+//   sums[cell, channel] = sum over (source channel, tap) of  tile[cell, term] * panel[term,
+//   channel]
+//
+// Layout   any mixture of orders. The source tile keeps the source's order. The sums are channels
+//          last with all phases interleaved, so they leave as one dense box. Weights are packed
+//          into panels: beforehand if there is scratch and it pays, else by each item as it goes.
+//          Across groups, a lane has a source channel of its own and the terms are only the taps.
+// Threads  share out (group, box of targets, range of channels). Each sum belongs to one item.
+// Limits   none: the terms come in blocks of channels and taps, small enough for the tile.
+// Wins     when the channels fill most of a vector.
+#include <numeric>
+#include <utility>
+
+#include "cpu/conv/passes.h"
+#include "cpu/conv/tiling.h"
+#include "cpu/threads.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+namespace {
+
+template <class W>
+class Panels {
+ public:
+  Panels(const ConvProblem& p, const ConvData& data, Across across)
+      : p_(p),
+        operands_(p, data),
+        stencil_(p),
+        lanewise_(across == Across::kGroups),
+        groups_(lanewise_ ? 1 : p.groups),
+        order_(lanewise_ || operands_.source().stride[kChannel] == 1 ? TileOrder::kInterleaved
+                                                                     : TileOrder::kPlanar),
+        boxes_(with(operands_.target().size, kChannel, weights(0).size[kOuter])),
+        blocks_(with(weights(0).size, kOuter, 1)) {
+    choose_boxes();
+    choose_blocks();
+  }
+
+  size_t scratch_size() const {
+    const size_t size = round_up(groups_ * group_panels_size() * sizeof(W), kWorkspaceAlignment);
+    const bool reused = positions(boxes_.counts()) > 1;
+    return reused && size <= p_.scratch_limit ? size : 0;
+  }
+
+  void run(const Context& context) {
+    if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
+    const int64_t count = boxes_.count();
+    parallel_for(groups_ * count, nanoseconds<W>(products()),
+                 [&](int64_t begin, int64_t end, std::byte* tile) {
+                   for (int64_t i = begin; i < end; ++i) {
+                     // Neighbouring groups share cache lines if channels come last.
+                     const bool last = order_ == TileOrder::kInterleaved;
+                     make(last ? i % groups_ : i / count, boxes_[last ? i / groups_ : i % count],
+                          *reinterpret_cast<Memory*>(tile));
+                   }
+                 });
+  }
+
+ private:
+  using Memory = TileMemory<W>;
+  static constexpr int64_t kPanel = kPanelWidth<W>;
+  static constexpr int64_t kMaxTerms = 1152;
+  static_assert(kMaxTerms * kPanel * sizeof(W) <= Memory::kPanelBytes);
+
+  // ---- Planning ----
+
+  View weights(int64_t group) const {
+    return lanewise_ ? operands_.w : operands_.weights(group, groups_);
+  }
+  static int64_t sum_pitch(int64_t channels) {
+    return spread(round_up(channels, kLanes<W>), sizeof(W));
+  }
+  int64_t cells() const { return positions(stencil_.cells_in(boxes_.size)); }
+  double products() const {
+    return 1.0 * cells() * round_up(boxes_.size[kChannel], kLanes<W>) *
+           (volume(blocks_.total) + 16);
+  }
+  // The largest that an item loads, given so many channels of a block.
+  SourceTile largest_tile(int64_t channels) const {
+    Index cells = stencil_.cells_in(boxes_.size);
+    for (int axis : kSpatial) cells[axis] += stencil_.phases()[axis] > 1;
+    if (lanewise_) channels = round_up(boxes_.size[kChannel], kLanes<W>);
+    return {stencil_, cells, with(blocks_.size, kChannel, channels), order_, sizeof(W)};
+  }
+  int64_t few_channels() const { return std::min<int64_t>(blocks_.total[kChannel], 16); }
+
+  void choose_boxes() {
+    const auto sum_bytes = [&] {
+      return 1.0 * positions(boxes_.size) * sum_pitch(boxes_.size[kChannel]) * sizeof(W);
+    };
+    const auto fewer_cells = [&](int64_t above) {
+      return cells() > above && stencil_.halve_positions(boxes_, stencil_.phases());
+    };
+    const auto fewer_channels = [&](int64_t above) {
+      return boxes_.size[kChannel] > std::max(above, kPanel) && (boxes_.halve(kChannel, kPanel), 1);
+    };
+    if (lanewise_)
+      while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 64 : 0));
+    while (fewer_channels(256) || fewer_cells(2048));
+    while (sum_bytes() > 160 << 10 && (fewer_cells(256) || fewer_channels(64) || fewer_cells(128)));
+    while (sum_bytes() > Memory::kSumBytes && (fewer_channels(0) || fewer_cells(0)));
+    while (largest_tile(few_channels()).bytes() > 192 << 10 && fewer_cells(128));
+    while (groups_ * boxes_.count() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
+           (fewer_cells(192) || fewer_channels(64) || fewer_cells(96) || fewer_channels(0)));
+  }
+
+  void choose_blocks() {
+    const auto too_many_taps = [&] {
+      const SourceTile tile = largest_tile(few_channels());
+      const Index taps = with(blocks_.size, kChannel, 1);
+      const bool mostly_unread = tile.positions() > 4.0 * cells() * volume(taps);
+      return tile.bytes() > Memory::kSourceBytes || stencil_.terms_in(taps) > kMaxTerms ||
+             mostly_unread;
+    };
+    while (too_many_taps() && stencil_.halve_taps(blocks_, stencil_.cells_in(boxes_.size)));
+    const int64_t& channels = blocks_.size[kChannel];
+    while (stencil_.terms_in(blocks_.size) > kMaxTerms ||
+           (channels > few_channels() && largest_tile(channels).bytes() > 160 << 10)) {
+      blocks_.halve(kChannel, 16);
+    }
+  }
+
+  // ---- Weights ----
+
+  // Packed weights are [group][panel][block][phase][term][channel of the panel].
+  int64_t group_panels_size() const {
+    return round_up(boxes_.total[kChannel], kLanes<W>) * blocks_.count() * volume(blocks_.size);
+  }
+  int64_t panel_width(int64_t first) const {
+    return std::min(kPanel, round_up(boxes_.total[kChannel] - first, kLanes<W>));
+  }
+  W* packed_block(int64_t group, int64_t first, int64_t block) const {
+    return packed_ + group * group_panels_size() +
+           (first * blocks_.count() + panel_width(first) * block) * volume(blocks_.size);
+  }
+
+  void pack(const View& weights, int64_t first, const Box& taps, W* panel) const {
+    const int64_t width = panel_width(first);
+    const Box box = taps.along(kOuter, first, width);
+    const Index stride = interleaved_strides(box.size, width);
+    gather(weights, box,
+           view_of(panel, box.size, with(with(stride, kChannel, stride[kOuter]), kOuter, 1)));
+  }
+
+  void pack_all(W* scratch) {
+    packed_ = scratch;
+    const int64_t panels = ceil_div(boxes_.total[kChannel], kPanel), blocks = blocks_.count();
+    parallel_for(groups_ * panels * blocks, 0.5 * kPanel * volume(blocks_.size),
+                 [&](int64_t begin, int64_t end, std::byte*) {
+                   for (int64_t i = begin; i < end; ++i) {
+                     const int64_t group = i / blocks / panels,
+                                   first = i / blocks % panels * kPanel;
+                     W* panel = packed_block(group, first, i % blocks);
+                     stencil_.for_each_phase(blocks_[i % blocks], [&](const Box& taps, auto) {
+                       pack(weights(group), first, taps, panel);
+                       panel += volume(taps.size) * panel_width(first);
+                     });
+                   }
+                 });
+  }
+
+  // ---- One item ----
+
+  void make(int64_t group, const Box& box, Memory& memory) const {
+    const View source = operands_.source().part(kChannel, group, groups_);
+    const View target = operands_.target().part(kChannel, group, groups_);
+    const int64_t first = box.begin[kChannel], width = round_up(box.size[kChannel], kLanes<W>);
+    const View sums =
+        view_of(memory.sums, box.size, interleaved_strides(box.size, sum_pitch(width)));
+    // Unless something must be there first, the first block's products overwrite the sums.
+    const bool started = p_.has_bias || p_.accumulate || !first_block_serves_all_phases();
+    if (started) start_sums(p_, target, operands_.bias.part(kChannel, group, groups_), box, sums);
+    LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
+
+    const Box cells = stencil_.cells_of(box);
+    for (int64_t b = 0, blocks = blocks_.count(); b < blocks; ++b) {
+      long_sums.next();
+      const Box block = blocks_[b], read = lanewise_ ? block.along(kChannel, first, width) : block;
+      SourceTile tile(stencil_, cells.size, read.size, order_, sizeof(W));
+      tile.load(source, cells, read, memory.source, kDType<W>);
+
+      int64_t terms_before = 0;
+      stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
+        // The phase's cells and targets in this box, counted from its corner.
+        Box own_cells{{}, with(cells.size, kChannel, 1)};
+        Box own_targets{{}, own_cells.size, stencil_.phases()};
+        const Box targets = stencil_.targets_of(cells, phase);
+        for (int axis : kSpatial) {
+          const int64_t origin = targets.begin[axis] - box.begin[axis], step = targets.step[axis];
+          const auto inside = steps_inside(origin, step, cells.size[axis], box.size[axis]);
+          own_cells = own_cells.along(axis, inside.begin, inside.size());
+          own_targets = own_targets.along(axis, origin + inside.begin * step, inside.size());
+        }
+        const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));
+        if (volume(own_cells.size) == 0) return;
+
+        PanelProduct<W> product{
+            .rows = offsets_of(own_cells, tile.cell_stride(), memory.rows),
+            .terms = tile.tap_offsets(taps, memory.terms),
+            .panel = memory.panel,
+            .sum_rows = offsets_of(own_targets, sums.stride, memory.sum_rows).data(),
+            .lanewise = lanewise_,
+            .overwrite = b == 0 && !started};
+        for (int64_t j = 0; j < width; j += kPanel) {
+          product.tile = memory.source + (lanewise_ ? j : 0);
+          product.width = panel_width(first + j);
+          product.sums = memory.sums + j;
+          if (packed_) {
+            product.panel = packed_block(group, first + j, b) + skipped * product.width;
+          } else {
+            pack(weights(group), first + j, taps, memory.panel);
+          }
+          multiply(product);
+        }
+      });
+    }
+    long_sums.finish();
+    scatter(sums, target, box);
+  }
+
+  bool first_block_serves_all_phases() const {
+    return std::ranges::all_of(kSpatial, [&](int axis) {
+      const int64_t phases = stencil_.phases()[axis];
+      return blocks_.size[axis] >= phases && std::gcd(phases, stencil_[axis].dilation) == 1;
+    });
+  }
+
+  const ConvProblem& p_;
+  const Operands operands_;
+  const Stencil stencil_;
+  const bool lanewise_;
+  const int64_t groups_;
+  const TileOrder order_;
+  Grid boxes_;   // of one group's targets
+  Grid blocks_;  // of the terms
+  W* packed_ = nullptr;
+};
+
+}  // namespace
+
+size_t panel_scratch_size(const ConvProblem& p, Across across) {
+  return with_wide_type(p.dtype,
+                        [&]<class W>() { return Panels<W>(p, {}, across).scratch_size(); });
+}
+
+void run_panels(const ConvProblem& p, const ConvData& data, const Context& context, Across across) {
+  with_wide_type(p.dtype, [&]<class W>() { Panels<W>(p, data, across).run(context); });
+}
+
+}  // namespace pyconv::cpu::PYCONV_ISA

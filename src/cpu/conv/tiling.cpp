@@ -1,0 +1,199 @@
+#include "cpu/conv/tiling.h"
+
+#include <numeric>
+
+#include "cpu/threads.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+static_assert(sizeof(TileMemory<float>) <= kTileBytes && sizeof(TileMemory<double>) <= kTileBytes);
+
+Index Grid::counts() const {
+  Index counts;
+  for (int axis = 0; axis < kAxes; ++axis) counts[axis] = ceil_div(total[axis], size[axis]);
+  return counts;
+}
+
+Box Grid::operator[](int64_t index) const {
+  const Index count = counts();
+  Box box;
+  for (int axis : {kChannel, kWidth, kHeight, kDepth, kOuter}) {
+    box.begin[axis] = index % count[axis] * size[axis];
+    box.size[axis] = std::min(size[axis], total[axis] - box.begin[axis]);
+    index /= count[axis];
+  }
+  return box;
+}
+
+void Grid::halve(int axis, int64_t granule) {
+  const int64_t half = ceil_div(size[axis], 2);
+  size[axis] = size[axis] > granule ? round_up(half, granule) : half;
+}
+
+Table& Table::repeat(const Index& count, const Index& stride) {
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    const int32_t step = stride[axis];
+    if (size_ == 1) {  // the same, in a loop that is vectorised
+      const int32_t first = *data_, length = size_ = count[axis];
+      for (int32_t j = 0; j < length; ++j) data_[j] = first + j * step;
+    } else if (count[axis] > 1) {
+      repeat(count[axis], [=](int64_t j) { return j * step; });
+    }
+  }
+  return *this;
+}
+
+Offsets offsets_of(const Box& box, const Index& stride, int32_t* memory) {
+  int64_t first = 0;
+  Index step{};
+  for (int axis = 0; axis < kAxes; ++axis) {
+    first += box.begin[axis] * stride[axis];
+    if (box.size[axis] > 1) step[axis] = box.step[axis] * stride[axis];
+  }
+  return Table(memory, first).repeat(box.size, step);
+}
+
+Stencil::Stencil(const ConvProblem& p)
+    : window_(p.window), backward_(p.pass == Pass::kBackwardData) {
+  if (!backward_) return;
+  for (int axis : kSpatial) {
+    const Axis& a = (*this)[axis];
+    phases_[axis] = a.stride;
+    period_[axis] = a.stride / std::gcd(a.stride, a.dilation);
+  }
+}
+
+Box Stencil::cells_of(const Box& targets) const {
+  Box cells = targets;
+  if (!backward_) return cells;
+  for (int axis : kSpatial) {
+    const int64_t first = targets.begin[axis] + (*this)[axis].before;
+    cells.begin[axis] = floor_div(first, phases_[axis]);
+    cells.size[axis] =
+        floor_div(first + targets.size[axis] - 1, phases_[axis]) - cells.begin[axis] + 1;
+  }
+  return cells;
+}
+
+Index Stencil::cells_in(const Index& size) const {
+  Index cells = size;
+  for (int axis : kSpatial) cells[axis] = ceil_div(size[axis], phases_[axis]);
+  return cells;
+}
+
+Box Stencil::targets_of(const Box& cells, const Index& phase) const {
+  Box targets{cells.begin, cells.size, phases_};
+  if (!backward_) return targets;
+  for (int axis : kSpatial) {
+    targets.begin[axis] = cells.begin[axis] * phases_[axis] + phase[axis] - (*this)[axis].before;
+  }
+  return targets;
+}
+
+int64_t Stencil::terms_in(const Index& block) const {
+  int64_t terms = block[kChannel];
+  for (int axis : kSpatial) terms *= ceil_div(block[axis], period_[axis]);
+  return terms;
+}
+
+bool Stencil::halve_positions(Grid& boxes, const Index& granule) const {
+  if (boxes.size[kOuter] > 1) return boxes.halve(kOuter), true;
+  int best = 0;
+  double longest = 0;
+  for (int axis : kSpatial) {
+    // A cut costs a halo, and along the width it also shortens the lines that are copied.
+    const Axis& a = (*this)[axis];
+    const double cut = (a.span() - 1.0) / a.stride + (axis == kWidth ? 32 : 0.25);
+    const double length = 1.0 * boxes.size[axis] / granule[axis];
+    const double merit = length > 1 ? 1 + length / cut : length;
+    if (boxes.size[axis] > 1 && merit > longest) best = axis, longest = merit;
+  }
+  if (best) boxes.halve(best, granule[best]);
+  return best;
+}
+
+bool Stencil::halve_taps(Grid& blocks, const Index& cells) const {
+  int best = 0;
+  double widest = 0;
+  for (int axis : kSpatial) {
+    const Axis& a = (*this)[axis];
+    const double halo = (blocks.size[axis] - 1.0) * a.dilation / a.stride / cells[axis];
+    if (halo > widest) best = axis, widest = halo;
+  }
+  if (best) blocks.halve(best, period_[best]);
+  return best;
+}
+
+SourceTile::SourceTile(const Stencil& stencil, const Index& cells, const Index& block,
+                       TileOrder order, int element_bytes)
+    : stencil_(stencil), extent_(with(cells, kChannel, block[kChannel])) {
+  Index hop = kOnes;  // from one cell to the next
+  for (int axis : kSpatial) {
+    const Axis& a = stencil[axis];
+    const int64_t reach = (block[axis] - 1) * a.dilation;
+    if (stencil.is_backward()) {
+      // A block that does not start at tap 0 may straddle one more cell.
+      extent_[axis] += block[axis] == a.kernel ? reach / a.stride : ceil_div(reach, a.stride);
+      continue;
+    }
+    const int64_t common = std::gcd(a.stride, a.dilation);
+    const bool sorted = order == TileOrder::kLines || reach + common < a.stride;
+    step_[axis] = sorted ? a.stride : common;
+    hop[axis] = a.stride / step_[axis];
+    slots_[axis] = std::min(block[axis], step_[axis] / common);
+    extent_[axis] = (cells[axis] - 1) * hop[axis] + reach / step_[axis] + 1;
+  }
+  for (int axis : {kOuter, kDepth, kHeight, kWidth})
+    positions_ *= 1.0 * slots_[axis] * extent_[axis];
+  bytes_ = positions_ * block[kChannel] * element_bytes;
+  if (bytes_ > kTileBytes) return;
+
+  const bool interleaved = order == TileOrder::kInterleaved;
+  const int64_t pitch = spread(interleaved ? block[kChannel] : positions_, element_bytes);
+  bytes_ = (interleaved ? positions_ : block[kChannel]) * pitch * element_bytes;
+  stride_ = interleaved ? interleaved_strides(extent_, pitch) : planar_strides(extent_, pitch);
+  slot_stride_ = interleaved_strides(slots_, extent_[kOuter] * stride_[kOuter]);
+  for (int axis = 0; axis < kAxes; ++axis) cell_stride_[axis] = hop[axis] * stride_[axis];
+}
+
+void SourceTile::load(const View& source, const Box& cells, const Box& block, void* memory,
+                      DType dtype) {
+  Box box{with(cells.begin, kChannel, block.begin[kChannel]),
+          with(extent_, kChannel, block.size[kChannel]), step_};
+  const View slots{memory, dtype, slots_, slot_stride_};
+  for_each_index(slots_, [&](const Index& slot) {
+    for (int axis : kSpatial) {
+      const Axis& a = stencil_[axis];
+      if (stencil_.is_backward()) {
+        anchor_[axis] = block.begin[axis] + block.size[axis] - 1;
+        box.begin[axis] = cells.begin[axis] - anchor_[axis] * a.dilation / a.stride;
+      } else {
+        anchor_[axis] = block.begin[axis];
+        box.begin[axis] = a.source(cells.begin[axis], anchor_[axis] + slot[axis]);
+      }
+    }
+    gather(source, box, {slots[{slot, kOnes}].data, dtype, box.size, stride_});
+  });
+}
+
+int64_t SourceTile::tap_offset(int axis, int64_t tap) const {
+  const Axis& a = stencil_[axis];
+  if (stencil_.is_backward()) {
+    return (anchor_[axis] * a.dilation / a.stride - tap * a.dilation / a.stride) * stride_[axis];
+  }
+  const int64_t slot = (tap - anchor_[axis]) % slots_[axis];
+  return slot * slot_stride_[axis] +
+         (tap - anchor_[axis] - slot) * a.dilation / step_[axis] * stride_[axis];
+}
+
+Offsets SourceTile::tap_offsets(const Box& taps, int32_t* memory) const {
+  Table table(memory, 0);
+  for (int axis : {kWidth, kHeight, kDepth}) {
+    table.repeat(taps.size[axis], [&](int64_t j) {
+      return tap_offset(axis, taps.begin[axis] + j * taps.step[axis]);
+    });
+  }
+  return table.repeat(with(kOnes, kChannel, taps.size[kChannel]), stride_);
+}
+
+}  // namespace pyconv::cpu::PYCONV_ISA

@@ -1,0 +1,189 @@
+// Cutting a pass into boxes, and the padded tile of the source that a box reads.
+//
+// The forward pass reads x and makes y; backward-data reads y and makes x. These are its source and
+// its target. Backward-data is not run with zeros inserted: along an axis, target i is in *cell*
+// (i + before) / stride and *phase* (i + before) % stride, tap t serves only the phase
+// t * dilation % stride, and there it reads the source at cell - t * dilation / stride. So each
+// phase is a dense convolution over the cells. The forward pass has one phase, and a cell a target.
+#pragma once
+
+#include <algorithm>
+
+#include "cpu/conv/microkernel.h"
+#include "cpu/conv/view.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+// Work is cut into about this many items if it can be, whatever the number of threads.
+inline constexpr int64_t kEnoughItems = 32;
+
+// A rough time for so many multiply-adds, as parallel_for wants it.
+template <class W>
+double nanoseconds(double products) {
+  return products / (4 * kLanes<W>);
+}
+
+// Calls body.operator()<W>() with the type in which `dtype` is computed.
+template <class Body>
+decltype(auto) with_wide_type(DType dtype, Body body) {
+  if (dtype == DType::kFloat64) return body.template operator()<double>();
+  return body.template operator()<float>();
+}
+
+// [0, total) cut into boxes of `size`; the last along each axis may be smaller.
+struct Grid {
+  explicit Grid(const Index& whole) : total(whole), size(whole) {}
+
+  Index counts() const;
+  int64_t count() const { return volume(counts()); }
+  Box operator[](int64_t index) const;
+  // Halves the boxes along an axis, if possible to a multiple of `granule`.
+  void halve(int axis, int64_t granule = 1);
+
+  Index total, size;
+};
+
+// Builds a table of offsets, from the innermost axis outwards.
+class Table {
+ public:
+  Table(int32_t* memory, int64_t first) : data_(memory) { *data_ = first; }
+
+  // Repeats the table `count` times, adding offset(j) to the j-th copy.
+  template <class Offset>
+  Table& repeat(int64_t count, Offset offset) {
+    for (int64_t j = count - 1; j >= 0; --j) {
+      const int32_t shift = offset(j);
+      for (int64_t i = 0; i < size_; ++i) data_[j * size_ + i] = data_[i] + shift;
+    }
+    size_ *= count;
+    return *this;
+  }
+  // The same along every axis, in row-major order.
+  Table& repeat(const Index& count, const Index& stride);
+  operator Offsets() const { return {data_, size_t(size_)}; }
+
+ private:
+  int32_t* data_;
+  int64_t size_ = 1;
+};
+
+// The offsets of a box's elements.
+Offsets offsets_of(const Box&, const Index& stride, int32_t* memory);
+
+// How the targets of a pass read its source. The taps of a "block" are a box of the weights.
+class Stencil {
+ public:
+  // Backward-weight reads x as the forward pass does.
+  explicit Stencil(const ConvProblem&);
+
+  const Index& phases() const { return phases_; }
+  // The cells that hold a box of targets, and how many of them `size` targets fill.
+  Box cells_of(const Box& targets) const;
+  Index cells_in(const Index& size) const;
+  // The targets that one phase has in a box of cells.
+  Box targets_of(const Box& cells, const Index& phase) const;
+
+  // Calls visit(taps, phase) for each phase that has taps in the block.
+  template <class Visit>
+  void for_each_phase(const Box& block, Visit visit) const {
+    Index firsts = kOnes;
+    for (int axis : kSpatial) firsts[axis] = std::min(block.size[axis], period_[axis]);
+    for_each_index(firsts, [&](const Index& first) {
+      Box taps{block.begin, block.size, period_};
+      Index phase{};
+      for (int axis : kSpatial) {
+        taps.begin[axis] += first[axis];
+        taps.size[axis] = ceil_div(block.size[axis] - first[axis], period_[axis]);
+        phase[axis] = taps.begin[axis] * (*this)[axis].dilation % phases_[axis];
+      }
+      visit(taps, phase);
+    });
+  }
+  // The most (channel, tap) pairs that a phase has in a block of this size.
+  int64_t terms_in(const Index& block) const;
+
+  // Halve boxes of cells or targets, and blocks of taps, where that most shrinks the source tile
+  // for what it computes. They return false if there is nothing left to halve.
+  bool halve_positions(Grid& boxes, const Index& granule) const;
+  bool halve_taps(Grid& blocks, const Index& cells) const;
+
+  const Axis& operator[](int axis) const { return window_.axes[axis - kDepth]; }
+  bool is_backward() const { return backward_; }
+
+ private:
+  Window window_;
+  bool backward_;
+  Index phases_ = kOnes;
+  Index period_ = kOnes;  // the distance between the taps of a phase
+};
+
+enum class TileOrder {
+  kInterleaved,  // channels last
+  kPlanar,       // channels first
+  kLines,        // channels first, and sorted by remainder so that strided cells become neighbours
+};
+
+// The part of the source that a box of cells reads through a block of taps, padding included.
+class SourceTile {
+ public:
+  SourceTile(const Stencil&, const Index& cells, const Index& block, TileOrder, int element_bytes);
+
+  // In floating point, because planning asks about tiles of any size.
+  double positions() const { return positions_; }
+  double bytes() const { return bytes_; }
+
+  // Copies it in, from the channels of `block`, which may be smaller than the constructor's.
+  void load(const View& source, const Box& cells, const Box& block, void* memory, DType);
+
+  // The element that a cell reads through a tap is at the sum of their offsets.
+  const Index& cell_stride() const { return cell_stride_; }
+  Offsets tap_offsets(const Box& taps, int32_t* memory) const;
+  int64_t tap_offset(int axis, int64_t tap) const;
+
+ private:
+  const Stencil& stencil_;
+  // Along each axis the tile has `slots` rows of `extent` elements, `step` apart in the source.
+  Index slots_ = kOnes, extent_, step_ = kOnes;
+  Index slot_stride_{}, stride_{}, cell_stride_{};
+  Index anchor_{};  // the tap that reads the tile's first element for the first cell
+  double positions_ = 1, bytes_;
+};
+
+// A second level for sums that are added to very many times, whose error would otherwise grow.
+template <class W>
+class LongSums {
+ public:
+  LongSums(W* sums, W* totals, int64_t count) : sums_(sums), totals_(totals), count_(count) {}
+
+  // Call before each round of additions.
+  void next() {
+    if (++rounds_ % kRounds) return;
+    if (rounds_ == kRounds) std::fill_n(totals_, count_, W{});
+    for (int64_t i = 0; i < count_; ++i) totals_[i] += sums_[i];
+    std::fill_n(sums_, count_, W{});
+  }
+  // Leaves the whole in `sums`.
+  void finish() {
+    for (int64_t i = 0; rounds_ >= kRounds && i < count_; ++i) sums_[i] += totals_[i];
+  }
+
+ private:
+  static constexpr int64_t kRounds = 256;
+  W *sums_, *totals_;
+  int64_t count_, rounds_ = 0;
+};
+
+// How the algorithms that load a SourceTile divide a thread's memory. Planning keeps within these
+// limits always, and where it can to far less, which the second-level cache holds.
+template <class W>
+struct TileMemory {
+  static constexpr int64_t kSumBytes = 448 << 10, kSourceBytes = 704 << 10;
+  static constexpr int64_t kPanelBytes = 288 << 10, kOffsets = 4096;
+
+  W sums[kSumBytes / sizeof(W)], totals[kSumBytes / sizeof(W)];
+  W source[kSourceBytes / sizeof(W) + kLineSlack<W>];
+  W panel[kPanelBytes / sizeof(W)];
+  int32_t rows[kOffsets], sum_rows[kOffsets], terms[kOffsets], weight_terms[kOffsets];
+};
+
+}  // namespace pyconv::cpu::PYCONV_ISA

@@ -1,0 +1,105 @@
+// Strided views of images, weights and tiles, and the copies between them. All changes of layout
+// and of type happen here, so that the kernels see only float and double in a layout they chose.
+#pragma once
+
+#include <array>
+
+#include "core/conv.h"
+#include "cpu/simd.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+// The axes of every tensor. The outer one is an image's batch, or a weight's filters.
+enum : int { kOuter, kChannel, kDepth, kHeight, kWidth, kAxes };
+inline constexpr int kSpatial[] = {kDepth, kHeight, kWidth};
+
+using Index = std::array<int64_t, kAxes>;
+inline constexpr Index kOnes{1, 1, 1, 1, 1};
+
+inline Index with(Index index, int axis, int64_t value) {
+  index[axis] = value;
+  return index;
+}
+inline int64_t volume(const Index& size) { return size[0] * size[1] * size[2] * size[3] * size[4]; }
+inline int64_t positions(const Index& size) { return volume(with(size, kChannel, 1)); }
+inline int64_t dot(const Index& a, const Index& b) {
+  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3] + a[4] * b[4];
+}
+
+// The indices begin + i * step, for i below size.
+struct Box {
+  Index begin, size, step = kOnes;
+
+  Box along(int axis, int64_t first, int64_t count) const {
+    return {with(begin, axis, first), with(size, axis, count), step};
+  }
+};
+
+// Calls visit(i) for every index below `size`, in row-major order.
+template <class Visit>
+void for_each_index(const Index& size, Visit visit) {
+  Index i{};
+  for (int64_t left = volume(size); left > 0; --left) {
+    visit(i);
+    for (int axis = kAxes - 1; axis >= 0 && ++i[axis] == size[axis]; --axis) i[axis] = 0;
+  }
+}
+
+template <class W>
+inline constexpr DType kDType = sizeof(W) == 8 ? DType::kFloat64 : DType::kFloat32;
+
+struct View {
+  void* data;
+  DType dtype;
+  Index size, stride;
+
+  // The part that a box inside the view selects.
+  View operator[](const Box&) const;
+  // The `index`-th of `count` equal parts along an axis.
+  View part(int axis, int64_t index, int64_t count) const;
+  // With the outer and channel axes exchanged.
+  View transposed() const;
+};
+
+template <class W>
+View view_of(W* data, const Index& size, const Index& stride) {
+  return {data, kDType<W>, size, stride};
+}
+
+// The strides of a tile. The pitch is the distance between channels if they come first, and between
+// positions if they come last.
+Index planar_strides(const Index& size, int64_t pitch);
+Index interleaved_strides(const Index& size, int64_t pitch);
+
+// A pitch of at least `count` that spreads consecutive rows over all the sets of a cache.
+inline int64_t spread(int64_t count, int element_bytes) {
+  const int64_t line = 64 / element_bytes;
+  return count <= line ? count : (ceil_div(count, line) | 1) * line;
+}
+
+// A problem's tensors. `bias` has the target's size, and is zero if there is none.
+struct Operands {
+  Operands(const ConvProblem&, const ConvData& = {});
+
+  const View& source() const { return backward_data ? y : x; }
+  const View& target() const { return backward_data ? x : y; }
+  // A group's weights, with the target's channels on the outer axis.
+  View weights(int64_t group, int64_t groups) const;
+
+  View x, y, w, bias;
+  bool backward_data;
+};
+
+// The size is that of `to`. One side of each must be of the other's wide type.
+void copy(const View& from, const View& to);
+void add(const View& from, const View& to);
+void clear(const View&);
+// tile = image[box], with zeros where the box leaves the image.
+void gather(const View& image, const Box&, const View& tile);
+// image[box] = tile, where the box is inside the image.
+void scatter(const View& tile, const View& image, const Box&);
+// Gives the sums for target[box] their first value: the bias, plus the target if accumulating.
+void start_sums(const ConvProblem&, const View& target, const View& bias, const Box&,
+                const View& sums);
+
+}  // namespace pyconv::cpu::PYCONV_ISA
