@@ -203,6 +203,8 @@ PYCONV_COPY(float, float)
 PYCONV_COPY(uint64_t, uint64_t)
 PYCONV_COPY(uint32_t, uint32_t)
 PYCONV_COPY(uint32_t, uint64_t)
+PYCONV_COPY(int64_t, double)
+PYCONV_COPY(int64_t, float)
 PYCONV_NARROW_COPIES(Float16)
 PYCONV_NARROW_COPIES(BFloat16)
 

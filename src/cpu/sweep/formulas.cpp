@@ -1,0 +1,51 @@
+#include "cpu/sweep/formulas.h"
+
+#include "core/training_formulas.h"
+#include "cpu/simd.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+namespace {
+
+template <class F, class W>
+void loop(W* const* operands, int64_t length, const double* constants, bool adding) {
+  constexpr int kInputs = F::kInputs.size(), kMapped = F::kMapped.size();
+  constexpr int kResults = kMapped + F::kSummed.size();
+  W* data[kInputs + kResults];
+  for (int i = 0; i < kInputs + kResults; ++i) data[i] = operands[i];
+  Vector<W> splatted[kMaxConstants];
+  for (int i = 0; i < kMaxConstants; ++i) splatted[i] = splat(W(constants[i]));
+
+  for (int64_t at = 0; at < length; at += kLanes<W>) {
+    Vector<W> in[kInputs + 1], out[kResults];
+    for (int i = 0; i < kInputs; ++i) in[i] = load(data[i] + at);
+    F::apply(in, out, splatted);
+    for (int i = 0; i < kResults; ++i) {
+      W* result = data[kInputs + i] + at;
+      store(result, i >= kMapped && adding ? load(result) + out[i] : out[i]);
+    }
+  }
+}
+
+template <class F, class W>
+constexpr FormulaLoop<W> loop_if_defined() {
+  if constexpr (F::kTakesIntegers || std::is_floating_point_v<W>) return loop<F, W>;
+  return nullptr;
+}
+
+}  // namespace
+
+template <class W>
+FormulaLoop<W> loop_of(const Formula& formula) {
+  using namespace formulas;
+#define PYCONV_ROW(name, F) loop_if_defined<F, W>(),
+  static constexpr FormulaLoop<W> kLoops[] = {PYCONV_ARITHMETIC_FORMULAS(PYCONV_ROW)
+                                                  PYCONV_TRAINING_FORMULAS(PYCONV_ROW)};
+  return kLoops[formula.id];
+}
+
+template FormulaLoop<double> loop_of(const Formula&);
+template FormulaLoop<float> loop_of(const Formula&);
+template FormulaLoop<uint64_t> loop_of(const Formula&);
+template FormulaLoop<uint32_t> loop_of(const Formula&);
+
+}  // namespace pyconv::cpu::PYCONV_ISA
