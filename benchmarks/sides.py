@@ -109,10 +109,15 @@ def _pool_window(case: Case) -> tuple[list[int], ...]:
 
 
 def _peer_max_pool(case: Case, x: Tensor, dy: Tensor) -> Passes:
-    forward = partial(getattr(functional, f"max_pool{x.ndim - 2}d"), x, **case.options)
+    # On one axis in channels-first order, PyTorch has a faster kernel that makes no indices.
+    dense_row = x.ndim == 3 and x.is_contiguous()
+    row_forward = partial(functional.max_pool1d, x, **case.options)
     x, dy = _planar(x), _planar(dy)
     window = *_pool_window(case), _window(case, "dilation", 1), case.options.get("ceil_mode", False)
     name = f"max_pool{x.ndim - 2}d_with_indices"
+    forward = (
+        row_forward if dense_row else partial(getattr(torch, f"max_pool{x.ndim - 2}d"), x, *window)
+    )
     with_indices = partial(getattr(aten, name).default, x, *window)
     route = partial(getattr(aten, f"{name}_backward").default, dy, x, *window)
     saved_indices = cache(lambda: with_indices()[1])
