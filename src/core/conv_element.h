@@ -31,15 +31,6 @@ class BlockedSum {
   int length_ = 0;
 };
 
-template <class I>
-struct Point {
-  I d, h, w;
-};
-
-PYCONV_INLINE Point<int64_t> unflatten(int64_t index, int64_t height, int64_t width) {
-  return {index / width / height, index / width % height, index % width};
-}
-
 // y[n, filter, output] without the bias.
 template <class T>
 PYCONV_INLINE double forward_element(const ConvProblem& p, const T* x, const T* w, int64_t n,

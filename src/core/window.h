@@ -41,6 +41,16 @@ struct BasicAxis {
 
 using Axis = BasicAxis<int64_t>;
 
+// A place, or a size, on the three spatial axes.
+template <class I>
+struct Point {
+  I d, h, w;
+};
+
+PYCONV_INLINE Point<int64_t> unflatten(int64_t index, int64_t height, int64_t width) {
+  return {index / width / height, index / width % height, index % width};
+}
+
 // Always three axes: a problem with fewer has leading axes of size 1.
 struct Window {
   int rank = 0;
