@@ -24,7 +24,7 @@ PYCONV_INLINE V shuffle(V a, V b, Pick) {
 // processors do fastest, and then exchanges whole groups.
 template <int kDistance = 1, class V, int kCount>
 PYCONV_INLINE void transpose_square(V (&rows)[kCount]) {
-  constexpr int kGroup = 16 / sizeof rows[0][0];
+  constexpr int kGroup = std::min<int>(16 / sizeof rows[0][0], kCount);
   if constexpr (kDistance < kCount) {
     V next[kCount];
 #pragma GCC unroll 16
