@@ -301,14 +301,23 @@ cdef Operand required_operand(object array):
     return array_operand(np.asarray(array)) if operand is None else operand
 
 
-def empty(model, shape, dtype=None):
-    """An uninitialised row-major array of `model`'s kind and device, and by default its type."""
+def empty(model, shape, dtype=None, bint keep_order=False):
+    """An uninitialised array of `model`'s kind and device, and by default its type.
+
+    It is row-major, unless `keep_order` is set and `model`, of equal rank, is channels-last.
+    """
     cdef Operand like = required_operand(model), new = Operand.__new__(Operand)
     cdef Operand size = shape_operand(tuple(shape))
     size.tensor.device = like.tensor.device
     size.tensor.dtype = like.tensor.dtype if dtype is None else dtype_of(
         _dtypes.key_of(np.dtype(dtype)))
     new.adopt(&size.tensor)
+    cdef int last = new.tensor.ndim - 1
+    cdef int64_t* strides = &new.numbers[last + 1]
+    if keep_order and last > 1 and like.tensor.strides[1] == 1 < like.tensor.strides[last]:
+        strides[1] = 1
+        for axis in range(2, last + 1):
+            strides[axis] *= new.tensor.shape[1]
     return like.library.empty(like, &new.tensor)
 
 

@@ -1,5 +1,6 @@
 """Element types: NumPy's against DLPack's, which are keyed here as ``code << 8 | bits``."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ INT64 = _CODES["i"] << 8 | 64
 BFLOAT16 = 4 << 8 | 16
 
 
+@cache
 def key_of(dtype: np.dtype[Any]) -> int:
     """The key of a NumPy type in either byte order."""
     if dtype.name == "bfloat16":
@@ -21,6 +23,7 @@ def key_of(dtype: np.dtype[Any]) -> int:
     return _CODES[dtype.kind] << 8 | dtype.itemsize * 8
 
 
+@cache
 def numpy_type(key: int) -> np.dtype[Any]:
     """The NumPy type with this key. bfloat16 needs the ml_dtypes package."""
     if key == BFLOAT16:
