@@ -18,7 +18,8 @@ constexpr pyconv_op kFormula = 0;
 // Indexed by pyconv_op.
 constexpr Operation kOperations[] = {
     {.name = "formula",
-     .inputs = {"input 0", "input 1", "input 2", "input 3", "input 4", "input 5", "input 6"},
+     .inputs = {"input 0", "input 1", "input 2", "input 3", "input 4", "input 5", "input 6",
+                "input 7"},
      .outputs = {"out[0]", "out[1]", "out[2]", "out[3]", "out[4]"},
      .in_place = true},
     {"conv", {"x", "w", "bias"}, {"out"}, 0, false, plan_conv},

@@ -1,20 +1,35 @@
-// The formulas behind activations, losses and optimizers. formulas.h gives the conventions.
+// The formulas behind layers, losses and optimizers. formulas.h gives the conventions; a comment
+// such as (x, y; c) -> z lists a formula's inputs, then its constants, then its results.
 #pragma once
 
-#include "core/formulas.h"
-
-namespace pyconv::formulas {
-
-// x -> max(x, 0), keeping NaN
-struct Relu : Defaults {
-  static constexpr std::string_view kInputs = "d";
-  template <class V>
-  PYCONV_INLINE static void apply(const V* in, V* out, const V*) {
-    out[0] = in[0] < 0 ? V{} : in[0];
-  }
-};
-
-}  // namespace pyconv::formulas
+#include "core/training/activations.h"
+#include "core/training/batch_norm.h"
+#include "core/training/losses.h"
+#include "core/training/optimizers.h"
 
 // X(name, type); Python asks for these by name.
-#define PYCONV_TRAINING_FORMULAS(X) X(relu, Relu)
+#define PYCONV_TRAINING_FORMULAS(X)        \
+  X(rectify, Rectify)                      \
+  X(rectify_backward, RectifyBackward)     \
+  X(sigmoid, Sigmoid)                      \
+  X(sigmoid_backward, SigmoidBackward)     \
+  X(tanh, Tanh)                            \
+  X(tanh_backward, TanhBackward)           \
+  X(moments, Moments)                      \
+  X(batch_statistics, BatchStatistics)     \
+  X(running_statistics, RunningStatistics) \
+  X(normalize, Normalize)                  \
+  X(normalize_sums, NormalizeSums)         \
+  X(normalize_backward, NormalizeBackward) \
+  X(mse_loss, SquaredError)                \
+  X(l1_loss, AbsoluteError)                \
+  X(bce_with_logits, BinaryCrossEntropy)   \
+  X(one_hot, OneHot)                       \
+  X(softmax_sums, SoftmaxSums)             \
+  X(cross_entropy, CrossEntropy)           \
+  X(sgd, Sgd<false>)                       \
+  X(sgd_momentum, Sgd<true>)               \
+  X(adam, Adam<false>)                     \
+  X(amsgrad, Adam<true>)                   \
+  X(refresh_master, RefreshMaster)         \
+  X(round_master, RoundMaster)
