@@ -1,6 +1,6 @@
 """Convolution, pooling, patches and broadcast multiply, with their gradients, on CPUs and GPUs."""
 
-from pyconv import _core, cuda
+from pyconv import _core, cuda, nn, optim
 from pyconv._array import to_device
 from pyconv._config import get_include, show_config
 from pyconv._core import get_num_threads, set_num_threads
@@ -49,6 +49,8 @@ __all__ = [
     "multiply",
     "multiply_backward",
     "multiply_double_backward",
+    "nn",
+    "optim",
     "set_num_threads",
     "show_config",
     "to_device",

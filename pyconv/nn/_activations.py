@@ -1,0 +1,58 @@
+"""Element-wise activations. Each keeps its output for backward, so that its input can be freed."""
+
+from pyconv._core import formula
+from pyconv.functional import Array
+from pyconv.nn._layer import Layer
+
+
+class LeakyReLU(Layer):
+    """x where it is positive, and ``negative_slope * x`` elsewhere. `inplace` is ignored."""
+
+    def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
+        self.negative_slope = float(negative_slope)
+
+    def forward(self, x: Array, *, _applied: bool = False, _overwrite: bool = False) -> Array:
+        """The private keywords are `Sequential`'s, which knows where x came from."""
+        if _applied:
+            return x
+        slope = self.negative_slope
+        y = formula("rectify", (x,), (x if _overwrite and slope >= 0 else None,), (slope,))[0]
+        self.save_for_backward(y if slope >= 0 else x, slope)
+        return y
+
+    def backward(self, dy: Array) -> Array:
+        if not self.saved_values():
+            return dy
+        signs, slope = self.saved_values()
+        return formula("rectify_backward", (dy, signs), (None,), (slope,))[0]
+
+
+class ReLU(LeakyReLU):
+    """``max(x, 0)``. `inplace` is ignored."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__(0)
+
+
+class _Squashing(Layer):
+    _formula: str
+
+    def forward(self, x: Array) -> Array:
+        y = formula(self._formula, (x,))[0]
+        self.save_for_backward(y)
+        return y
+
+    def backward(self, dy: Array) -> Array:
+        return formula(f"{self._formula}_backward", (dy, *self.saved_values()))[0]
+
+
+class Sigmoid(_Squashing):
+    """``1 / (1 + exp(-x))``."""
+
+    _formula = "sigmoid"
+
+
+class Tanh(_Squashing):
+    """The hyperbolic tangent."""
+
+    _formula = "tanh"

@@ -1,0 +1,206 @@
+"""The base class of layers: a tree of parameters, its mode, its state and its device."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyconv._array import to_device
+from pyconv._device import parse_device
+from pyconv.functional import Array
+from pyconv.nn._arrays import assign, device_of, float_type, host_copy
+from pyconv.nn._parameter import Block, Parameter, zero_gradients
+from pyconv.nn._state import UnmatchedKeys, checked_copy, match_keys
+from pyconv.nn._tape import Tape, recording, running, unwinding
+
+# A dotted name, the layer that has it as an attribute, and the layer or parameter so named.
+_Entry: TypeAlias = tuple[str, "Layer", "Layer | Parameter"]
+
+
+class Layer:
+    """A function of arrays that can send a gradient back through itself.
+
+    A subclass writes ``forward(self, *inputs)`` and ``backward(self, dy)``. The layers and
+    parameters in its attributes are found, also inside lists, tuples and dicts.
+
+    ``backward(dy, callback=None)`` undoes the latest forward that is not yet undone. It returns the
+    input's gradient (a tuple for several inputs) and adds to each parameter's `grad`. It calls
+    ``callback(parameter)`` once for each trainable parameter, as soon as it has finished with it.
+    Inputs and outputs are kept by reference in between, and must not be changed.
+    """
+
+    training = True
+    _records = True
+    _tape: Tape | None = None
+    # Attributes that move with the parameters, and the ones that are saved with them.
+    _moved: tuple[str, ...] = ()
+    _buffers: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for name, wrap in ("forward", recording), ("backward", unwinding):
+            owner = next(base for base in cls.__mro__ if name in vars(base))
+            if owner is cls or not issubclass(owner, Layer):
+                setattr(cls, name, wrap(getattr(cls, name)))
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        """The output for these inputs."""
+        raise NotImplementedError(f"{type(self).__name__} has no forward")
+
+    def backward(self, *arguments: Any, **keywords: Any) -> Any:
+        """``backward(dy, callback=None)``: the gradient of the input, given that of the output."""
+        raise NotImplementedError(f"{type(self).__name__} has no backward")
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        return self.forward(*inputs, **keywords)
+
+    def save_for_backward(self, *values: Any) -> None:
+        """In `forward`: keeps values for the matching `backward`, if the layer is recording."""
+        running.saved = values
+
+    def saved_values(self) -> tuple[Any, ...]:
+        """In `backward`: what the matching `forward` gave to `save_for_backward`."""
+        return running.saved
+
+    def train(self, record: bool = True) -> Self:
+        """Has the whole tree normalise by each batch. `record` says if backward may follow."""
+        return self._set_mode(True, record)
+
+    def eval(self, record: bool = False) -> Self:
+        """Has the whole tree use its running statistics. `record` says if backward may follow."""
+        return self._set_mode(False, record)
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """Each parameter of the tree, once, with its dotted name."""
+        names: dict[Parameter, str] = {}
+        for name, _, member in self._walk():
+            if isinstance(member, Parameter):
+                names.setdefault(member, name)
+        return [(name, parameter) for parameter, name in names.items()]
+
+    def parameters(self) -> list[Parameter]:
+        """Each parameter of the tree, once, trainable or not."""
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def zero_grad(self) -> None:
+        """Clears every parameter's gradient."""
+        zero_gradients(self.parameters())
+
+    def state_dict(self) -> dict[str, NDArray[Any]]:
+        """NumPy copies of the parameters and running statistics, under PyTorch's names."""
+        return {name: host_copy(array) for name, array in self._arrays().items()}
+
+    def load_state_dict(self, d: Mapping[str, Array], strict: bool = True) -> UnmatchedKeys:
+        """Copies in arrays of any kind, type and device. After an error nothing has changed.
+
+        With ``strict=False`` the keys need not all match; those that do not are returned.
+        """
+        return self._prepare_load(f"{type(self).__name__}.load_state_dict", d, strict)()
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Moves the tree to a device such as "cpu" or "cuda", converts it to a type, or both."""
+        if dtype is None and isinstance(device, type | np.dtype):
+            device, dtype = None, device
+        if device is not None:
+            device = "cpu" if (index := parse_device(device)) < 0 else f"cuda:{index}"
+        if dtype is not None:
+            dtype = float_type(dtype, f"{type(self).__name__}.to: dtype")
+
+        def goal(array: Array) -> tuple[str, np.dtype[Any]]:
+            return device or device_of(array), array.dtype if dtype is None else dtype
+
+        def must_move(array: Array) -> bool:
+            return goal(array) != (device_of(array), array.dtype)
+
+        # Everything is copied before anything is replaced, in case memory runs out.
+        groups: dict[tuple[str, np.dtype[Any]], list[Parameter]] = {}
+        for parameter in self.parameters():
+            if must_move(parameter.value):
+                groups.setdefault(goal(parameter.value), []).append(parameter)
+        blocks = [(Block(group, *place), group) for place, group in groups.items()]
+        copies = [
+            (layer, name, to_device(host_copy(array, dtype), goal(array)[0]))
+            for _, layer in self._named_layers()
+            for name in layer._moved
+            if must_move(array := getattr(layer, name))
+        ]
+        for block, group in blocks:
+            block.adopt(group)
+        for layer, name, copy in copies:
+            setattr(layer, name, copy)
+        return self
+
+    def __repr__(self) -> str:
+        lines = [
+            f"  {name}: {member!r}".replace("\n", "\n  ")
+            for name, member in _members(vars(self))
+            if not (isinstance(member, Layer) and any(m is self for *_, m in member._walk()))
+        ]
+        return f"{type(self).__name__}(" + "\n".join(["", *lines, ""] if lines else []) + ")"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_tape": None}
+
+    def _walk(self, prefix: str = "", ancestors: tuple[int, ...] = ()) -> Iterator[_Entry]:
+        """Everything below this layer, under each name that it has; parameters come first."""
+        ancestors = (*ancestors, id(self))
+        members = list(_members(vars(self), prefix))
+        for name, member in members:
+            if isinstance(member, Parameter):
+                yield name, self, member
+        for name, member in members:
+            if isinstance(member, Layer) and id(member) not in ancestors:
+                yield name, self, member
+                yield from member._walk(f"{name}.", ancestors)
+
+    def _named_layers(self) -> Iterator[tuple[str, "Layer"]]:
+        """This layer and those below it, each with the prefix of its keys."""
+        yield "", self
+        for name, _, member in self._walk():
+            if isinstance(member, Layer):
+                yield f"{name}.", member
+
+    def _set_mode(self, training: bool, record: bool) -> Self:
+        for _, layer in self._named_layers():
+            layer.training, layer._records = training, record
+        return self
+
+    def _arrays(self) -> dict[str, Array]:
+        """The state itself, not a copy."""
+        arrays = {}
+        for prefix, layer in self._named_layers():
+            for name, member in _members(vars(layer), prefix):
+                if isinstance(member, Parameter):
+                    arrays[name] = member.value
+            arrays |= {prefix + name: getattr(layer, name) for name in layer._buffers}
+        return arrays
+
+    def _prepare_load(
+        self, subject: str, state: Mapping[str, Array], strict: bool
+    ) -> Callable[[], UnmatchedKeys]:
+        """Checks and converts a state, and returns the function that puts it in place."""
+        arrays = self._arrays()
+        unmatched = match_keys(subject, state, arrays, strict)
+        copies = []
+        for key, array in arrays.items():
+            if key in state:
+                values = checked_copy(subject, key, state[key], array.shape, array.dtype)
+                copies.append((array, to_device(values, device_of(array))))
+
+        def commit() -> UnmatchedKeys:
+            for array, copy in copies:
+                assign(array, copy)
+            return unmatched
+
+        return commit
+
+
+def _members(items: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Layer | Parameter]]:
+    for name, item in items.items():
+        if isinstance(item, Layer | Parameter):
+            yield f"{prefix}{name}", item
+        elif isinstance(item, dict):
+            yield from _members(item, f"{prefix}{name}.")
+        elif isinstance(item, list | tuple):
+            yield from _members(dict(enumerate(item)), f"{prefix}{name}.")

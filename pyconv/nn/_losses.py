@@ -1,0 +1,167 @@
+"""Losses. Each returns ``(mean loss, gradient)``, both on the prediction's device.
+
+The loss has no axes, and is float32 for 16-bit predictions; ``float(loss)`` waits for it.
+`grad_scale` multiplies the gradient alone. An optimizer's `grad_scale` divides it out again.
+"""
+
+import math
+from functools import lru_cache
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from pyconv._array import empty, to_device
+from pyconv._core import formula
+from pyconv.functional import Array, max_pool
+from pyconv.nn._arrays import as_array, device_of, float_type, wide_type
+
+_IGNORED_LABEL = -100
+
+
+def mse_loss(prediction: Array, target: Array, *, grad_scale: float = 1) -> tuple[Array, Array]:
+    """The mean squared difference. `target` has the prediction's shape, or is one number."""
+    return _compare("mse_loss", prediction, target, grad_scale)
+
+
+def l1_loss(prediction: Array, target: Array, *, grad_scale: float = 1) -> tuple[Array, Array]:
+    """The mean absolute difference. `target` has the prediction's shape, or is one number."""
+    return _compare("l1_loss", prediction, target, grad_scale)
+
+
+def bce_with_logits(
+    prediction: Array, target: Array, *, grad_scale: float = 1
+) -> tuple[Array, Array]:
+    """The mean binary cross-entropy of ``sigmoid(prediction)``, with no overflow at any logit.
+
+    `target` holds probabilities in the prediction's shape, or is one number.
+    """
+    return _compare("bce_with_logits", prediction, target, grad_scale)
+
+
+def cross_entropy(
+    prediction: Array, target: Array, *, grad_scale: float = 1
+) -> tuple[Array, Array]:
+    """The mean cross-entropy of the softmax of logits ``(N, classes, *spatial)``.
+
+    `target` is int64 labels ``(N, *spatial)``, one label for all, or probabilities shaped like the
+    logits. The label -100 is left out of the mean. Any other that is not a class is a ValueError;
+    or, in an array on a GPU, where checking would mean waiting, it makes the loss NaN.
+    """
+    logits = _checked_prediction("cross_entropy", prediction)
+    shape = tuple(logits.shape)
+    if len(shape) < 2 or shape[1] == 0:
+        raise ValueError(
+            f"cross_entropy: prediction has shape {shape}; it must be (N, classes, ...)"
+        )
+    classes, row_shape = shape[1], (shape[0], 1, *shape[2:])
+    rows = math.prod(row_shape)
+    if np.shape(target) == shape:
+        probabilities, count = _checked_target("cross_entropy", logits, target), None
+    else:
+        probabilities, count = _one_hot(logits, target)
+    if rows == 0:
+        return _of_nothing(logits)
+
+    planes = logits.reshape((shape[0], 1, classes, rows // shape[0]))
+    operands = logits, max_pool(planes, (classes, 1)).reshape(row_shape), probabilities
+    sums = formula("softmax_sums", operands, (empty(logits, row_shape, wide_type(logits)), None))
+    count, constants = (sums[0], (grad_scale, rows)) if count is None else (count, (grad_scale, 0))
+    gradient, loss = formula("cross_entropy", (*operands, *sums, count), (None, None), constants)
+    return loss, gradient
+
+
+def _compare(name: str, prediction: Array, target: Array, grad_scale: float) -> tuple[Array, Array]:
+    prediction = _checked_prediction(name, prediction)
+    if _is_host_scalar(target):  # a constant of the formula, so that nothing is uploaded
+        target, scalar = prediction, (1, float(target))
+    else:
+        target, scalar = _checked_target(name, prediction, target), (0, 0.0)
+    if not (count := math.prod(prediction.shape)):
+        return _of_nothing(prediction)
+    constants = 1 / count, grad_scale / count, *scalar
+    gradient, loss = formula(name, (prediction, target), (None, None), constants)
+    return loss, gradient
+
+
+def _is_host_scalar(target: Any) -> bool:
+    return isinstance(target, Real) or (
+        isinstance(target, np.generic | np.ndarray) and target.ndim == 0
+    )
+
+
+def _checked_prediction(name: str, prediction: Any) -> Array:
+    array = as_array(prediction)
+    float_type(array.dtype, f"{name}: the type of prediction")
+    return array
+
+
+def _checked_target(name: str, prediction: Array, target: Any) -> Array:
+    if (shape := tuple(np.shape(target))) not in ((), prediction.shape):
+        raise ValueError(
+            f"{name}: target has shape {shape}; it must be {tuple(prediction.shape)}, "
+            "like the prediction, or a scalar"
+        )
+    if hasattr(target, "dtype"):
+        given, wanted = (
+            (float_type(array.dtype, f"{name}: the type of target"), device_of(array))
+            for array in (target, prediction)
+        )
+        if given != wanted:
+            raise TypeError(
+                f"{name}: target is {given[0]} on {given[1]}; like the prediction, it must be "
+                f"{wanted[0]} on {wanted[1]}"
+            )
+    return target
+
+
+def _of_nothing(prediction: Array) -> tuple[Array, Array]:
+    """The mean over an empty batch is NaN."""
+    loss = to_device(np.full((), np.nan, wide_type(prediction)), device_of(prediction))
+    return loss, empty(prediction, prediction.shape)
+
+
+def _one_hot(logits: Array, target: Any) -> tuple[Array, Array]:
+    """Labels as probabilities shaped like the logits, and how many of them count."""
+    classes, device = logits.shape[1], device_of(logits)
+    labels = as_array(target)
+    if "int" not in str(labels.dtype):
+        raise TypeError(
+            f"cross_entropy: target is {labels.dtype} of shape {tuple(labels.shape)}; give int64 "
+            f"labels, or probabilities of shape {tuple(logits.shape)}"
+        )
+    if labels.shape not in ((), wanted := (logits.shape[0], *logits.shape[2:])):
+        raise ValueError(
+            f"cross_entropy: target has shape {tuple(labels.shape)}; "
+            f"it must be {wanted}, or a scalar"
+        )
+    if isinstance(labels, np.generic) or device_of(labels) == "cpu":
+        labels = to_device(labels, "cpu").astype(np.int64, copy=False)
+        wrong = labels[((labels < 0) | (labels >= classes)) & (labels != _IGNORED_LABEL)]
+        if wrong.size:
+            raise ValueError(
+                f"cross_entropy: target has the label {wrong[0]}; "
+                f"it must be from 0 to {classes - 1}"
+            )
+
+    indices = _class_indices(classes, logits.ndim, device)
+    scalar = (0, 0)
+    if _is_host_scalar(labels):
+        labels, scalar = indices, (1, int(labels))
+    elif isinstance(target, list | tuple):
+        labels = to_device(labels, device)[:, None]
+    elif device_of(labels) != device or labels.dtype.itemsize != 8:
+        raise TypeError(
+            f"cross_entropy: target is {labels.dtype} on {device_of(labels)}; "
+            f"it must be int64 on {device}"
+        )
+    elif labels.ndim:
+        labels = labels[:, None]
+    constants = classes, _IGNORED_LABEL, *scalar
+    probabilities, count = formula("one_hot", (logits, indices, labels), (None, None), constants)
+    return probabilities, count
+
+
+@lru_cache(maxsize=16)
+def _class_indices(classes: int, rank: int, device: str) -> Array:
+    return to_device(np.arange(classes, dtype=np.int64).reshape(-1, *[1] * (rank - 2)), device)

@@ -1,0 +1,130 @@
+"""What a forward pass keeps for the backward pass, and when the callback fires.
+
+Every layer's `forward` and `backward` are wrapped by the functions here. An outermost forward
+starts a tape, on which each layer has a stack with a frame for each time that it ran; its backward
+pops one. There is no graph: the order of unwinding is the order of the `backward` calls.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from pyconv.nn._parameter import Parameter
+
+if TYPE_CHECKING:
+    from pyconv.nn._layer import Layer
+
+Callback: TypeAlias = Callable[[Parameter], object]
+Method: TypeAlias = Callable[..., Any]
+# The output's shape if it is an array, and what the layer saved.
+Frame: TypeAlias = tuple[tuple[int, ...] | None, tuple[Any, ...]]
+
+
+class Tape:
+    """Layers are known by `id`, so that dropping a model frees its activations at once."""
+
+    def __init__(self, root: "Layer") -> None:
+        self.root = id(root)
+        self.stacks: dict[int, list[Frame]] = {}
+
+
+class Watcher:
+    """Calls back with each trainable parameter of a tree, once its layers are all unwound."""
+
+    def __init__(self, root: "Layer", callback: Callback) -> None:
+        self.callback = callback
+        self.waiting: dict[Parameter, list[int]] = {}
+        self.owned: dict[int, list[Parameter]] = {}
+        for _, layer, member in root._walk():
+            if isinstance(member, Parameter) and member.trainable:
+                self.waiting.setdefault(member, []).append(id(layer))
+                self.owned.setdefault(id(layer), []).append(member)
+
+    def unwound(self, layer: "Layer", tape: Tape) -> None:
+        for parameter in self.owned.get(id(layer), ()):
+            if parameter in self.waiting and not any(map(tape.stacks.get, self.waiting[parameter])):
+                del self.waiting[parameter]
+                self.callback(parameter)
+
+    def finish(self) -> None:
+        """Reports the parameters that this pass did not reach."""
+        for parameter in self.waiting:
+            self.callback(parameter)
+
+
+class Running(threading.local):
+    """The pass that this thread is inside."""
+
+    tape: Tape | None = None
+    saved: tuple[Any, ...] = ()  # by the innermost layer
+    watchers: tuple[Watcher, ...] = ()
+
+
+running = Running()
+
+
+def recording(method: Method) -> Method:
+    """Wraps a `forward`."""
+
+    @functools.wraps(method)
+    def forward(self: "Layer", *inputs: Any, **keywords: Any) -> Any:
+        if type(self).forward is not forward:  # reached through super()
+            return method(self, *inputs, **keywords)
+        outer_tape, outer_saved = running.tape, running.saved
+        if outer_tape is None and self._tape and self._tape.root == id(self):
+            self._tape.stacks.clear()
+        self._tape = running.tape = tape = outer_tape or Tape(self)
+        running.saved = ()
+        try:
+            output = method(self, *inputs, **keywords)
+            stack = tape.stacks.setdefault(id(self), [])
+            if self._records:
+                stack.append((getattr(output, "shape", None), running.saved))
+            return output
+        finally:
+            running.tape, running.saved = outer_tape, outer_saved
+
+    return forward
+
+
+def unwinding(method: Method) -> Method:
+    """Wraps a `backward`, which need not take the callback itself."""
+    takes_callback = "callback" in inspect.signature(method).parameters
+
+    @functools.wraps(method)
+    def backward(self: "Layer", dy: Any, callback: Callback | None = None) -> Any:
+        keywords = {"callback": callback} if takes_callback else {}
+        if type(self).backward is not backward:  # reached through super()
+            return method(self, dy, **keywords)
+        outer = outer_tape, _, watchers = running.tape, running.saved, running.watchers
+        tape = outer_tape if outer_tape and id(self) in outer_tape.stacks else self._tape
+        if tape is None or not (stack := tape.stacks.get(id(self))):
+            raise RuntimeError(
+                f"{type(self).__name__}.backward: nothing is recorded. Each backward needs a "
+                "forward of its own, run after train() or eval(record=True)"
+            )
+        shape = stack[-1][0]
+        if shape is not None and getattr(dy, "shape", shape) != shape:
+            raise ValueError(
+                f"{type(self).__name__}.backward: dy has shape {tuple(dy.shape)}; "
+                f"it must be {tuple(shape)}, like the output of forward"
+            )
+        own = None
+        if callback is not None and all(callback != watcher.callback for watcher in watchers):
+            own = Watcher(self, callback)
+            running.watchers = watchers = (*watchers, own)
+        running.tape, running.saved = tape, stack[-1][1]
+        try:
+            dx = method(self, dy, **keywords)
+        finally:
+            running.tape, running.saved, running.watchers = outer
+        stack.pop()
+        for watcher in watchers:
+            watcher.unwound(self, tape)
+        if own:
+            own.finish()
+        return dx
+
+    return backward

@@ -1,0 +1,98 @@
+"""The losses against PyTorch's, and at the edges of their range."""
+
+import numpy as np
+import pytest
+
+from pyconv import nn
+from support import FLOAT32, FLOAT64, TOLERANCE, assert_close, assert_equal, gaussian, host, put
+
+PYTORCH_NAMES = {"bce_with_logits": "binary_cross_entropy_with_logits"}
+
+
+def check(name, prediction, target, device, full_target=None):
+    import torch
+
+    leaf = torch.tensor(prediction.astype(FLOAT64), requires_grad=True)
+    full = target if full_target is None else full_target
+    full = torch.tensor(full if full.dtype == np.int64 else full.astype(FLOAT64))
+    want = getattr(torch.nn.functional, PYTORCH_NAMES.get(name, name))(leaf, full)
+    (64 * want).backward()
+
+    target = put(target, device) if isinstance(target, np.ndarray) else target
+    loss, gradient = getattr(nn, name)(put(prediction, device), target, grad_scale=64)
+    assert loss.dtype == (FLOAT64 if prediction.dtype == FLOAT64 else FLOAT32)
+    assert gradient.dtype == prediction.dtype
+    assert_close(loss, want.item(), "loss")
+    assert_close(gradient, leaf.grad.numpy(), "gradient")
+
+
+@pytest.mark.parametrize("name", ["mse_loss", "l1_loss", "bce_with_logits"])
+def test_elementwise_loss_matches_pytorch(name, device, dtype, rng):
+    prediction = gaussian(rng, (5, 3, 37), dtype)
+    check(name, prediction, rng.random(prediction.shape).astype(dtype), device)
+    for scalar in 1, np.float32(0.25):
+        check(name, prediction, scalar, device, np.full(prediction.shape, float(scalar)))
+
+
+@pytest.mark.parametrize("shape", [(9, 10), (1, 1000), (3, 4, 5, 6), (2, 3, 2, 3, 4)])
+def test_cross_entropy_matches_pytorch(shape, device, dtype, rng):
+    logits = (3 * gaussian(rng, shape)).astype(dtype)
+    labels = rng.integers(shape[1], size=(shape[0], *shape[2:]))
+    check("cross_entropy", logits, labels, device)
+    check("cross_entropy", logits, labels.tolist(), device, labels)
+    check("cross_entropy", logits, 2, device, np.full_like(labels, 2))
+    check("cross_entropy", logits, rng.random(shape).astype(dtype), device)
+    labels.flat[1::3] = -100
+    check("cross_entropy", logits, labels, device)
+
+
+def test_extreme_logits_give_finite_losses(device):
+    logits = np.array([[1e4, -1e4, -np.inf], [-3e4, -3e4 + 1, -3e4]], np.float32)
+    check("cross_entropy", logits, np.array([1, 1]), device)
+    check("bce_with_logits", logits[:, :2], np.array([[0, 0], [1, 0.5]], np.float32), device)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_a_confident_right_answer_keeps_its_tiny_loss(device, dtype):
+    for logit in 0.5, 5, 17, 40, 80:
+        loss, gradient = nn.bce_with_logits(put([logit], device, dtype), 1)
+        assert float(loss) == pytest.approx(np.log1p(np.exp(-logit)), TOLERANCE[dtype], abs=0)
+        assert_close(gradient, [-1 / (1 + np.exp(logit))])
+
+
+def test_nan_reaches_the_loss(device):
+    prediction = put([[0.5, np.nan], [1, 2]], device)
+    for function in nn.mse_loss, nn.l1_loss, nn.bce_with_logits, nn.cross_entropy:
+        loss, gradient = function(prediction, 0)
+        assert np.isnan(float(loss))
+        assert np.isfinite(host(gradient)[1]).all()
+
+
+def test_a_label_that_is_no_class_never_passes_silently(device):
+    logits = put(np.zeros((2, 3)), device)
+    for label in 3, -1:
+        with pytest.raises(ValueError, match=f"label {label}; it must be from 0 to 2"):
+            nn.cross_entropy(logits, [0, label])
+        if device == "cuda":
+            assert np.isnan(float(nn.cross_entropy(logits, put([0, label], device))[0]))
+
+
+def test_ignoring_every_label_gives_no_gradient(device):
+    loss, gradient = nn.cross_entropy(put(np.ones((2, 3)), device), -100)
+    assert np.isnan(float(loss))
+    assert_equal(gradient, np.zeros((2, 3)))
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "error", "message"),
+    [
+        ("mse_loss", np.ones(3), ValueError, r"target has shape \(3,\); it must be \(4, 3\)"),
+        ("l1_loss", np.ones((4, 1)), ValueError, r"target has shape \(4, 1\)"),
+        ("bce_with_logits", np.ones((4, 3), np.float32), TypeError, "target is float32"),
+        ("cross_entropy", np.ones((4, 1), int), ValueError, r"it must be \(4,\)"),
+        ("cross_entropy", np.ones(4), TypeError, "give int64 labels"),
+    ],
+)
+def test_a_bad_target_is_named(name, target, error, message):
+    with pytest.raises(error, match=f"{name}: .*{message}"):
+        getattr(nn, name)(np.ones((4, 3)), target)
