@@ -19,6 +19,7 @@ PYCONV_INLINE Extents extents(const Window& window, int64_t Axis::* member) {
 
 struct Brick {
   Extents origin, size;
+  bool operator==(const Brick&) const = default;
 };
 
 // A volume cut into bricks of size `step`, or less at the far sides.

@@ -52,6 +52,13 @@ PYCONV_INLINE void transpose_square(V (&rows)[kCount]) {
 template <class From, class To, bool kAdd, int kCount = kLanes<From>>
 struct Block {
   using V = Lanes<Wide<To>, kCount>;
+  static constexpr bool kSaturates = std::is_same_v<From, uint64_t> && std::is_same_v<To, uint32_t>;
+
+  template <class T>
+  PYCONV_INLINE static Wide<To> get_one(const T* source) {
+    if constexpr (kSaturates) return std::min<T>(*source, UINT32_MAX);
+    return widen(*source);
+  }
 
   template <class T>
   PYCONV_INLINE static V get(const T* source) {
@@ -60,7 +67,10 @@ struct Block {
     } else {
       Lanes<T, kCount> values;
       std::memcpy(&values, source, sizeof values);
-      return __builtin_convertvector(values, V);
+      const V converted = __builtin_convertvector(values, V);
+      if constexpr (kSaturates && sizeof(T) == 8)
+        return converted | (__builtin_convertvector(values >> 32, V) != 0);
+      return converted;
     }
   }
 
@@ -126,7 +136,7 @@ struct Block {
         if constexpr (std::is_same_v<From, To> && !kAdd) {
           *target = *source;
         } else {
-          const Wide<To> value = widen(*source);
+          const Wide<To> value = get_one(source);
           *target = narrow<To>(kAdd ? widen(*target) + value : value);
         }
       }
@@ -141,7 +151,7 @@ struct Block {
       }
       if (columns.from == 0) {
         return runs(from, to, rows, columns.size,
-                    [](const From* p, int64_t) { return Wide<To>(widen(*p)) - V{}; });
+                    [](const From* p, int64_t) { return get_one(p) - V{}; });
       }
       if (rows.from == 1 && rows.size >= kCount) return transpose(from, to, rows, columns);
       if (columns.from == 2) {
@@ -203,6 +213,7 @@ PYCONV_COPY(float, float)
 PYCONV_COPY(uint64_t, uint64_t)
 PYCONV_COPY(uint32_t, uint32_t)
 PYCONV_COPY(uint32_t, uint64_t)
+PYCONV_COPY(uint64_t, uint32_t)
 PYCONV_COPY(int64_t, double)
 PYCONV_COPY(int64_t, float)
 PYCONV_NARROW_COPIES(Float16)

@@ -1,5 +1,6 @@
 // Pooling a window at a time, for windows too large for the tile. A task is one element of the
-// result, and sums are in float64. It needs no memory and has no limits.
+// result or, for max pooling's gradient, as much of a plane as the tile holds. Sums are in float64.
+// There are no limits.
 #include "cpu/pool/pool.h"
 #include "cpu/threads.h"
 
@@ -56,8 +57,6 @@ double average_gradient(const PoolProblem& p, const View<const T>& dy, const Ext
   return sum;
 }
 
-}  // namespace
-
 template <class T>
 int64_t find_maximum(const Window& window, const View<const T>& x, const Extents& output) {
   const int64_t dilation = window.width().dilation, step = dilation * x.strides[2];
@@ -77,39 +76,84 @@ int64_t find_maximum(const Window& window, const View<const T>& x, const Extents
   return best_index;
 }
 
-template <class T>
-void pool_plainly(const PoolProblem& p, const PoolData& data) {
-  const bool backward = p.op == PoolOp::kAverageBackward;
-  const Extents sources = extents(p.window, backward ? &Axis::output : &Axis::input);
-  const Extents targets = extents(p.window, backward ? &Axis::input : &Axis::output);
-  const Groups planes(p, 1);
-  const Bricks pixels(targets, {1, 1, 1});
-  T* const results = static_cast<T*>(backward ? data.dx : data.y);
-  parallel_for(
-      planes.count() * pixels.count(), p.window.taps(),
-      [&](int64_t begin, int64_t end, std::byte*) {
-        for (int64_t task = begin; task < end; ++task) {
-          const Group plane = planes[task / pixels.count()];
-          const Extents pixel = pixels[task % pixels.count()].origin;
-          const auto from =
-              planes.view(static_cast<const T*>(backward ? data.dy : data.x), sources, plane);
-          T* to = planes.view(results, targets, plane).at(pixel).data;
-          if (backward) {
-            *to = narrow<T>(average_gradient(p, from, pixel) + (p.accumulate ? widen(*to) : 0));
-          } else if (p.op == PoolOp::kAverage) {
-            *to = narrow<T>(average(p, from, pixel));
-          } else {
-            const int64_t index = find_maximum(p.window, from, pixel);
-            *to = from.data[index * from.strides[2]];
-            if (data.indices) data.indices[to - results] = index;
-          }
-        }
-      });
+// Whether `index` is a tap of the given output, if it is a pixel of the input at all.
+bool holds(const Window& window, const Extents& output, uint64_t index) {
+  for (int a = kMaxAxes - 1; a >= 0; --a) {
+    const Axis& axis = window.axes[a];
+    const uint64_t offset = index % axis.input - axis.source(output[a], 0);
+    if (offset >= uint64_t(axis.span()) || offset % axis.dilation) return false;
+    index /= axis.input;
+  }
+  return true;
 }
 
-#define PYCONV_INSTANTIATE(T)                                         \
-  template void pool_plainly<T>(const PoolProblem&, const PoolData&); \
-  template int64_t find_maximum(const Window&, const View<const T>&, const Extents&);
-PYCONV_FOR_FLOAT_TYPES(PYCONV_INSTANTIATE)
+// The backward pass of max pooling for consecutive pixels of one plane, summed in `sums`.
+template <class T>
+void route(const PoolProblem& p, const PoolData& data, const Groups& planes, const Group& plane,
+           const Brick& owned, double* sums) {
+  const View<T> dx = planes.view<T>(data.dx, &Axis::input, plane),
+                dy = planes.view<T>(data.dy, &Axis::output, plane);
+  const uint64_t first = dx.offset(owned.origin) / dx.strides[2], length = volume(owned.size);
+  std::fill_n(sums, length, 0.0);
+  const Brick covering = outputs_covering(p.window, owned);
+  const Bricks outputs(covering.size, {1, 1, 1});
+  for (int64_t i = 0; i < outputs.count(); ++i) {
+    Extents output = outputs[i].origin;
+    for (int a = 0; a < kMaxAxes; ++a) output[a] += covering.origin[a];
+    const uint64_t index =
+        data.indices
+            ? *planes.view<int64_t>(data.indices, &Axis::output, plane).at(output).data
+            : find_maximum(p.window, planes.view<const T>(data.x, &Axis::input, plane), output);
+    if (index - first < length && holds(p.window, output, index))
+      sums[index - first] += widen(*dy.at(output).data);
+  }
+  for (uint64_t i = 0; i < length; ++i) {
+    T& gradient = dx.data[(first + i) * dx.strides[2]];
+    gradient = narrow<T>(sums[i] + (p.accumulate ? widen(gradient) : 0));
+  }
+}
+
+template <class T>
+void one_element(const PoolProblem& p, const PoolData& data, const Groups& planes,
+                 const Group& plane, const Extents& pixel) {
+  if (p.op == PoolOp::kAverageBackward) {
+    T& dx = *planes.view<T>(data.dx, &Axis::input, plane).at(pixel).data;
+    const double sum =
+        average_gradient(p, planes.view<const T>(data.dy, &Axis::output, plane), pixel);
+    dx = narrow<T>(sum + (p.accumulate ? widen(dx) : 0));
+    return;
+  }
+  const auto x = planes.view<const T>(data.x, &Axis::input, plane);
+  T* y = planes.view<T>(data.y, &Axis::output, plane).at(pixel).data;
+  if (p.op == PoolOp::kAverage) {
+    *y = narrow<T>(average(p, x, pixel));
+    return;
+  }
+  const int64_t index = find_maximum(p.window, x, pixel);
+  *y = x.data[index * x.strides[2]];
+  if (data.indices) data.indices[y - static_cast<T*>(data.y)] = index;
+}
+
+}  // namespace
+
+void pool_plainly(const PoolProblem& p, const PoolData& data) {
+  const bool forward = p.op == PoolOp::kMax || p.op == PoolOp::kAverage,
+             routes = p.op == PoolOp::kMaxBackward;
+  const Extents size = extents(p.window, forward ? &Axis::output : &Axis::input);
+  const Groups planes(p, 1);
+  const Bricks bricks(size, contiguous_step(size, routes ? kTileBytes / sizeof(double) : 1));
+  const double cost = 1.0 * p.window.taps() * p.window.outputs() / bricks.count() + 50;
+  with_float_type(p.dtype, [&]<class T>() {
+    parallel_for(
+        planes.count() * bricks.count(), cost, [&](int64_t begin, int64_t end, std::byte* tile) {
+          for (int64_t task = begin; task < end; ++task) {
+            const Group plane = planes[task / bricks.count()];
+            const Brick brick = bricks[task % bricks.count()];
+            routes ? route<T>(p, data, planes, plane, brick, reinterpret_cast<double*>(tile))
+                   : one_element<T>(p, data, planes, plane, brick.origin);
+          }
+        });
+  });
+}
 
 }  // namespace pyconv::cpu::PYCONV_ISA

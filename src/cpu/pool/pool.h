@@ -6,12 +6,6 @@
 
 namespace pyconv::cpu::PYCONV_ISA {
 
-#define PYCONV_FOR_FLOAT_TYPES(X) X(double) X(float) X(Float16) X(BFloat16)
-
-// Indices are computed in lanes as wide as the values'.
-template <class T>
-using Index = std::conditional_t<sizeof(T) == 8, uint64_t, uint32_t>;
-
 // Consecutive channels of one sample. In channels-first memory the whole batch is one sample.
 struct Group {
   int64_t sample, first, channels;
@@ -21,39 +15,38 @@ struct Group {
 class Groups {
  public:
   Groups(const PoolProblem& p, int64_t size)
-      : order_(p.order),
-        channels_(channels_of(p)),
-        size_(std::min(size, channels_)),
-        per_sample_(ceil_div(channels_, size_)),
+      : p_(p),
+        size_(size),
+        per_sample_(ceil_div(channels_of(p), size)),
         count_(p.order == Order::kChannelsLast ? p.batch * per_sample_ : per_sample_) {}
 
   static int64_t channels_of(const PoolProblem& p) {
     return p.order == Order::kChannelsLast ? p.channels : p.batch * p.channels;
   }
-  int64_t size() const { return size_; }
   int64_t count() const { return count_; }
   Group operator[](int64_t index) const {
     const int64_t first = index % per_sample_ * size_;
-    return {index / per_sample_, first, std::min(size_, channels_ - first)};
+    return {index / per_sample_, first, std::min(size_, channels_of(p_) - first)};
   }
-  // The group's part of a tensor whose images have the given size.
+  // The group's part of a tensor that is shaped like x (&Axis::input) or like y (&Axis::output).
   template <class T>
-  View<T> view(T* tensor, const Extents& size, const Group& group) const {
-    return View<T>::dense(tensor + group.sample * channels_ * volume(size), size, channels_, order_)
-        .at({}, group.first);
+  View<T> view(const void* tensor, int64_t Axis::* side, const Group& group) const {
+    const Extents size = extents(p_.window, side);
+    T* sample =
+        static_cast<T*>(const_cast<void*>(tensor)) + group.sample * p_.channels * volume(size);
+    return View<T>::dense(sample, size, p_.channels, p_.order).at({}, group.first);
   }
 
  private:
-  Order order_;
-  int64_t channels_, size_, per_sample_, count_;
+  const PoolProblem& p_;
+  int64_t size_, per_sample_, count_;
 };
 
 // The factor that axis `a` gives the divisor of output `o`.
 inline int64_t divisor_factor(const PoolProblem& p, int a, int64_t o) {
   if (p.divisor) return a == 0 ? p.divisor : 1;
-  return (p.exclude_padding ? p.window.axes[a].taps_inside(o)
-                            : p.window.axes[a].taps_inside_padding(o))
-      .size();
+  const Axis& axis = p.window.axes[a];
+  return (p.exclude_padding ? axis.taps_inside(o) : axis.taps_inside_padding(o)).size();
 }
 
 // The outputs whose spans meet a brick of inputs. There may be none.
@@ -69,15 +62,22 @@ inline Brick outputs_covering(const Window& window, const Brick& inputs) {
   return outputs;
 }
 
-// plain.cpp: any problem but the backward pass of max pooling, a window at a time.
-template <class T>
-void pool_plainly(const PoolProblem&, const PoolData&);
-// The index of the maximum of one window in the first channel of `x`.
-template <class T>
-int64_t find_maximum(const Window&, const View<const T>& x, const Extents& output);
+// How the tiled kernel cuts a problem up. It depends on nothing but the problem.
+struct PoolTiling {
+  explicit PoolTiling(const PoolProblem&);
 
-// scatter.cpp: the backward pass of max pooling.
-template <class T>
-void scatter_gradients(const PoolProblem&, const PoolData&);
+  // The share of a thread's tile for passes. The rest is for max pooling's gradients.
+  static constexpr int64_t kPassBytes = 1 << 20;
+
+  bool fits;       // if not, a single window is too large for the tile
+  bool separate;   // one pass for each axis, not one in all
+  int64_t width;   // channels in a group, a multiple of the lanes
+  Extents target;  // the largest brick of outputs, or of dx in average pooling
+  Extents source;  // the most that such a brick reads
+  Extents staged;  // how much of that is staged at once
+  Extents owned;   // the largest brick of dx in max pooling
+};
+
+void pool_plainly(const PoolProblem&, const PoolData&);
 
 }  // namespace pyconv::cpu::PYCONV_ISA
