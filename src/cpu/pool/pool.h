@@ -71,6 +71,8 @@ struct PoolTiling {
 
   bool fits;       // if not, a single window is too large for the tile
   bool separate;   // one pass for each axis, not one in all
+  bool scatters;   // max pooling's gradients go a lane at a time
+  int64_t taps;    // the most in a window of a pass
   int64_t width;   // channels in a group, a multiple of the lanes
   Extents target;  // the largest brick of outputs, or of dx in average pooling
   Extents source;  // the most that such a brick reads

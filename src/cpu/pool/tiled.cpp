@@ -31,29 +31,42 @@ PYCONV_INLINE Range<int64_t> taps_of(const Axis& axis, int64_t o) {
   return axis.taps_inside(o);
 }
 
-// Fills a table with each output's taps.
-void list_taps(const Axis& axis, Reaches& table) {
-  table = {table.entries, axis.dilation, 1, axis.stride};
+// The runs of outputs, whose windows are their taps.
+Runs runs_of_outputs(const Axis& axis, Run* room) {
+  Runs runs{room, 0, axis.dilation, 1, axis.stride};
+  // Those with all their taps inside are one run.
+  const Range<int64_t> interior =
+      steps_inside(-axis.before, axis.stride, axis.output, axis.input - axis.span() + 1);
   for (int64_t o = 0; o < axis.output; ++o) {
-    const Range<int64_t> taps = taps_of(axis, o);
-    table.entries[o] = {int32_t(taps.size() ? axis.source(o, taps.begin) : 0),
-                        int32_t(taps.size())};
+    if (o == interior.begin && interior.size()) {
+      room[runs.count++] = {int32_t(o), int32_t(interior.size()), int32_t(axis.source(o, 0)),
+                            int32_t(axis.kernel)};
+      o = interior.end - 1;
+    } else if (const Range<int64_t> taps = axis.taps_inside(o); taps.size()) {
+      runs.append(o, axis.source(o, taps.begin), taps.size());
+    }
   }
-  table.find_runs(axis.output);
+  return runs;
 }
 
-// Fills a table with the outputs that hold each input.
-void list_holders(const Axis& axis, Reaches& table) {
-  table = {table.entries, axis.dilation / std::gcd(axis.stride, axis.dilation), axis.stride, 1};
-  std::fill_n(table.entries, axis.input, Reach{});
+// The runs of inputs, whose windows are the outputs that hold them. `room` has two for each input.
+Runs runs_of_inputs(const Axis& axis, Run* room) {
+  Run* holders = room + axis.input;
+  std::fill_n(holders, axis.input, Run{});
   for (int64_t o = 0; o < axis.output; ++o) {
     const Range<int64_t> taps = taps_of(axis, o);
     for (int64_t t = taps.begin; t < taps.end; ++t) {
-      Reach& reach = table.entries[axis.source(o, t)];
-      if (reach.count++ == 0) reach.first = o;
+      Run& own = holders[axis.source(o, t)];
+      if (own.taps++ == 0) own.first = o;
     }
   }
-  table.find_runs(axis.input);
+  Runs runs{room, 0, axis.dilation / std::gcd(axis.stride, axis.dilation), axis.stride, 1};
+  for (int64_t phase = 0; phase < std::min(axis.stride, axis.input); ++phase) {
+    for (int64_t i = phase, step = 0; i < axis.input; i += axis.stride, ++step) {
+      runs.append(i, holders[i].taps ? holders[i].first : step, holders[i].taps);
+    }
+  }
+  return runs;
 }
 
 Axis crop(const Axis& axis, int a, const Brick& inputs, const Brick& outputs) {
@@ -78,10 +91,10 @@ class Worker {
     const Extents &source = tiling.source, &target = tiling.target;
     Arena arena(tile);
     for (int a = 0; a < kMaxAxes; ++a) {
-      reaches_[a].entries = arena.take<Reach>(target[a]);
-      routes_[a] = arena.take<Reach>(target[a]);
+      axes_[a].runs = arena.take<Run>(2 * target[a]);
       factors_[a] = arena.take<W>(spreads_ ? source[a] : target[a]);
     }
+    taps_ = arena.take<Tap>(tiling.taps);
     staged_ = arena.take<W>(volume(tiling.staged) * tiling.width);
     // Passes write to these two in turn. Indices follow, laid out alike.
     const int64_t slices = tiling.separate ? std::max(source[0], target[0]) : target[0];
@@ -145,6 +158,7 @@ class Worker {
     const auto flat =
         View<I>::dense(nullptr, extents(p_.window, &Axis::input), 1, Order::kChannelsFirst);
     return {.width = width_,
+            .taps = taps_,
             .factors = {factors_[0], factors_[1], factors_[2]},
             .first_index = flat.offset(origin),
             .index_strides = flat.strides};
@@ -152,6 +166,7 @@ class Worker {
 
   // Finds the source of a brick, and the tables for those axes that differ from the last brick's.
   void prepare(const Brick& target) {
+    const bool averages = spreads_ || p_.op == PoolOp::kAverage;
     const Brick last = std::exchange(target_, target);
     if (spreads_ && target != last) source_ = outputs_covering(p_.window, target);
     const Brick &inputs = spreads_ ? target_ : source_, &outputs = spreads_ ? source_ : target_;
@@ -163,8 +178,9 @@ class Worker {
         source_.origin[a] = std::max<int64_t>(axis.source(target.origin[a], 0), 0);
         source_.size[a] = std::min(end, axis.input) - source_.origin[a];
       }
-      (spreads_ ? list_holders : list_taps)(crop(axis, a, inputs, outputs), reaches_[a]);
-      for (int64_t i = 0; i < outputs.size[a]; ++i) {
+      axes_[a] = (spreads_ ? runs_of_inputs : runs_of_outputs)(crop(axis, a, inputs, outputs),
+                                                               axes_[a].runs);
+      for (int64_t i = 0; averages && i < outputs.size[a]; ++i) {
         const int64_t o = outputs.origin[a] + i;
         const bool is_whole = !p_.divisor && taps_of(axis, o).size() == axis.kernel;
         factors_[a][i] = is_whole ? axis.kernel : divisor_factor(p_, a, o);
@@ -184,7 +200,7 @@ class Worker {
       const bool is_last = a == outermost || !tiling_.separate;
       for (int b = 0; b < kMaxAxes; ++b) {
         const bool pools = b == a || !tiling_.separate;
-        pass.reaches[b] = pools ? reaches_[b] : Reaches{};
+        pass.axes[b] = pools ? axes_[b] : Runs{};
         if (pools) pass.size[b] = target_.size[b];
       }
       W* const results = results_[turn++ % 2];
@@ -192,20 +208,17 @@ class Worker {
       pass.window_indices = pass.point_indices.data;
       pass.points = is_last && place.data ? place : in_tile(results, pass.size);
       pass.point_indices = indices_ = in_tile(indices_of(results), pass.size);
-      const auto run = is_last ? run_pass<Last, W> : run_pass<Operation, W>;
-      if (a == 2) {
-        first_pass(image.at(source_.origin), pass, run);
-      } else {
-        std::is_same_v<Operation, Max<Indices::kCounted>> ? run_pass<Max<Indices::kStored>>(pass)
-                                                          : run(pass);
-      }
+      CellRunner<W> run = is_last ? run_cell<Last, W> : run_cell<Operation, W>;
+      if (a < 2 && std::is_same_v<Operation, Max<Indices::kCounted>>)
+        run = run_cell<Max<Indices::kStored>, W>;
+      a == 2 ? first_pass(image.at(source_.origin), pass, run) : run_pass(pass, run);
       if (is_last) break;
     }
     return pass.points;
   }
 
   // Runs the pass that reads the source. If it pools only the width, that is a few rows at a time.
-  void first_pass(const View<T>& source, const Pass<W>& whole, void (*run)(Pass<W>)) {
+  void first_pass(const View<T>& source, const Pass<W>& whole, CellRunner<W> run) {
     const Extents& staged = tiling_.staged;
     const int64_t slices = tiling_.separate ? source_.size[0] : 1;
     const int64_t rows = tiling_.separate ? source_.size[1] : 1;
@@ -223,14 +236,35 @@ class Worker {
         }
         pass.windows = readable(source.at({d, h, 0}), size, staged_);
         if (spreads_) {
-          run_pass<Sum<true>, W>({.windows = pass.windows,
-                                  .points = in_tile(staged_, size),
-                                  .size = size,
-                                  .width = width_,
-                                  .factors = {factors_[0] + d, factors_[1] + h, factors_[2]}});
+          run_pass<W>({.windows = pass.windows,
+                       .points = in_tile(staged_, size),
+                       .size = size,
+                       .width = width_,
+                       .taps = taps_,
+                       .factors = {factors_[0] + d, factors_[1] + h, factors_[2]}},
+                      run_cell<Sum<true>, W>);
           pass.windows = in_tile(staged_, size);
         }
-        run(pass);
+        run_pass(pass, run);
+      }
+    }
+  }
+
+  // Routes a lane at a time, at a cost that does not depend on the window. The indices must be
+  // sound, and `windows` must be `length` consecutive pixels of the input.
+  void scatter(const Pass<W>& pass, uint64_t length) const {
+    W* const sums = pass.windows.data;
+    const int64_t channels = group_.channels, pitch = pass.windows.strides[2],
+                  first = pass.first_index;
+    for (int64_t row = 0; row < pass.size[0] * pass.size[1]; ++row) {
+      for (Extents at{row / pass.size[1], row % pass.size[1], 0}; at[2] < pass.size[2]; ++at[2]) {
+        const W* values = pass.points.at(at).data;
+        const I* indices = pass.point_indices.at(at).data;
+#pragma GCC unroll 8
+        for (int64_t c = 0; c < channels; ++c) {
+          const uint64_t pixel = indices[c] - first;
+          if (pixel < length) sums[pixel * pitch + c] += values[c];
+        }
       }
     }
   }
@@ -256,14 +290,18 @@ class Worker {
         prepare(brick);
         pool<Max<Indices::kCounted>>(like_x(data_.x), {});
       }
-      for (int a = 0; a < kMaxAxes; ++a) {
-        pass.reaches[a].entries = routes_[a];
-        list_taps(crop(p_.window.axes[a], a, owned, brick), pass.reaches[a]);
-      }
       pass.size = brick.size;
       pass.points = readable(like_y(data_.dy).at(brick.origin), brick.size, results_[0]);
       pass.point_indices = indices_;
-      run_pass<Route>(pass);
+      if (tiling_.scatters && !data_.indices) {
+        scatter(pass, volume(owned.size));
+        continue;
+      }
+      for (int a = 0; a < kMaxAxes; ++a) {
+        pass.axes[a] = runs_of_outputs(crop(p_.window.axes[a], a, owned, brick),
+                                       axes_[a].runs + tiling_.target[a]);
+      }
+      run_pass(pass, run_cell<Route, W>);
     }
     if (!place.data) copy_brick(pass.windows, dx, owned.size, group_.channels, p_.accumulate);
   }
@@ -280,8 +318,8 @@ class Worker {
   View<I> indices_;
   Brick maxima_for_{};  // a window that spans many bricks of dx is searched once
 
-  Reaches reaches_[kMaxAxes];
-  Reach* routes_[kMaxAxes];
+  Runs axes_[kMaxAxes];
+  Tap* taps_;
   W *factors_[kMaxAxes], *staged_, *results_[2], *gradients_;
   int64_t to_indices_;
 };

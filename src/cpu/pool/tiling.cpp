@@ -48,17 +48,20 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
   // Sizes the source for `target`, and bounds what a worker then takes of its tile.
   const auto bytes = [&] {
     double entries = 0;
+    taps = 1;
     for (int a = 0; a < kMaxAxes; ++a) {
       const Axis& axis = window.axes[a];
       source[a] = spreads ? std::min(axis.output, (target[a] + axis.span() - 2) / axis.stride + 1)
                           : std::min(axis.input, (target[a] - 1) * axis.stride + axis.span());
-      entries += 2.0 * sizeof(Reach) * target[a] + item * (spreads ? source[a] : target[a]);
+      taps *= std::min(source[a], axis.kernel);
+      entries += 2.0 * sizeof(Run) * target[a] + item * (spreads ? source[a] : target[a]);
     }
     const double results = separate ? 1.0 * std::max(source[0], target[0]) * target[2] *
                                           (std::max(source[1], target[1]) + target[1])
                                     : volume(target);
     const double pixels = (separate ? source[2] : volume(source)) + results * (is_max ? 2 : 1);
-    return pixels * width * item + entries;
+    if (separate && p.op != PoolOp::kMaxBackward) taps = std::min(taps, std::ranges::max(source));
+    return pixels * width * item + entries + 1.0 * taps * sizeof(Tap);
   };
   const int64_t limit = kPassBytes - kStagedBytes - 16 * kWorkspaceAlignment;
   target = extents(window, spreads ? &Axis::input : &Axis::output);
@@ -79,10 +82,14 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
   owned = extents(window, &Axis::input);
   if (p.op != PoolOp::kMaxBackward) return;
   const auto exceeds = [&](int64_t bytes) { return volume(owned) > bytes / (width * item); };
-  while (exceeds(2 * kBrickBytes) && halve(window, owned, true, 0.125)) continue;
+  while (exceeds(overlap > kMaxOverlapAtOnce ? kPassBytes : 2 * kBrickBytes) &&
+         halve(window, owned, true, 0.125))
+    continue;
   for (double halo = 0.25; exceeds(kTileBytes - kPassBytes);) {
     if (!halve(window, owned, true, halo)) halo *= 2;
   }
+  scatters = overlap > kMaxOverlapAtOnce && (owned[0] == 1 || owned[1] == window.height().input) &&
+             (owned[0] * owned[1] == 1 || owned[2] == window.width().input);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA
