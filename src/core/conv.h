@@ -31,6 +31,14 @@ struct Strides {
   }
 };
 
+// The (outer, channel, position) of the element at `offset` in such a tensor.
+PYCONV_INLINE Point<int64_t> locate(int64_t offset, Order order, int64_t channels,
+                                    int64_t positions) {
+  if (order == Order::kChannelsFirst) return unflatten(offset, channels, positions);
+  const auto [outer, position, channel] = unflatten(offset, positions, channels);
+  return {outer, channel, position};
+}
+
 // No size is zero, and every tensor is dense. Where a tensor is dense in both orders, it is said
 // to have the order of the others.
 struct ConvProblem {
