@@ -11,6 +11,7 @@ from pyconv.functional import Array
 from pyconv.nn._arrays import as_array, device_of, float_type, positive, wide_type, zeros
 from pyconv.nn._layer import Layer
 from pyconv.nn._parameter import Parameter
+from pyconv.nn._tape import Callback
 
 
 class BatchNorm(Layer):
@@ -69,7 +70,7 @@ class BatchNorm(Layer):
                 f"be {self._ones.dtype} on {device_of(self._ones)}"
             ) from error
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Array, callback: Callback | None = None) -> Array:
         operands, line_up, constants = self.saved_values()
         mean, weight = operands[1], operands[3]
         gradients = [

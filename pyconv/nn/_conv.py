@@ -12,6 +12,7 @@ from pyconv.functional import Array, ConvGradients, Padding, Precision, Sizes
 from pyconv.nn._arrays import as_array, float_type, positive
 from pyconv.nn._layer import Layer
 from pyconv.nn._parameter import Parameter
+from pyconv.nn._tape import Callback
 
 
 class _Weighted(Layer):
@@ -100,7 +101,7 @@ class Convolution(_Windowed):
         self.save_for_backward(x, keywords)
         return functional.conv(x, self.weight.value, self.bias and self.bias.value, **keywords)
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Array, callback: Callback | None = None) -> Array:
         x, keywords = self.saved_values()
         operands = dy, x, self.weight.value
         return self._gradients(functional.conv_backward, operands, self.weight.grad, keywords)
@@ -138,7 +139,7 @@ class ConvolutionTransposed(_Windowed):
         bias = self.bias and self.bias.value
         return functional.conv_transpose(x, self.weight.value, bias, **keywords)
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Array, callback: Callback | None = None) -> Array:
         x, keywords = self.saved_values()
         function = functional.conv_transpose_backward
         return self._gradients(function, (dy, x, self.weight.value), self.weight.grad, keywords)
@@ -209,7 +210,7 @@ class Linear(_Weighted):
         y = functional.conv(rows, self.weight.value[..., None], bias, **keywords)
         return y.reshape((*x.shape[:-1], self.out_features))
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Array, callback: Callback | None = None) -> Array:
         rows, shape, keywords = self.saved_values()
         operands = _rows(as_array(dy)), rows, self.weight.value[..., None]
         dw = self.weight.grad[..., None]

@@ -71,6 +71,10 @@ class Layer:
         """Has the whole tree use its running statistics. `record` says if backward may follow."""
         return self._set_mode(False, record)
 
+    def modules(self) -> list["Layer"]:
+        """This layer and each one below it, once."""
+        return list({id(layer): layer for _, layer in self._named_layers()}.values())
+
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Each parameter of the tree, once, with its dotted name."""
         names: dict[Parameter, str] = {}
@@ -121,7 +125,7 @@ class Layer:
         blocks = [(Block(group, *place), group) for place, group in groups.items()]
         copies = [
             (layer, name, to_device(host_copy(array, dtype), goal(array)[0]))
-            for _, layer in self._named_layers()
+            for layer in self.modules()
             for name in layer._moved
             if must_move(array := getattr(layer, name))
         ]
@@ -162,7 +166,7 @@ class Layer:
                 yield f"{name}.", member
 
     def _set_mode(self, training: bool, record: bool) -> Self:
-        for _, layer in self._named_layers():
+        for layer in self.modules():
             layer.training, layer._records = training, record
         return self
 

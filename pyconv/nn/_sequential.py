@@ -8,6 +8,7 @@ from pyconv.nn._activations import LeakyReLU
 from pyconv.nn._batch_norm import BatchNorm
 from pyconv.nn._conv import Convolution, ConvolutionTransposed, Linear
 from pyconv.nn._layer import Layer
+from pyconv.nn._tape import Callback
 
 # A rectifier may overwrite what these return: it is a new array, which their backward never reads.
 _RETURN_NEW_ARRAYS = (Convolution.forward, ConvolutionTransposed.forward, Linear.forward)
@@ -59,7 +60,7 @@ class Sequential(Layer):
             inputs = (layer.forward(*inputs, **keywords),)
         return inputs[0] if len(inputs) == 1 else inputs
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Array, callback: Callback | None = None) -> Array:
         for layer in reversed([*iter(self)]):
             dy = layer.backward(dy)
         return dy

@@ -1,0 +1,170 @@
+"""Checkpoints: resuming exactly, surviving a failed save, and refusing a bad file whole."""
+
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from pyconv import nn, optim
+from support import assert_equal, gaussian, put, run_python, seeded
+
+VERSION_1 = Path(__file__).parent / "data" / "checkpoint_v1.safetensors"
+
+
+def fresh(device="cpu", dtype=np.float32):
+    model = nn.Sequential(nn.Conv1d(2, 3, 3), nn.BatchNorm1d(3), nn.ReLU()).to(device, dtype)
+    return {"model": model, "optimizer": optim.AdamW(model.parameters(), lr=0.01)}
+
+
+def train(run, steps, device="cpu", dtype=np.float32):
+    for step in steps:
+        x = put(gaussian(seeded(step), (4, 2, 9), dtype), device)
+        run["optimizer"].zero_grad()
+        run["model"].backward(nn.mse_loss(run["model"](x), 1)[1])
+        run["optimizer"].step()
+        run["optimizer"].lr *= 0.9
+    return run
+
+
+def bits(run):
+    def of(value):
+        if isinstance(value, dict):
+            return {key: of(item) for key, item in value.items()}
+        return (value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else value
+
+    return {name: of(part.state_dict()) for name, part in run.items()}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
+
+
+def test_a_resumed_run_is_bit_identical(device, dtype, path):
+    whole = train(fresh(device, dtype), range(4), device, dtype)
+    metadata = {"step": 4, "note": "4", "history": [0.5, None]}
+    nn.save(whole, path, metadata)
+    resumed = fresh(device, dtype)
+    assert nn.load(resumed, path) == metadata
+    for run in whole, resumed:
+        train(run, range(4, 8), device, dtype)
+    assert bits(resumed) == bits(whole)
+
+
+def test_each_part_can_have_its_own_file(path):
+    run, other = train(fresh(), range(2)), fresh()
+    for name in "optimizer", "model":
+        nn.save(run[name], path)
+        assert nn.load(other[name], str(path)) == {}
+    assert bits(other) == bits(run)
+    np.testing.assert_equal(safetensors.numpy.load_file(path), run["model"].state_dict())
+
+
+def test_strict_false_takes_what_matches(path):
+    run, other = train(fresh(), range(2)), fresh()
+    nn.save(run, path)
+    with pytest.raises(ValueError, match=r"unexpected keys .*'optimizer\.state\.0\.exp_avg'"):
+        nn.load({"model": other["model"]}, path)
+    nn.load({"model": other["model"], "new": other["optimizer"]}, path, strict=False)
+    assert bits(other) == {"model": bits(run)["model"], "optimizer": bits(fresh())["optimizer"]}
+
+
+def test_a_bfloat16_file_loads_in_a_process_that_never_saw_the_type(path):
+    model = nn.Linear(1, 1, dtype="bfloat16")
+    model.load_state_dict({"weight": [[1.5]], "bias": [2]})
+    nn.save(model, path)
+    code = "import sys; from pyconv import nn; m = nn.Linear(1, 1); nn.load(m, sys.argv[1]); "
+    assert run_python("-c", code + "print(m.weight.value.item())", path) == "1.5\n"
+
+
+def test_version_1_still_loads():
+    """Weights of 1 and biases of 0, after one step of AdamW(lr=0.25) on gradients of 2."""
+    run = fresh()
+    assert nn.load(run, VERSION_1) == {"step": 1, "note": "format version 1"}
+    assert run["optimizer"].lr == 0.25
+    assert_equal(run["model"][0].weight.value, np.full((3, 2, 3), 0.7475), atol=1e-6)
+    assert_equal(run["model"][1].bias.value, np.full(3, -0.25), atol=1e-6)
+    state = run["optimizer"].state_dict()["state"][3]
+    assert state["step"] == 1
+    assert_equal(state["exp_avg"], np.full(3, 0.2), atol=1e-6)
+
+
+def rewritten(change, version="1"):
+    def spoil(path):
+        tensors = safetensors.numpy.load_file(path) | change
+        kept = {key: array for key, array in tensors.items() if array is not None}
+        safetensors.numpy.save_file(kept, path, {"pyconv.format_version": version})
+
+    return spoil
+
+
+def cut_to(length):
+    return lambda path: path.write_bytes(path.read_bytes()[:length])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (cut_to(-1), "is truncated"),
+        (cut_to(100), "is truncated"),
+        (cut_to(0), "is truncated"),
+        (rewritten({}, version="2"), "format version 2"),
+        (rewritten({"model.1.running_var": None}), "missing keys '1.running_var'"),
+        (rewritten({"model.9.bias": np.ones(1)}), "unexpected keys '9.bias'"),
+        (rewritten({"model.1.bias": np.ones(1)}), r"'1.bias' has shape \(1,\); it must be \(3,\)"),
+        (rewritten({"optimizer.state.3.exp_avg": np.ones(4)}), "'state.3.exp_avg' has shape"),
+        (rewritten({"optimizer.state.3.exp_avg_sq": None}), "missing keys 'state.3.exp_avg_sq'"),
+        (rewritten({"optimizer.state.4.step": np.array(1)}), "unexpected keys 'state.4.step'"),
+        (rewritten({"optimizer.param_groups.0.lr": np.array(-1.0)}), "lr is -1"),
+    ],
+)
+def test_a_bad_file_is_named_and_changes_nothing(spoil, message, path):
+    nn.save(train(fresh(), range(2)), path)
+    spoil(path)
+    run = train(fresh(), range(1))
+    before = bits(run)
+    with pytest.raises(ValueError, match=f"{re.escape(str(path))}.*{message}"):
+        nn.load(run, path)
+    assert bits(run) == before
+
+
+def test_bad_arguments_are_named(path):
+    model = nn.Linear(1, 1)
+    with pytest.raises(FileNotFoundError, match=path.name):
+        nn.load(model, path)
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        nn.save(model, path.parent / "nowhere" / "file")
+    with pytest.raises(TypeError, match="save: what has a ndarray"):
+        nn.save(model.state_dict(), path)
+    with pytest.raises(TypeError, match="save: metadata"):
+        nn.save(model, path, {"model": model})
+    assert not any(path.parent.iterdir())
+
+
+# Past the limit on a file's size a write fails, as on a full disk; or the signal kills the process.
+SAVE_TOO_MUCH = """
+import resource, signal, sys
+from pyconv import nn
+signal.signal(signal.SIGXFSZ, getattr(signal, sys.argv[2]))
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+nn.save(nn.Linear(500, 500), sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("action", "status"), [("SIG_IGN", 1), ("SIG_DFL", -signal.SIGXFSZ)])
+def test_a_save_that_fails_or_is_killed_midway_leaves_the_old_file(action, status, path):
+    nn.save(nn.Linear(2, 2), path)
+    old = path.read_bytes()
+    command = [sys.executable, "-B", "-c", SAVE_TOO_MUCH, path, action]
+    process = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert process.returncode == status
+    assert path.read_bytes() == old
+    if action == "SIG_IGN":
+        assert f"save: File too large: '{path}'" in process.stderr
+        assert list(path.parent.iterdir()) == [path]
