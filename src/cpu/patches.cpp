@@ -64,9 +64,9 @@ class Walk {
   }
 
   template <class T, class Sum>
-  void add_to_image(const T* columns, Sum* image) const {
+  void to_image(const T* columns, Sum* image, bool add) const {
     for_each_region([&](const Region&, const Region& inside, int64_t image_at, int64_t columns_at) {
-      copy(inside, columns, columns_at, columns_, image, image_at, image_, true);
+      copy(inside, columns, columns_at, columns_, image, image_at, image_, add);
     });
   }
 
@@ -136,17 +136,22 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
   const Extents inputs = extents(p.window, &Axis::input),
                 outputs = extents(p.window, &Axis::output);
   const int64_t taps = p.window.taps();
-  const Order order = p.channels == 1 && p.window.outputs() == 1 ? Order::kChannelsFirst : p.order;
-  const auto image = View<T>::dense(image_data, inputs, p.channels, order);
-  auto columns = View<T>::dense(column_data, outputs, p.channels * taps, order);
+  const auto image = View<T>::dense(image_data, inputs, p.channels, p.order);
+  auto columns = View<T>::dense(column_data, outputs, p.channels * taps, p.order);
   const int64_t tap_stride = columns.channel_stride * (p.taps_outermost ? p.channels : 1);
   if (!p.taps_outermost) columns.channel_stride *= taps;
+
+  // If every pixel is one tap of one output, col2im has nothing to sum.
+  const bool tiles_exactly = std::ranges::all_of(p.window.axes, [](const Axis& axis) {
+    return axis.dilation == 1 && axis.stride == axis.kernel &&
+           axis.source(axis.output, 0) >= axis.input;
+  });
 
   // How many elements of the owned side a task takes, and from how many channels.
   const Extents& owned = p.to_columns ? outputs : inputs;
   int64_t elements = kBrickBytes / sizeof(W), group;
   if (p.to_columns) elements /= ceil_div(volume(inputs), volume(outputs));
-  if (order == Order::kChannelsFirst) {
+  if (p.order == Order::kChannelsFirst) {
     group = std::clamp<int64_t>(elements / 16 / volume(owned), 1, p.channels);
   } else {
     if (p.to_columns) elements = kColumnBytes / sizeof(W) / taps;
@@ -173,15 +178,15 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
       own_columns.data += sample * p.channels * taps * volume(outputs);
 
       if (p.to_columns) {
-        Walk(window, channels, own_image, own_columns, tap_stride, order)
+        Walk(window, channels, own_image, own_columns, tap_stride, p.order)
             .to_columns(own_image.data, own_columns.data);
         continue;
       }
-      auto sums = View<W>::dense(reinterpret_cast<W*>(tile), brick.size, channels, order);
+      auto sums = View<W>::dense(reinterpret_cast<W*>(tile), brick.size, channels, p.order);
       if constexpr (std::is_same_v<T, W>) sums = own_image;
-      zero_brick(sums, brick.size, channels);
-      Walk(window, channels, sums, own_columns, tap_stride, order)
-          .add_to_image(own_columns.data, sums.data);
+      if (!tiles_exactly) zero_brick(sums, brick.size, channels);
+      Walk(window, channels, sums, own_columns, tap_stride, p.order)
+          .to_image(own_columns.data, sums.data, !tiles_exactly);
       if constexpr (!std::is_same_v<T, W>) copy_brick(sums, own_image, brick.size, channels);
     }
   });

@@ -32,6 +32,19 @@ PYCONV_INLINE Vector<W> splat(W value) {
   return value - Vector<W>{};
 }
 
+template <class V>
+PYCONV_INLINE auto sum_of_lanes(V values) {
+  using W = std::remove_cvref_t<decltype(values[0])>;
+  constexpr int kHalf = sizeof values / sizeof(W) / 2;
+  if constexpr (kHalf == 1) {
+    return values[0] + values[1];
+  } else {
+    Lanes<W, kHalf> halves[2];
+    std::memcpy(halves, &values, sizeof values);
+    return sum_of_lanes(halves[0] + halves[1]);
+  }
+}
+
 // Loads and widens kLanes<T> elements from any address.
 template <class T>
 PYCONV_INLINE Vector<T> load(const T* source) {

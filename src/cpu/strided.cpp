@@ -99,6 +99,13 @@ struct Block {
   // The source is contiguous along the rows, and the target along the columns.
   static void transpose(const From* from, To* to, Loop rows, Loop columns) {
     constexpr int64_t kStrip = 64;  // so many source lines stay in the cache
+    // Processors do not foresee short lines that lie apart, so these are fetched ahead.
+    const auto is_scattered = [](int64_t length, int64_t stride) {
+      return length < 256 && stride >= 32 && stride < 4096;
+    };
+    const int64_t from_ahead =
+        is_scattered(rows.size, columns.from) ? std::min(kStrip, columns.size) * columns.from : 0;
+    const int64_t to_ahead = is_scattered(columns.size, rows.to) ? 2 * kCount * rows.to : 0;
     V lane;
     for (int i = 0; i < kCount; ++i) lane[i] = i;
     for (int64_t strip = 0; strip < columns.size; strip += kStrip) {
@@ -109,6 +116,10 @@ struct Block {
           const int64_t c = std::min(column, columns.size - kCount);
           const From* source = from + c * columns.from + r;
           To* target = to + r * rows.to + c;
+          for (int i = 0; from_ahead && i < kCount; ++i)
+            __builtin_prefetch(source + from_ahead + i * columns.from);
+          for (int i = 0; to_ahead && i < kCount; ++i)
+            __builtin_prefetch(target + to_ahead + i * rows.to);
           V tile[kCount];
 #pragma GCC unroll 16
           for (int i = 0; i < kCount; ++i, source += columns.from) tile[i] = get(source);

@@ -22,11 +22,6 @@ void for_each_row(const Window& window, const Extents& output, Visit visit) {
   }
 }
 
-double divisor(const PoolProblem& p, const Extents& output) {
-  return 1.0 * divisor_factor(p, 0, output[0]) * divisor_factor(p, 1, output[1]) *
-         divisor_factor(p, 2, output[2]);
-}
-
 template <class T>
 double average(const PoolProblem& p, const View<const T>& x, const Extents& output) {
   const int64_t step = p.window.width().dilation * x.strides[2];
@@ -35,7 +30,7 @@ double average(const PoolProblem& p, const View<const T>& x, const Extents& outp
     const T* row = x.at(pixel).data;
     for (int64_t t = 0; t < count; ++t) sum += widen(row[t * step]);
   });
-  return sum / divisor(p, output);
+  return sum / divisor_of(p, output);
 }
 
 template <class T>
@@ -51,7 +46,7 @@ double average_gradient(const PoolProblem& p, const View<const T>& dy, const Ext
   for_each_holder(0, [&](int64_t d) {
     for_each_holder(1, [&](int64_t h) {
       for_each_holder(
-          2, [&](int64_t w) { sum += widen(*dy.at({d, h, w}).data) / divisor(p, {d, h, w}); });
+          2, [&](int64_t w) { sum += widen(*dy.at({d, h, w}).data) / divisor_of(p, {d, h, w}); });
     });
   });
   return sum;

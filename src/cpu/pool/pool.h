@@ -49,6 +49,11 @@ inline int64_t divisor_factor(const PoolProblem& p, int a, int64_t o) {
   return (p.exclude_padding ? axis.taps_inside(o) : axis.taps_inside_padding(o)).size();
 }
 
+inline double divisor_of(const PoolProblem& p, const Extents& output) {
+  return 1.0 * divisor_factor(p, 0, output[0]) * divisor_factor(p, 1, output[1]) *
+         divisor_factor(p, 2, output[2]);
+}
+
 // The outputs whose spans meet a brick of inputs. There may be none.
 inline Brick outputs_covering(const Window& window, const Brick& inputs) {
   Brick outputs;
@@ -62,24 +67,34 @@ inline Brick outputs_covering(const Window& window, const Brick& inputs) {
   return outputs;
 }
 
+// The inputs that the spans of a brick of outputs meet.
+inline Brick inputs_read(const Window& window, const Brick& outputs) {
+  Brick inputs;
+  for (int a = 0; a < kMaxAxes; ++a) {
+    const Axis& axis = window.axes[a];
+    const int64_t end = axis.source(outputs.origin[a] + outputs.size[a] - 1, 0) + axis.span();
+    inputs.origin[a] = std::max<int64_t>(axis.source(outputs.origin[a], 0), 0);
+    inputs.size[a] = std::min(end, axis.input) - inputs.origin[a];
+  }
+  return inputs;
+}
+
 // How the tiled kernel cuts a problem up. It depends on nothing but the problem.
 struct PoolTiling {
   explicit PoolTiling(const PoolProblem&);
 
-  // The share of a thread's tile for passes. The rest is for max pooling's gradients.
-  static constexpr int64_t kPassBytes = 1 << 20;
-
-  bool fits;       // if not, a single window is too large for the tile
-  bool separate;   // one pass for each axis, not one in all
-  bool scatters;   // max pooling's gradients go a lane at a time
-  int64_t taps;    // the most in a window of a pass
-  int64_t width;   // channels in a group, a multiple of the lanes
-  Extents target;  // the largest brick of outputs, or of dx in average pooling
-  Extents source;  // the most that such a brick reads
-  Extents staged;  // how much of that is staged at once
-  Extents owned;   // the largest brick of dx in max pooling
+  bool fits;      // if not, a single window is too large for the tile
+  bool separate;  // one pass for each axis, not one in all
+  int64_t width;  // channels in a group, a multiple of the lanes
+  int64_t taps;   // the most in a window of any pass
+  Extents brick;  // of the result; the others are the most that one brick needs
+  // What the passes write and read. In max pooling's gradient they find the maxima.
+  Extents target, source;
+  Extents staged;  // how much of the source is staged at once
 };
 
+bool is_global_average(const PoolProblem&);
+void average_globally(const PoolProblem&, const PoolData&);
 void pool_plainly(const PoolProblem&, const PoolData&);
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -69,10 +69,27 @@ Runs runs_of_inputs(const Axis& axis, Run* room) {
   return runs;
 }
 
-Axis crop(const Axis& axis, int a, const Brick& inputs, const Brick& outputs) {
-  return crop_outputs(crop_inputs(axis, inputs.origin[a], inputs.size[a]), outputs.origin[a],
-                      outputs.size[a]);
-}
+// The runs of the last brick, which are kept as long as an axis is cropped alike.
+class RunCache {
+ public:
+  void take_room(Arena& arena, const Extents& size, int per_point) {
+    for (int a = 0; a < kMaxAxes; ++a) axes_[a].runs = arena.take<Run>(size[a] * per_point);
+  }
+  void update(const Window& window, const Brick& inputs, const Brick& outputs,
+              Runs (*find)(const Axis&, Run*)) {
+    for (int a = 0; a < kMaxAxes; ++a) {
+      const Axis axis = crop_outputs(crop_inputs(window.axes[a], inputs.origin[a], inputs.size[a]),
+                                     outputs.origin[a], outputs.size[a]);
+      const Extents key{axis.input, axis.output, axis.before};
+      if (std::exchange(keys_[a], key) != key) axes_[a] = find(axis, axes_[a].runs);
+    }
+  }
+  const Runs& operator[](int a) const { return axes_[a]; }
+
+ private:
+  Runs axes_[kMaxAxes];
+  Extents keys_[kMaxAxes] = {};
+};
 
 // One thread's share of the work: the tables of its current brick, and the buffers in its tile.
 template <class T>
@@ -89,11 +106,15 @@ class Worker {
         groups_(groups),
         spreads_(problem.op == PoolOp::kAverageBackward) {
     const Extents &source = tiling.source, &target = tiling.target;
+    const bool routes = problem.op == PoolOp::kMaxBackward;
     Arena arena(tile);
+    of_outputs_.take_room(arena, target, !spreads_);
+    of_inputs_.take_room(arena, tiling.brick, 2 * (spreads_ || routes));
+    gradients_ = arena.take<W>(routes * volume(tiling.brick) * tiling.width);
     for (int a = 0; a < kMaxAxes; ++a) {
-      axes_[a].runs = arena.take<Run>(2 * target[a]);
       factors_[a] = arena.take<W>(spreads_ ? source[a] : target[a]);
     }
+    divisors_ = arena.take<W>(volume(spreads_ ? source : target));
     taps_ = arena.take<Tap>(tiling.taps);
     staged_ = arena.take<W>(volume(tiling.staged) * tiling.width);
     // Passes write to these two in turn. Indices follow, laid out alike.
@@ -102,20 +123,20 @@ class Worker {
     results_[0] = arena.take<W>(slices * rows * target[2] * tiling.width);
     results_[1] = arena.take<W>(tiling.separate * slices * target[1] * target[2] * tiling.width);
     to_indices_ = reinterpret_cast<W*>(tile + arena.size()) - results_[0];
-    gradients_ = reinterpret_cast<W*>(tile + PoolTiling::kPassBytes);
   }
 
   void run(int64_t group, const Brick& brick) {
-    if (std::exchange(group_index_, group) != group) maxima_for_ = {};
+    const bool same_group = std::exchange(group_index_, group) == group;
     group_ = groups_[group];
     width_ = round_up(group_.channels, kLanes<T>);
-    if (p_.op == PoolOp::kMaxBackward) return route(brick);
-
-    prepare(brick);
-    const View<T> to = (spreads_ ? like_x(data_.dx) : like_y(data_.y)).at(brick.origin);
+    const bool forward = p_.op == PoolOp::kMax || p_.op == PoolOp::kAverage;
+    if (p_.op != PoolOp::kMaxBackward) prepare(brick);
+    const View<T> to = (forward ? like_y(data_.y) : like_x(data_.dx)).at(brick.origin);
     const View<W> place = p_.accumulate ? View<W>{} : in_place(to);
     View<W> result;
-    if (spreads_) {
+    if (p_.op == PoolOp::kMaxBackward) {
+      result = route(brick, place, same_group);
+    } else if (spreads_) {
       result = pool<Sum<false>>(like_y(data_.dy), place);
     } else if (p_.op == PoolOp::kAverage) {
       result = pool<Sum<false>, Sum<true>>(like_x(data_.x), place);
@@ -142,10 +163,14 @@ class Worker {
   // The same memory if passes can use it as it is, else null.
   View<W> in_place(const View<T>& view) const {
     if (sizeof(T) == 2 || view.channel_stride != 1 || group_.channels != width_) return {};
+
     return {reinterpret_cast<W*>(view.data), view.strides, 1};
   }
   View<W> readable(const View<T>& view, const Extents& size, W* buffer) const {
-    if (const View<W> same = in_place(view); same.data) return same;
+    const View<W> same = in_place(view);
+    return same.data ? same : stage(view, size, buffer);
+  }
+  View<W> stage(const View<T>& view, const Extents& size, W* buffer) const {
     // Stale bits in idle lanes could be subnormal, and so slow.
     if (group_.channels < width_) std::fill_n(buffer, volume(size) * width_, W{});
     copy_brick(view, in_tile(buffer, size), size, group_.channels);
@@ -153,37 +178,44 @@ class Worker {
   }
   I* indices_of(W* results) const { return reinterpret_cast<I*>(results) + to_indices_; }
 
-  // A pass whose windows start at the given pixel of the input.
-  Pass<W> pass_from(const Extents& origin) const {
-    const auto flat =
-        View<I>::dense(nullptr, extents(p_.window, &Axis::input), 1, Order::kChannelsFirst);
-    return {.width = width_,
-            .taps = taps_,
-            .factors = {factors_[0], factors_[1], factors_[2]},
-            .first_index = flat.offset(origin),
-            .index_strides = flat.strides};
+  // Labels that count through a volume, from pixel `origin` of it.
+  static void count_through(const Extents& size, const Extents& origin, int64_t& label,
+                            Extents& strides) {
+    const auto flat = View<I>::dense(nullptr, size, 1, Order::kChannelsFirst);
+    label = flat.offset(origin);
+    strides = flat.strides;
+  }
+  Extents inputs() const { return extents(p_.window, &Axis::input); }
+
+  // Finds the source of a brick, its runs, and the factors of its divisors.
+  void prepare(const Brick& target) {
+    const Brick last = std::exchange(target_, target);
+    if (target == last) return;
+    source_ = (spreads_ ? outputs_covering : inputs_read)(p_.window, target);
+    spreads_ ? of_inputs_.update(p_.window, target_, source_, runs_of_inputs)
+             : of_outputs_.update(p_.window, source_, target_, runs_of_outputs);
+    if (spreads_ || p_.op == PoolOp::kAverage) find_divisors(spreads_ ? source_ : target_);
   }
 
-  // Finds the source of a brick, and the tables for those axes that differ from the last brick's.
-  void prepare(const Brick& target) {
-    const bool averages = spreads_ || p_.op == PoolOp::kAverage;
-    const Brick last = std::exchange(target_, target);
-    if (spreads_ && target != last) source_ = outputs_covering(p_.window, target);
-    const Brick &inputs = spreads_ ? target_ : source_, &outputs = spreads_ ? source_ : target_;
+  // Fills the table of divisors, unless the last brick had the same.
+  void find_divisors(const Brick& outputs) {
+    const Brick last = std::exchange(divided_, outputs);
+    bool same = last.size == outputs.size;
     for (int a = 0; a < kMaxAxes; ++a) {
-      if (target.origin[a] == last.origin[a] && target.size[a] == last.size[a]) continue;
+      if (outputs.origin[a] == last.origin[a] && outputs.size[a] == last.size[a]) continue;
       const Axis& axis = p_.window.axes[a];
-      if (!spreads_) {
-        const int64_t end = axis.source(target.origin[a] + target.size[a] - 1, 0) + axis.span();
-        source_.origin[a] = std::max<int64_t>(axis.source(target.origin[a], 0), 0);
-        source_.size[a] = std::min(end, axis.input) - source_.origin[a];
-      }
-      axes_[a] = (spreads_ ? runs_of_inputs : runs_of_outputs)(crop(axis, a, inputs, outputs),
-                                                               axes_[a].runs);
-      for (int64_t i = 0; averages && i < outputs.size[a]; ++i) {
-        const int64_t o = outputs.origin[a] + i;
+      for (int64_t i = 0, o = outputs.origin[a]; i < outputs.size[a]; ++i, ++o) {
         const bool is_whole = !p_.divisor && taps_of(axis, o).size() == axis.kernel;
-        factors_[a][i] = is_whole ? axis.kernel : divisor_factor(p_, a, o);
+        const W factor = is_whole ? axis.kernel : divisor_factor(p_, a, o);
+        same = same && factors_[a][i] == factor;
+        factors_[a][i] = factor;
+      }
+    }
+    W* divisor = divisors_;
+    for (int64_t d = 0; d < outputs.size[0] && !same; ++d) {
+      for (int64_t h = 0; h < outputs.size[1]; ++h) {
+        const W outer = factors_[0][d] * factors_[1][h];
+        for (int64_t w = 0; w < outputs.size[2]; ++w) *divisor++ = outer * factors_[2][w];
       }
     }
   }
@@ -193,14 +225,18 @@ class Worker {
   View<W> pool(const View<T>& image, const View<W>& place) {
     int outermost = 0;
     while (outermost < 2 && p_.window.axes[outermost].is_identity()) ++outermost;
-    Pass<W> pass = pass_from(source_.origin);
-    pass.size = source_.size;
+    Pass<W> pass{.size = source_.size, .width = width_, .taps = taps_, .divisors = divisors_};
+    if constexpr (std::is_same_v<Last, Sum<true>>) {
+      count_through(target_.size, {}, pass.label, pass.point_labels);
+    } else {
+      count_through(inputs(), source_.origin, pass.label, pass.window_labels);
+    }
     for (int a = 2, turn = 0; a >= outermost; --a) {
       if (a < 2 && p_.window.axes[a].is_identity()) continue;
       const bool is_last = a == outermost || !tiling_.separate;
       for (int b = 0; b < kMaxAxes; ++b) {
         const bool pools = b == a || !tiling_.separate;
-        pass.axes[b] = pools ? axes_[b] : Runs{};
+        pass.axes[b] = pools ? (spreads_ ? of_inputs_ : of_outputs_)[b] : Runs{};
         if (pools) pass.size[b] = target_.size[b];
       }
       W* const results = results_[turn++ % 2];
@@ -231,18 +267,19 @@ class Worker {
           size[1] = pass.size[1] = std::min(staged[1], rows - h);
           pass.points = whole.points.at({d, h, 0});
           pass.point_indices = whole.point_indices.at({d, h, 0});
-          pass.first_index =
-              whole.first_index + d * whole.index_strides[0] + h * whole.index_strides[1];
+          pass.label = whole.label + d * (whole.window_labels[0] + whole.point_labels[0]) +
+                       h * (whole.window_labels[1] + whole.point_labels[1]);
         }
         pass.windows = readable(source.at({d, h, 0}), size, staged_);
         if (spreads_) {
-          run_pass<W>({.windows = pass.windows,
-                       .points = in_tile(staged_, size),
-                       .size = size,
-                       .width = width_,
-                       .taps = taps_,
-                       .factors = {factors_[0] + d, factors_[1] + h, factors_[2]}},
-                      run_cell<Sum<true>, W>);
+          Pass<W> division{.windows = pass.windows,
+                           .points = in_tile(staged_, size),
+                           .size = size,
+                           .width = width_,
+                           .taps = taps_,
+                           .divisors = divisors_};
+          count_through(source_.size, {d, h, 0}, division.label, division.point_labels);
+          run_pass(division, run_cell<Sum<true>, W>);
           pass.windows = in_tile(staged_, size);
         }
         run_pass(pass, run);
@@ -250,60 +287,31 @@ class Worker {
     }
   }
 
-  // Routes a lane at a time, at a cost that does not depend on the window. The indices must be
-  // sound, and `windows` must be `length` consecutive pixels of the input.
-  void scatter(const Pass<W>& pass, uint64_t length) const {
-    W* const sums = pass.windows.data;
-    const int64_t channels = group_.channels, pitch = pass.windows.strides[2],
-                  first = pass.first_index;
-    for (int64_t row = 0; row < pass.size[0] * pass.size[1]; ++row) {
-      for (Extents at{row / pass.size[1], row % pass.size[1], 0}; at[2] < pass.size[2]; ++at[2]) {
-        const W* values = pass.points.at(at).data;
-        const I* indices = pass.point_indices.at(at).data;
-#pragma GCC unroll 8
-        for (int64_t c = 0; c < channels; ++c) {
-          const uint64_t pixel = indices[c] - first;
-          if (pixel < length) sums[pixel * pitch + c] += values[c];
-        }
-      }
-    }
-  }
-
-  // The backward pass of max pooling, for a brick of dx.
-  void route(const Brick& owned) {
-    const View<T> dx = like_x(data_.dx).at(owned.origin);
-    const View<W> place = in_place(dx);
-    Pass<W> pass = pass_from(owned.origin);
-    pass.windows = place.data ? place : in_tile(gradients_, owned.size);
-    if (!place.data || !p_.accumulate) zero_brick(pass.windows, owned.size, width_);
-
-    const Brick covering = outputs_covering(p_.window, owned);
-    const Bricks bricks(covering.size, tiling_.target);
-    for (int64_t i = 0; i < bricks.count(); ++i) {
-      Brick brick = bricks[i];
-      for (int a = 0; a < kMaxAxes; ++a) brick.origin[a] += covering.origin[a];
+  // The backward pass of max pooling for a brick of dx, into `place` unless that is null.
+  View<W> route(const Brick& brick, const View<W>& place, bool same_group) {
+    const Brick outputs = outputs_covering(p_.window, brick);
+    // A window that spans many bricks is searched once.
+    if (std::exchange(routed_, outputs) != outputs || !same_group) {
       if (data_.indices) {
-        indices_ = in_tile(indices_of(results_[0]), brick.size);
-        copy_brick(like_y<uint64_t>(data_.indices).at(brick.origin), indices_, brick.size,
+        indices_ = in_tile(indices_of(results_[0]), outputs.size);
+        copy_brick(like_y<uint64_t>(data_.indices).at(outputs.origin), indices_, outputs.size,
                    group_.channels);
-      } else if (std::exchange(maxima_for_, brick) != brick) {
-        prepare(brick);
+      } else if (volume(outputs.size)) {
+        prepare(outputs);
         pool<Max<Indices::kCounted>>(like_x(data_.x), {});
       }
-      pass.size = brick.size;
-      pass.points = readable(like_y(data_.dy).at(brick.origin), brick.size, results_[0]);
-      pass.point_indices = indices_;
-      if (tiling_.scatters && !data_.indices) {
-        scatter(pass, volume(owned.size));
-        continue;
-      }
-      for (int a = 0; a < kMaxAxes; ++a) {
-        pass.axes[a] = runs_of_outputs(crop(p_.window.axes[a], a, owned, brick),
-                                       axes_[a].runs + tiling_.target[a]);
-      }
-      run_pass(pass, run_cell<Route, W>);
+      stage(like_y(data_.dy).at(outputs.origin), outputs.size, results_[0]);
     }
-    if (!place.data) copy_brick(pass.windows, dx, owned.size, group_.channels, p_.accumulate);
+    of_inputs_.update(p_.window, brick, outputs, runs_of_inputs);
+    Pass<W> pass{.windows = in_tile(results_[0], outputs.size),
+                 .points = place.data ? place : in_tile(gradients_, brick.size),
+                 .width = width_,
+                 .axes = {of_inputs_[0], of_inputs_[1], of_inputs_[2]},
+                 .taps = taps_,
+                 .window_indices = indices_.data};
+    count_through(inputs(), brick.origin, pass.label, pass.point_labels);
+    run_pass(pass, run_cell<SumOfMatches, W>);
+    return pass.points;
   }
 
   const PoolProblem& p_;
@@ -315,25 +323,25 @@ class Worker {
   Group group_;
   int64_t group_index_ = -1, width_;
   Brick target_{}, source_;
-  View<I> indices_;
-  Brick maxima_for_{};  // a window that spans many bricks of dx is searched once
+  View<I> indices_{};
+  Brick routed_{}, divided_{};
 
-  Runs axes_[kMaxAxes];
+  RunCache of_outputs_, of_inputs_;
   Tap* taps_;
-  W *factors_[kMaxAxes], *staged_, *results_[2], *gradients_;
+  W *factors_[kMaxAxes], *divisors_, *staged_, *results_[2], *gradients_;
   int64_t to_indices_;
 };
 
 }  // namespace
 
 void pool(const PoolProblem& p, const PoolData& data, const Context&) {
+  if (is_global_average(p)) return average_globally(p, data);
   const PoolTiling tiling(p);
   if (!tiling.fits) return pool_plainly(p, data);
 
   const bool forward = p.op == PoolOp::kMax || p.op == PoolOp::kAverage;
   const Groups groups(p, tiling.width);
-  const Bricks bricks(extents(p.window, forward ? &Axis::output : &Axis::input),
-                      p.op == PoolOp::kMaxBackward ? tiling.owned : tiling.target);
+  const Bricks bricks(extents(p.window, forward ? &Axis::output : &Axis::input), tiling.brick);
   const double cost = 0.05 * size_of(wide_type(p.dtype)) * tiling.width *
                       (p.window.inputs() + p.window.outputs()) / bricks.count();
   with_float_type(p.dtype, [&]<class T>() {

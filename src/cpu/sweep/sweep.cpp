@@ -8,7 +8,6 @@
 //
 // A task is one block of the axes that sums keep, with all the blocks that add to it. If that makes
 // few tasks, they are cut into chunks, whose totals meet in the scratch and are added in order.
-#include <cstring>
 
 #include "cpu/kernels.h"
 #include "cpu/strided.h"
@@ -35,17 +34,6 @@ int64_t chunk_count(const Sweep& s, const Blocks& blocks, size_t scratch_size) {
   return wanted < 2 ? 1 : std::clamp<int64_t>(scratch_size / chunk_bytes(s, blocks), 1, wanted);
 }
 
-template <class W, int kCount>
-PYCONV_INLINE W sum_of_lanes(Lanes<W, kCount> values) {
-  if constexpr (kCount == 2) {
-    return values[0] + values[1];
-  } else {
-    Lanes<W, kCount / 2> halves[2];
-    std::memcpy(halves, &values, sizeof values);
-    return sum_of_lanes<W, kCount / 2>(halves[0] + halves[1]);
-  }
-}
-
 // totals[r] += the sum of row r. It reads up to a vector past the last row.
 template <class W, class Total>
 void add_row_sums(const W* values, int64_t rows, int64_t length, Total* totals) {
@@ -62,7 +50,7 @@ void add_row_sums(const W* values, int64_t rows, int64_t length, Total* totals) 
              (load(values + i + 2 * kCount) + load(values + i + 3 * kCount));
     }
     for (; i < whole; i += kCount) sum += load(values + i);
-    totals[row] += sum_of_lanes<W, kCount>(sum);
+    totals[row] += sum_of_lanes(sum);
   }
 }
 
