@@ -125,7 +125,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--images", type=Path, help="a folder of pictures, or a .npy file")
     parser.add_argument("--device", default="cuda" if pyconv.cuda.is_available() else "cpu")
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=4000)
     parser.add_argument("--batch", type=int, default=64)
     parser.add_argument("--width", type=int, default=64, help="the fewest channels in a layer")
     parser.add_argument("--out", type=Path, default=Path("out/samples.png"))

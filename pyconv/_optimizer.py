@@ -116,7 +116,10 @@ class Optimizer:
     def update(self, parameter: Parameter) -> None:
         """Takes one step for one parameter. As backward's callback, it replaces `step`."""
         if parameter not in self._states:
-            raise ValueError(f"{type(self).__name__}.update: {parameter} is not among its params")
+            raise ValueError(
+                f"{type(self).__name__}.update: {parameter} is not among its params; "
+                "add it to them, or set its trainable to False"
+            )
         if parameter.trainable:
             group, state = self._group_of[parameter], self._states[parameter]
             self._apply(parameter, self._placed_arrays(parameter), group, state.step + 1)

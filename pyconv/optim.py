@@ -69,7 +69,7 @@ class Adam(Optimizer):
         return ("exp_avg", "exp_avg_sq") + ("max_exp_avg_sq",) * bool(group["amsgrad"])
 
     def _formula(self, group: Group, step: int) -> tuple[str, tuple[float, ...]]:
-        lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+        lr, decay, beta1, beta2 = map(float, (group["lr"], group["weight_decay"], *group["betas"]))
         decays = (0, lr * decay) if group["decoupled_weight_decay"] else (decay, 0)
         corrections = lr / (1 - beta1**step), 1 / math.sqrt(1 - beta2**step)
         constants = *decays, 1 - beta1, 1 - beta2, *corrections, group["eps"]

@@ -131,6 +131,25 @@ def test_a_backward_may_pass_the_callback_on_or_call_its_base():
     assert model.inner[0].gain.grad == 2
 
 
+def test_a_subclass_may_run_its_base_twice_or_override_one_pass():
+    class Squared(Scale):
+        def forward(self, x):
+            self.save_for_backward(x.shape)
+            return super().forward(super().forward(x.ravel()))
+
+        def backward(self, dy):
+            return super().backward(super().backward(dy)).reshape(*self.saved_values())
+
+    class Reversing(Squared):
+        def backward(self, dy):
+            return -super().backward(dy)
+
+    model, seen = Reversing(3.0), []
+    assert_equal(model(np.ones((1, 2))), [9, 9])
+    assert_equal(model.backward(np.ones(2), lambda p: seen.append(float(p.grad))), [[-9, -9]])
+    assert seen == [12]
+
+
 def test_frozen_parameters_get_no_gradient_and_no_callback(device, rng):
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Tanh(), nn.BatchNorm1d(2)).to(device)
     model[0].weight.trainable = model[2].bias.trainable = False

@@ -33,16 +33,20 @@ class Layer:
     training = True
     _records = True
     _tape: Tape | None = None
+    _implementer: type | None = None  # the nearest class that overrides a pass
     # Attributes that move with the parameters, and the ones that are saved with them.
     _moved: tuple[str, ...] = ()
     _buffers: tuple[str, ...] = ()
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         super().__init_subclass__(**keywords)
-        for name, wrap in ("forward", recording), ("backward", unwinding):
-            owner = next(base for base in cls.__mro__ if name in vars(base))
-            if owner is cls or not issubclass(owner, Layer):
-                setattr(cls, name, wrap(getattr(cls, name)))
+        wrappers = {"forward": recording, "backward": unwinding}
+        if any(
+            getattr(cls, name) is not getattr(cls._implementer or Layer, name) for name in wrappers
+        ):
+            cls._implementer = cls
+            for name, wrap in wrappers.items():
+                setattr(cls, name, wrap(getattr(cls, name), cls))
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         """The output for these inputs."""
@@ -125,7 +129,7 @@ class Layer:
         blocks = [(Block(group, *place), group) for place, group in groups.items()]
         copies = [
             (layer, name, to_device(host_copy(array, dtype), goal(array)[0]))
-            for layer in self.modules()
+            for _, layer in self._named_layers()
             for name in layer._moved
             if must_move(array := getattr(layer, name))
         ]
@@ -166,7 +170,7 @@ class Layer:
                 yield f"{name}.", member
 
     def _set_mode(self, training: bool, record: bool) -> Self:
-        for layer in self.modules():
+        for _, layer in self._named_layers():
             layer.training, layer._records = training, record
         return self
 

@@ -11,7 +11,7 @@ from pyconv.nn._layer import Layer
 from pyconv.nn._tape import Callback
 
 # A rectifier may overwrite what these return: it is a new array, which their backward never reads.
-_RETURN_NEW_ARRAYS = (Convolution.forward, ConvolutionTransposed.forward, Linear.forward)
+_RETURN_NEW_ARRAYS = (Convolution, ConvolutionTransposed, Linear)
 
 
 class Sequential(Layer):
@@ -35,11 +35,14 @@ class Sequential(Layer):
         self._add(str(len(self)), layer)
         return self
 
+    def _layers(self) -> list[Layer]:
+        return [layer for layer in vars(self).values() if isinstance(layer, Layer)]
+
     def __iter__(self) -> Iterator[Layer]:
-        return iter([layer for layer in vars(self).values() if isinstance(layer, Layer)])
+        return iter(self._layers())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._layers())
 
     def __getitem__(self, index: int | slice) -> Any:
         named = [item for item in vars(self).items() if isinstance(item[1], Layer)]
@@ -47,29 +50,24 @@ class Sequential(Layer):
 
     def forward(self, *inputs: Array) -> Array:
         """A rectifier runs inside the batch norm before it, or in place after a convolution."""
-        layers = [*iter(self)]
+        layers = self._layers()
         hint: dict[str, bool] = {}
         for index, layer in enumerate(layers, 1):
             keywords: dict[str, Any] = hint
             hint = {}
             if index < len(layers) and _is_rectifier(following := layers[index]):
-                if _is_plain(layer, BatchNorm):
+                if layer._implementer is BatchNorm:
                     keywords, hint = {"_slope": following.negative_slope}, {"_applied": True}
-                elif type(layer).forward in _RETURN_NEW_ARRAYS:
+                elif layer._implementer in _RETURN_NEW_ARRAYS:
                     hint = {"_overwrite": True}
             inputs = (layer.forward(*inputs, **keywords),)
         return inputs[0] if len(inputs) == 1 else inputs
 
     def backward(self, dy: Array, callback: Callback | None = None) -> Array:
-        for layer in reversed([*iter(self)]):
+        for layer in reversed(self._layers()):
             dy = layer.backward(dy)
         return dy
 
 
-def _is_plain(layer: Layer, kind: type[Layer]) -> bool:
-    """Whether `layer` is a `kind` with neither pass overridden."""
-    return type(layer).forward is kind.forward and type(layer).backward is kind.backward
-
-
 def _is_rectifier(layer: Layer) -> TypeGuard[LeakyReLU]:
-    return _is_plain(layer, LeakyReLU)
+    return layer._implementer is LeakyReLU

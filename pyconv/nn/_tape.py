@@ -2,7 +2,8 @@
 
 Every layer's `forward` and `backward` are wrapped by the functions here. An outermost forward
 starts a tape, on which each layer has a stack with a frame for each time that it ran; its backward
-pops one. There is no graph: the order of unwinding is the order of the `backward` calls.
+pops one. There is no graph: the order of unwinding is the order of the `backward` calls. What a
+layer runs through `super()` has a stack of its own, as a child would.
 """
 
 import functools
@@ -20,6 +21,8 @@ Callback: TypeAlias = Callable[[Parameter], object]
 Method: TypeAlias = Callable[..., Any]
 # The output's shape if it is an array, and what the layer saved.
 Frame: TypeAlias = tuple[tuple[int, ...] | None, tuple[Any, ...]]
+# Names a stack: a layer's `id`, and the class whose two methods use it.
+Key: TypeAlias = tuple[int, type | None]
 
 
 class Tape:
@@ -27,7 +30,7 @@ class Tape:
 
     def __init__(self, root: "Layer") -> None:
         self.root = id(root)
-        self.stacks: dict[int, list[Frame]] = {}
+        self.stacks: dict[Key, list[Frame]] = {}
 
 
 class Watcher:
@@ -35,15 +38,16 @@ class Watcher:
 
     def __init__(self, root: "Layer", callback: Callback) -> None:
         self.callback = callback
-        self.waiting: dict[Parameter, list[int]] = {}
-        self.owned: dict[int, list[Parameter]] = {}
+        self.waiting: dict[Parameter, list[Key]] = {}
+        self.owned: dict[Key, list[Parameter]] = {}
         for _, layer, member in root._walk():
             if isinstance(member, Parameter) and member.trainable:
-                self.waiting.setdefault(member, []).append(id(layer))
-                self.owned.setdefault(id(layer), []).append(member)
+                key = id(layer), layer._implementer
+                self.waiting.setdefault(member, []).append(key)
+                self.owned.setdefault(key, []).append(member)
 
-    def unwound(self, layer: "Layer", tape: Tape) -> None:
-        for parameter in self.owned.get(id(layer), ()):
+    def unwound(self, key: Key, tape: Tape) -> None:
+        for parameter in self.owned.get(key, ()):
             if parameter in self.waiting and not any(map(tape.stacks.get, self.waiting[parameter])):
                 del self.waiting[parameter]
                 self.callback(parameter)
@@ -65,13 +69,11 @@ class Running(threading.local):
 running = Running()
 
 
-def recording(method: Method) -> Method:
+def recording(method: Method, owner: type) -> Method:
     """Wraps a `forward`."""
 
     @functools.wraps(method)
     def forward(self: "Layer", *inputs: Any, **keywords: Any) -> Any:
-        if type(self).forward is not forward:  # reached through super()
-            return method(self, *inputs, **keywords)
         outer_tape, outer_saved = running.tape, running.saved
         if outer_tape is None and self._tape and self._tape.root == id(self):
             self._tape.stacks.clear()
@@ -79,7 +81,7 @@ def recording(method: Method) -> Method:
         running.saved = ()
         try:
             output = method(self, *inputs, **keywords)
-            stack = tape.stacks.setdefault(id(self), [])
+            stack = tape.stacks.setdefault((id(self), owner), [])
             if self._records:
                 stack.append((getattr(output, "shape", None), running.saved))
             return output
@@ -89,18 +91,16 @@ def recording(method: Method) -> Method:
     return forward
 
 
-def unwinding(method: Method) -> Method:
+def unwinding(method: Method, owner: type) -> Method:
     """Wraps a `backward`, which need not take the callback itself."""
     takes_callback = "callback" in inspect.signature(method).parameters
 
     @functools.wraps(method)
     def backward(self: "Layer", dy: Any, callback: Callback | None = None) -> Any:
-        keywords = {"callback": callback} if takes_callback else {}
-        if type(self).backward is not backward:  # reached through super()
-            return method(self, dy, **keywords)
+        key = id(self), owner
         outer = outer_tape, _, watchers = running.tape, running.saved, running.watchers
-        tape = outer_tape if outer_tape and id(self) in outer_tape.stacks else self._tape
-        if tape is None or not (stack := tape.stacks.get(id(self))):
+        tape = outer_tape if outer_tape and key in outer_tape.stacks else self._tape
+        if tape is None or not (stack := tape.stacks.get(key)):
             raise RuntimeError(
                 f"{type(self).__name__}.backward: nothing is recorded. Each backward needs a "
                 "forward of its own, run after train() or eval(record=True)"
@@ -117,12 +117,12 @@ def unwinding(method: Method) -> Method:
             running.watchers = watchers = (*watchers, own)
         running.tape, running.saved = tape, stack[-1][1]
         try:
-            dx = method(self, dy, **keywords)
+            dx = method(self, dy, callback=callback) if takes_callback else method(self, dy)
         finally:
             running.tape, running.saved, running.watchers = outer
         stack.pop()
         for watcher in watchers:
-            watcher.unwound(self, tape)
+            watcher.unwound(key, tape)
         if own:
             own.finish()
         return dx
