@@ -4,6 +4,7 @@ from pyconv._c cimport pyconv_tensor
 
 cdef enum:
     MAX_RANK = 12
+    MAX_OPERANDS = 10
 
 
 cdef class Library

@@ -8,10 +8,13 @@ cimport cython
 from libc.stdint cimport int64_t, uintptr_t
 
 from pyconv cimport _c as c
-from pyconv._array cimport Operand, array_operand, new_operand, numbers_operand, shape_operand
-from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_plan, pyconv_tensor
+from pyconv._array cimport (
+    MAX_OPERANDS, Operand, array_operand, new_operand, numbers_operand, shape_operand
+)
+from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_tensor
 from pyconv._device cimport key_of
 from pyconv._options cimport clear, integer, set_axes, set_window, set_workspace_limit
+from pyconv._plans cimport Plan, plan_for
 
 import numpy as np
 
@@ -19,7 +22,6 @@ from pyconv import _dtypes
 
 cdef enum:
     FORMULA = 0
-    MAX_OPERANDS = 10
     MAX_CONSTANTS = 8
 
 cdef pyconv_tensor UNDECIDED  # all zeros: an output for the plan to lay out
@@ -68,19 +70,24 @@ cdef void* stream_handle(pyconv_op op, object stream) except? NULL:
         f"is {stream!r}; give a stream's handle, or an object with __cuda_stream__"), op, "stream ")
 
 
+cdef object result_of(Operand output):
+    if output is None:
+        return None
+    if output.is_copy:
+        np.copyto(np.asarray(output.array), output.memory)
+    return output.array
+
+
 @cython.final
 @cython.no_gc
 cdef class Call:
     cdef pyconv_op op
     cdef pyconv_options options
-    cdef pyconv_plan* plan
+    cdef Plan plan
     cdef list operands  # the inputs, then the outputs; None where there is none
     cdef int input_count, output_count
     cdef const pyconv_tensor* tensors[MAX_OPERANDS]
     cdef Operand model  # the first array, whose kind the results have
-
-    def __dealloc__(self):
-        c.pyconv_plan_destroy(self.plan)
 
     cdef int set_inputs(self, tuple arguments) except -1:
         cdef Operand operand
@@ -154,9 +161,7 @@ cdef class Call:
                        bint accumulate, object stream):
         self.set_inputs(arguments)
         self.set_outputs(count, wanted, out, accumulate)
-        check(c.pyconv_plan_create(
-            self.op, &self.options, self.tensors, self.input_count,
-            self.tensors + self.input_count, self.output_count, &self.plan))
+        self.plan = plan_for(self.op, &self.options, self.tensors, self.input_count, count)
         if stream is Planned:
             raise self.explanation()
         return self.run(stream)
@@ -165,13 +170,13 @@ cdef class Call:
         cdef pyconv_tensor layout
         outputs = [None] * self.output_count
         for index in range(self.output_count):
-            if c.pyconv_plan_algorithm(self.plan, index) != NULL:
-                check(c.pyconv_plan_output(self.plan, index, &layout))
+            if c.pyconv_plan_algorithm(self.plan.handle, index) != NULL:
+                check(c.pyconv_plan_output(self.plan.handle, index, &layout))
                 outputs[index] = (
-                    c.pyconv_plan_algorithm(self.plan, index).decode(),
+                    c.pyconv_plan_algorithm(self.plan.handle, index).decode(),
                     tuple([layout.shape[axis] for axis in range(layout.ndim)]),
-                    c.pyconv_plan_reasons(self.plan, index).decode())
-        return Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
+                    c.pyconv_plan_reasons(self.plan.handle, index).decode())
+        return Planned(c.pyconv_plan_scratch_size(self.plan.handle), outputs)
 
     cdef tuple run(self, object stream):
         cdef Operand operand
@@ -180,7 +185,7 @@ cdef class Call:
         cdef c.pyconv_execution execution = c.pyconv_execution(sizeof(execution), NULL, NULL, 0)
         for slot in range(self.input_count + self.output_count):
             if self.tensors[slot] == &UNDECIDED:
-                check(c.pyconv_plan_output(self.plan, slot - self.input_count, &layout))
+                check(c.pyconv_plan_output(self.plan.handle, slot - self.input_count, &layout))
                 self.operands[slot] = new_operand(self.model, &layout)
             operand = <Operand>self.operands[slot]
             addresses[slot] = NULL if operand is None else operand.tensor.data
@@ -194,19 +199,15 @@ cdef class Call:
                 ValueError(f"is {stream!r}, but the arrays are on the CPU; leave it out"),
                 self.op, "stream ")
 
-        results = []
-        for slot in range(self.input_count, self.input_count + self.output_count):
-            operand = <Operand>self.operands[slot]
-            if operand is not None and operand.is_copy:
-                np.copyto(np.asarray(operand.array), operand.memory)
-            results.append(None if operand is None else operand.array)
-        return tuple(results)
+        if self.output_count == 1:
+            return (result_of(self.operands[self.input_count]),)
+        return tuple([result_of(operand) for operand in self.operands[self.input_count:]])
 
     cdef int launch(self, void** addresses, const c.pyconv_execution* execution) except -1:
         cdef c.pyconv_status status
         with nogil:
             status = c.pyconv_plan_run(
-                self.plan, <const void**>addresses, addresses + self.input_count, execution)
+                self.plan.handle, <const void**>addresses, addresses + self.input_count, execution)
         return check(status)
 
     cdef int launch_on_gpu(self, void** addresses, c.pyconv_execution* execution,
@@ -214,7 +215,7 @@ cdef class Call:
         """Every operand's own stream is joined to the working stream, before and after."""
         cdef Operand operand, workspace
         cdef int device = self.model.tensor.device.id
-        cdef int64_t size = c.pyconv_plan_workspace_size(self.plan), step = 1
+        cdef int64_t size = c.pyconv_plan_workspace_size(self.plan.handle), step = 1
         cdef pyconv_tensor layout
         cdef bint must_wait = False
         cdef c.pyconv_status status
@@ -334,10 +335,11 @@ def formula(str name, tuple inputs, tuple out=(None,), tuple constants=(), unsig
     call.set_inputs(inputs)
     call.set_outputs(len(out), (1 << len(out)) - 1, out, False)
     call.options.accumulate = accumulate
+    call.plan = Plan.__new__(Plan)
     encoded = name.encode()
     check(c.pyconv_internal_plan_formula(
         encoded, numbers, len(constants), &call.options, call.tensors, call.input_count,
-        call.tensors + call.input_count, call.output_count, &call.plan))
+        call.tensors + call.input_count, call.output_count, &call.plan.handle))
     return call.run(None)
 
 

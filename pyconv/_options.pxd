@@ -1,4 +1,4 @@
-# Python keywords into pyconv_options. Only their form is checked here; the core checks their values.
+# Python keywords into pyconv_options. Their form is checked here, and their values in the core.
 # Errors lack the function's name, which the caller puts in front.
 
 from cpython.number cimport PyNumber_Index

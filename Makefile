@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv. It takes Python 3.11+, make and a C++ compiler; the
+# GPU back end is built too if nvcc 13 is on the PATH. ARGS is passed on to the program.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f) \
+	$(wildcard pyconv/*.pyx pyconv/*.pxd)
+BUILD := --config-settings=build-dir=build/package
+# cuBLAS is a 400 MB download, so only a machine that can use it gets it.
+GPU_EXTRA := $(and $(shell command -v nvidia-smi),$(shell command -v nvcc),cuda13)
+
+.PHONY: demo test bench lint wheel clean
+
+demo: $(VENV)/with-examples
+	$(BIN)/python examples/denoise.py $(ARGS)
+
+test: $(VENV)/with-test
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+bench: $(VENV)/with-bench
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: $(VENV)/with-test
+	$(BIN)/pip install --quiet --group lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint pyconv
+	@$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp %.cu %.cuh,$(SOURCES))
+	$(BIN)/mypy
+
+wheel: $(VENV)/created
+	$(BIN)/pip wheel --no-deps $(BUILD) --wheel-dir dist .
+
+clean:
+	rm -rf $(VENV) build dist out
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	touch $@
+
+# An editable install with one extra, so that changes to Python files need no build.
+$(VENV)/with-%: $(SOURCES) | $(VENV)/created
+	@echo "Compiling pyconv. The first time takes a few minutes, and longer with CUDA."
+	$(BIN)/pip install --quiet $(BUILD) --editable ".[$*$(GPU_EXTRA:%=,%)]"
+	$(BIN)/python -m pyconv
+	touch $@

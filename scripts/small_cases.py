@@ -1,0 +1,65 @@
+"""Runs a small case of every GPU kernel, quickly enough for compute-sanitizer to watch."""
+
+import contextlib
+import itertools
+
+import numpy as np
+
+import pyconv
+
+# x, w, keywords
+CONVOLUTIONS = [
+    ((2, 64, 7, 8), (136, 64, 3, 3), {"padding": 1}),
+    ((1, 33, 5, 9), (24, 33, 3, 3), {"stride": 2, "padding": 1}),
+    ((2, 3, 12, 17), (40, 3, 5, 4), {"stride": 2, "padding": 2}),
+    ((2, 16, 9, 9), (16, 1, 5, 5), {"padding": 2, "groups": 16}),
+    ((1, 32, 3, 4, 5), (32, 8, 2, 2, 2), {"stride": 2, "groups": 4}),
+    ((2, 24, 40), (16, 24, 1), {}),
+]
+# x, kernel size, keywords
+WINDOWS = [
+    ((2, 8, 9, 11), 3, {"stride": 2, "padding": 1}),
+    ((1, 3, 7, 33), 5, {"stride": 1, "padding": 2}),
+    ((2, 16, 32, 32), 16, {"stride": 16}),
+    ((1, 5, 4, 5, 6), 2, {"stride": 2}),
+    ((3, 8, 14, 14), 14, {}),
+]
+FACTORS = [(2, 8, 9, 16), (8, 1, 1), (2, 1, 9, 16), (16,), ()]
+
+
+def main() -> None:
+    rng = np.random.default_rng(0)
+    for dtype, channels_last in itertools.product(("f8", "f4", "f2"), (False, True)):
+
+        def array(shape, dtype=dtype, channels_last=channels_last):
+            values = rng.standard_normal(shape).astype(dtype)
+            if channels_last and len(shape) > 2:
+                values = np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)
+            return pyconv.to_device(values, "cuda")
+
+        precisions = ("full", "tf32") if dtype == "f4" else ("full",)
+        for (x, w, keywords), algorithm, precision in itertools.product(
+            CONVOLUTIONS, pyconv.algorithms("conv", "cuda"), precisions
+        ):
+            x, w = array(x), array(w)
+            keywords = keywords | {"algorithm": algorithm, "precision": precision}
+            with contextlib.suppress(pyconv.UnsupportedError):
+                y = pyconv.conv(x, w, array(w.shape[:1]), **keywords)
+                pyconv.conv_backward(y, x, w, needs=("x", "w", "bias"), **keywords)
+
+        for shape, size, keywords in WINDOWS:
+            x = array(shape)
+            y, indices = pyconv.max_pool(x, size, return_indices=True, **keywords)
+            pyconv.max_pool_backward(y, shape, size, indices=indices, **keywords)
+            pyconv.max_pool_backward(pyconv.max_pool(x, size, **keywords), x, size, **keywords)
+            pyconv.avg_pool_backward(pyconv.avg_pool(x, size, **keywords), x, size, **keywords)
+            pyconv.col2im(pyconv.im2col(x, size, **keywords), shape[2:], size, **keywords)
+
+        for shape in FACTORS:
+            x, y = array(FACTORS[0]), array(shape)
+            pyconv.multiply_double_backward(x * y, x, y, *pyconv.multiply_backward(x, x, y))
+    pyconv.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()

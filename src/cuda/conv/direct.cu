@@ -1,0 +1,79 @@
+// Every element of the result straight from its definition (core/conv_element.h).
+//
+// Layout   any mixture of orders.
+// Threads  one for each element of an image, in memory order; a block for each weight.
+// Limits   none, and no scratch.
+// Wins     never on speed: it is the last resort, and the plain kernel to check the others by.
+#include "core/conv_element.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/kernels.h"
+#include "cuda/launch.cuh"
+
+namespace pyconv::cuda {
+namespace {
+
+constexpr int kThreads = 256, kWarp = 32;
+constexpr int64_t kMostBlocks = 1 << 20;
+
+struct Arguments {
+  ConvProblem problem;
+  ConvData data;
+  // The result.
+  Order order;
+  int64_t channels, positions, elements;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) direct_image(const Arguments a) {
+  const ConvProblem& p = a.problem;
+  T *x = static_cast<T*>(a.data.x), *y = static_cast<T*>(a.data.y);
+  const T *w = static_cast<const T*>(a.data.w), *bias = static_cast<const T*>(a.data.bias);
+  const bool forward = p.pass == Pass::kForward;
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < a.elements;
+       i += int64_t{gridDim.x} * kThreads) {
+    const auto [n, channel, position] = locate(i, a.order, a.channels, a.positions);
+    const double sum = forward ? forward_element(p, x, w, n, channel, position)
+                               : backward_data_element(p, y, w, n, channel, position);
+    put((forward ? y : x) + i, bias ? sum + widen(bias[channel]) : sum, p.accumulate);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) direct_weight(const Arguments a) {
+  __shared__ double sums[kThreads];
+  const T *x = static_cast<const T*>(a.data.x), *y = static_cast<const T*>(a.data.y);
+  for (int64_t i = blockIdx.x; i < a.elements; i += gridDim.x) {
+    const auto [filter, channel, tap] = locate(i, a.order, a.channels, a.positions);
+    sums[threadIdx.x] = backward_weight_element(a.problem, x, y, filter, channel, tap,
+                                                {threadIdx.x / kWarp, threadIdx.x % kWarp},
+                                                {kThreads / kWarp, kWarp});
+    for (int half = kThreads / 2; half > 0; half /= 2) {
+      __syncthreads();
+      if (threadIdx.x < half) sums[threadIdx.x] += sums[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0) put(static_cast<T*>(a.data.w) + i, sums[0], a.problem.accumulate);
+    __syncthreads();
+  }
+}
+
+void run(const ConvProblem& p, const ConvData& data, const Context& context) {
+  const bool weight = p.pass == Pass::kBackwardWeight;
+  Arguments a = weight ? Arguments{p, data, p.w_order, p.group_channels(), p.window.taps()}
+                : p.pass == Pass::kForward
+                    ? Arguments{p, data, p.y_order, p.filters, p.window.outputs()}
+                    : Arguments{p, data, p.x_order, p.channels, p.window.inputs()};
+  a.elements = (weight ? p.filters : p.batch) * a.channels * a.positions;
+  const int64_t blocks = std::min(ceil_div(a.elements, weight ? 1 : kThreads), kMostBlocks);
+  with_float_type(p.dtype, [&]<class T>() {
+    launch(weight ? direct_weight<T> : direct_image<T>, {blocks, kThreads}, context, a);
+  });
+}
+
+}  // namespace
+
+const ConvAlgorithm kDirect{.name = "direct",
+                            .refusal = [](const ConvProblem&) -> const char* { return nullptr; },
+                            .run = run,
+                            .mixes_orders = true};
+
+}  // namespace pyconv::cuda

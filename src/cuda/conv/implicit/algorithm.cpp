@@ -1,0 +1,303 @@
+// Runs a pass as implicit products: packs what must be packed, a piece at a time, and describes
+// each piece to the kernels. lowering.h has the overview.
+#include "cuda/conv/implicit/arguments.h"
+#include "cuda/conv/implicit/packing.h"
+#include "cuda/conv/pieces.h"
+#include "cuda/cublas.h"
+#include "cuda/kernels.h"
+
+namespace pyconv::cuda {
+namespace implicit {
+namespace {
+
+// The most terms that a block adds in float32 without losing accuracy.
+constexpr int64_t kLongestSum = 1 << 16;
+
+class Job {
+ public:
+  Job(const ConvProblem& p, const Architecture& architecture)
+      : p_(p), architecture_(architecture), lowering_(p, architecture.widths) {}
+
+  const char* refusal() const {
+    if (field_bits(lowering_.fold(p_.window), backward_) > 16)
+      return "the filter has too many taps";
+    if (packed_weight_count() >= kIntLimit / 4) return "there are too many weights";
+    if (!weights_ && patch_size() > kLongestSum) return "a sum has more than 65536 terms";
+    return can_run(pieces().largest()) ? nullptr : "a row of the image is too large";
+  }
+  size_t scratch_size() const { return lay_out(pieces().largest(), nullptr).size; }
+
+  void run(const ConvData& data, const Context& context) const {
+    const Pieces all = pieces();
+    const Scratch scratch = lay_out(all.largest(), context.scratch);
+    if (packs_weights()) pack_weights(p_, lowering_, data.w, scratch.weights, context);
+    all.for_each([&](const Piece& piece) {
+      (this->*(weights_ ? &Job::add_to_weights : &Job::make_image))(piece, data, scratch, context);
+    });
+    if (weights_) finish_weights(p_, data, lowering_, scratch.partials, scratch.slices, context);
+  }
+
+ private:
+  // ---- Sizes ----
+
+  int64_t patch_size() const {
+    return lowering_.fold(p_.window).taps() * lowering_.source_channels(p_.pass);
+  }
+  int64_t packed_weight_count() const {
+    return int64_t{lowering_.groups} * lowering_.columns(p_.pass) * patch_size();
+  }
+  int parts() const { return lowering_.math == Math::kSplit ? 2 : 1; }
+  int step_depth() const { return 8 * lowering_.chunk; }
+  int64_t column_tiles() const {
+    return ceil_div(lowering_.columns(p_.pass), lowering_.tile_width);
+  }
+  int64_t weight_tiles() const {
+    return ceil_div(patch_size(), kTileRows) * column_tiles() * lowering_.groups;
+  }
+
+  Folding unfolded_filters() const { return {{1, 1, 1}, lowering_.filters, true}; }
+  // Whether the kernels can read x, or y, where it is.
+  bool is_ready(bool x) const {
+    const Folding folding = x ? lowering_.folding : unfolded_filters();
+    const Order order = x ? p_.x_order : p_.y_order;
+    return p_.aligned && order == Order::kChannelsLast && folding.phases.volume() == 1 &&
+           folding.channels % lowering_.chunk == 0;
+  }
+  bool packs_weights() const {
+    return !weights_ &&
+           (backward_ || !p_.aligned || p_.dtype == DType::kFloat32 || lowering_.merged > 1 ||
+            p_.w_strides().channel != 1 || lowering_.folding.count() != p_.group_channels() ||
+            p_.group_channels() % lowering_.chunk != 0);
+  }
+
+  // The elements of a piece's packed x, or y.
+  int64_t packed_count(const Piece& piece, bool x) const {
+    if (x) {
+      Window window = piece.window;
+      for (Axis& axis : window.axes)
+        axis.before = axis.stride - 1;  // the shift that needs most room
+      return piece.batch * lowering_.fold(window).inputs() * lowering_.groups *
+             round_up(lowering_.folding.count(), lowering_.chunk);
+    }
+    const int64_t pixels = piece.batch * piece.window.outputs();
+    if (weights_ && !is_16_bit(p_.dtype))
+      return round_up(pixels, step_depth()) * p_.filters * parts();
+    return pixels * lowering_.groups * round_up(lowering_.filters, lowering_.chunk);
+  }
+
+  struct Scratch {
+    void *weights = nullptr, *partials = nullptr, *x = nullptr, *y = nullptr;
+    int slices = 1;
+    size_t size;
+  };
+
+  Scratch lay_out(const Piece& largest, std::byte* base) const {
+    Arena arena(base);
+    Scratch scratch;
+    const int size = size_of(p_.dtype);
+    if (packs_weights()) scratch.weights = arena.take(packed_weight_count() * parts() * size);
+    if (weights_) {
+      const int64_t slice_bytes = packed_weight_count() * size_of(wide_type(p_.dtype));
+      const int64_t steps = ceil_div(largest.batch * largest.window.outputs(), step_depth());
+      scratch.slices = choose_slices(device_info(p_.device), lowering_, weight_tiles(), steps,
+                                     p_.scratch_limit / 3 / slice_bytes);
+      scratch.partials = arena.take(scratch.slices * slice_bytes);
+    }
+    if (!backward_ && !is_ready(true)) scratch.x = arena.take(packed_count(largest, true) * size);
+    if (p_.pass != Pass::kForward && !(is_ready(false) && (backward_ || size == 2))) {
+      scratch.y = arena.take(packed_count(largest, false) * size);
+    }
+    scratch.size = arena.size();
+    return scratch;
+  }
+
+  // Whether the piece's offsets fit an int, with room for its tiles to overhang.
+  bool can_run(const Piece& piece) const {
+    const int64_t spread = (piece.batch - 1) * std::max(p_.x_strides().outer, p_.y_strides().outer);
+    return std::max({2 * spread, packed_count(piece, true), packed_count(piece, false)}) <
+           kIntLimit / 2;
+  }
+  Pieces pieces() const {
+    return Pieces(p_, [&](const Piece& piece) {
+      if (!can_run(piece)) return false;
+      const Scratch scratch = lay_out(piece, nullptr);
+      const bool accurate =
+          !weights_ || piece.batch * piece.window.outputs() <= kLongestSum * scratch.slices;
+      return accurate && scratch.size <= p_.scratch_limit;
+    });
+  }
+
+  // ---- Describing a piece ----
+
+  ImageView view(const Piece& piece, const ConvData& data, bool x) const {
+    const Strides strides = x ? p_.x_strides() : p_.y_strides();
+    const int64_t offset = strides.at(piece.sample, 0, x ? piece.first_input : piece.first_output);
+    return {static_cast<std::byte*>(x ? data.x : data.y) + offset * size_of(p_.dtype), strides,
+            int(piece.batch), box_of<int>(piece.window, x ? &Axis::input : &Axis::output)};
+  }
+
+  // The piece's x, or y, as a channels-last image; it is packed into `buffer` unless that is null.
+  ImageView channels_last(const Piece& piece, const ConvData& data, bool x, void* buffer,
+                          const Context& context) const {
+    const ImageView from = view(piece, data, x);
+    if (!buffer) return from;
+    const Folding folding = x ? lowering_.folding : unfolded_filters();
+    const Box<int> size = x ? box_of<int>(lowering_.fold(piece.window), &Axis::input) : from.size;
+    pack_image(p_.dtype, from, folding, lowering_.shift(piece.window), size, lowering_.groups,
+               buffer, context);
+    const int channels = lowering_.groups * round_up(folding.count(), lowering_.chunk);
+    return {buffer, Strides::of(Order::kChannelsLast, channels, size.volume()), from.batch, size};
+  }
+
+  PatchMatrix patches(const Piece& piece, const ConvData& data, const Scratch& scratch,
+                      const Context& context) const {
+    const ImageView image =
+        channels_last(piece, data, !backward_, backward_ ? scratch.y : scratch.x, context);
+    const Window window = lowering_.fold(piece.window);
+    const int chunks = lowering_.source_channels(p_.pass) / lowering_.chunk;
+    PatchMatrix matrix{.data = image.data,
+                       .sample_stride = int(image.strides.outer / lowering_.chunk),
+                       .group_stride = chunks,
+                       .chunks = chunks,
+                       .by_phases = backward_};
+    int64_t pixels[kMaxAxes];
+    for (int i = kMaxAxes - 1, stride = image.strides.position / lowering_.chunk, shift = 0; i >= 0;
+         --i) {
+      const Axis& a = window.axes[i];
+      const TapAxis phases(a);
+      const int64_t taps = backward_ ? ceil_div(a.kernel, phases.period()) : a.kernel;
+      matrix.axes[i] = {.length = int(backward_ ? a.output : a.input),
+                        .stride = stride,
+                        .row_step = int(backward_ ? 1 : a.stride),
+                        .origin = int(-a.before),
+                        .tap_step = backward_ ? phases.spacing() : a.dilation,
+                        .taps = {taps, std::max<int64_t>(taps - 1, 1)},
+                        .guard = int(std::bit_ceil(uint64_t(taps))),
+                        .shift = shift,
+                        .phases = phases};
+      pixels[i] = backward_ ? ceil_div(a.input, a.stride) : a.output;
+      matrix.guards |= matrix.axes[i].guard * 0x10001u << shift;
+      shift += std::bit_width(unsigned(matrix.axes[i].guard));
+      stride *= matrix.axes[i].length;
+    }
+    matrix.pixels = {pixels[0], pixels[1], pixels[2]};
+    matrix.rows = piece.batch * matrix.pixels.volume();
+    return matrix;
+  }
+
+  Destination destination(const Piece& piece, const ConvData& data) const {
+    const ImageView to = view(piece, data, backward_);
+    const auto& [d, h, w] = piece.window.axes;
+    Destination result{
+        const_cast<void*>(to.data),
+        int(to.strides.outer),
+        int(to.strides.channel),
+        int(to.strides.position),
+        to.size,
+        backward_ ? Point<int>{int(d.stride), int(h.stride), int(w.stride)} : Point<int>{1, 1, 1},
+        backward_ ? lowering_.shift(piece.window) : Point<int>{},
+        backward_ ? lowering_.folding : unfolded_filters(),
+        data.bias,
+        p_.accumulate,
+        (backward_ ? p_.x_order : p_.y_order) == Order::kChannelsLast};
+    const bool in_one_run = result.step.d * result.step.h * result.step.w == 1;
+    const int64_t lengths = result.channels_last ? int{result.folding.channels}
+                            : in_one_run         ? to.size.volume() | to.strides.channel
+                                                 : 1;
+    result.in_chunks = is_aligned(to.data) && lengths % lowering_.chunk == 0;
+    return result;
+  }
+
+  void make_image(const Piece& piece, const ConvData& data, const Scratch& scratch,
+                  const Context& context) const {
+    const Window window = lowering_.fold(piece.window);
+    const int row = patch_size() / lowering_.chunk, group = row * lowering_.columns(p_.pass);
+    const ImageProduct product{
+        patches(piece, data, scratch, context),
+        {scratch.weights ? scratch.weights : data.w, row, group, group * lowering_.groups},
+        box_of<int>(window, &Axis::kernel),
+        destination(piece, data),
+        column_tiles(),
+        lowering_.groups,
+        backward_ ? box_of<int>(window, &Axis::stride) : Box<int>{1, 1, 1},
+        lowering_.needs_repair,
+        p_,
+        data};
+    const int64_t blocks = column_tiles() * lowering_.groups * product.phases.volume() *
+                           ceil_div(product.patches.rows, kTileRows);
+    architecture_.image_product(lowering_.math, lowering_.tile_width, blocks, product, context);
+  }
+
+  void add_to_weights(const Piece& piece, const ConvData& data, const Scratch& scratch,
+                      const Context& context) const {
+    const int steps = ceil_div(piece.batch * piece.window.outputs(), step_depth());
+    DenseMatrix gradient;
+    if (is_16_bit(p_.dtype)) {
+      const ImageView y = channels_last(piece, data, false, scratch.y, context);
+      gradient = {y.data, int(y.strides.position / lowering_.chunk),
+                  ceil_div(lowering_.filters, lowering_.chunk)};
+    } else {
+      pack_channels_as_rows(lowering_.math, view(piece, data, false), p_.filters,
+                            steps * step_depth(), scratch.y, context);
+      gradient = {scratch.y, 8 * steps, 8 * steps * lowering_.filters, int(8 * steps * p_.filters)};
+    }
+    const WeightProduct product{patches(piece, data, scratch, context),
+                                gradient,
+                                lowering_.filters,
+                                scratch.partials,
+                                !piece.is_first(),
+                                column_tiles(),
+                                ceil_div(patch_size(), kTileRows),
+                                lowering_.groups,
+                                ceil_div(steps, scratch.slices)};
+    architecture_.weight_product(lowering_.math, lowering_.tile_width,
+                                 weight_tiles() * scratch.slices, product, context);
+  }
+
+  const ConvProblem& p_;
+  const Architecture& architecture_;
+  const Lowering lowering_;
+  const bool backward_ = p_.pass == Pass::kBackwardData,
+             weights_ = p_.pass == Pass::kBackwardWeight;
+};
+
+template <const Architecture& kArchitecture>
+const char* refusal(const ConvProblem& p) {
+  if (&kArchitecture == &kSm90 && device_info(p.device).architecture != 90)
+    return "it needs a Hopper GPU";
+  if (const char* reason = refusal_for_size(p.window, p.channels, p.filters)) return reason;
+  const double phases =
+      1.0 * p.window.depth().stride * p.window.height().stride * p.window.width().stride;
+  if (std::max<double>(phases, p.window.taps()) * std::max(p.channels, p.filters) >=
+      kIntLimit / 16) {
+    return "the filter or the stride is too large";
+  }
+  return Job(p, kArchitecture).refusal();
+}
+
+const char* reluctance(const ConvProblem& p) {
+  const bool is_product = p.window.is_identity() && p.groups == 1 && !p.has_bias;
+  return is_product && p.dtype != DType::kFloat32 && has_cublas()
+             ? "cuBLAS needs no packing for a 1 x 1 layer"
+             : nullptr;
+}
+
+template <const Architecture& kArchitecture>
+constexpr ConvAlgorithm algorithm(const char* name) {
+  return {name,
+          refusal<kArchitecture>,
+          reluctance,
+          [](const ConvProblem& p) { return Job(p, kArchitecture).scratch_size(); },
+          [](const ConvProblem& p, const ConvData& data, const Context& context) {
+            Job(p, kArchitecture).run(data, context);
+          },
+          true};
+}
+
+}  // namespace
+}  // namespace implicit
+
+const ConvAlgorithm kImplicitSm90 = implicit::algorithm<implicit::kSm90>("implicit_sm90");
+const ConvAlgorithm kImplicitSm80 = implicit::algorithm<implicit::kSm80>("implicit_sm80");
+
+}  // namespace pyconv::cuda

@@ -1,0 +1,63 @@
+// The arguments of the two product kernels, and the architectures that have them.
+#pragma once
+
+#include "cuda/conv/implicit/lowering.h"
+#include "cuda/conv/implicit/patch_matrix.h"
+
+namespace pyconv::cuda::implicit {
+
+// A matrix whose rows are contiguous, measured in 16-byte chunks.
+struct DenseMatrix {
+  const void* data;
+  int row_stride, group_stride;
+  int low_parts;  // for Math::kSplit: how far on the low part of each number is
+};
+
+// Where the rows and columns of a product go in an image. A row is a pixel of the folded image.
+struct Destination {
+  void* data;
+  int sample_stride, channel_stride, pixel_stride;
+  Box<int> size;
+  Point<int> step, shift;  // pixel q of phase r is at q * step + r - shift
+  Folding folding;
+  const void* bias;
+  bool accumulate;
+  bool channels_last;
+  bool in_chunks;  // 16 bytes along the innermost axis are always aligned, and all there or none
+};
+
+// Forward and backward-data.
+struct ImageProduct {
+  PatchMatrix patches;
+  DenseMatrix weights;  // a row for each column of the product
+  Box<int> kernel;
+  Destination result;
+  Divisor<int> column_tiles, groups;  // digits of the block index, with the phase and the row tile
+  Box<int> phases;
+
+  bool needs_repair;
+  ConvProblem problem;  // the whole, for repairs
+  ConvData data;
+};
+
+struct WeightProduct {
+  PatchMatrix patches;
+  // y, with a row for each pixel if its type is 16-bit, and otherwise for each filter.
+  DenseMatrix gradient;
+  int filters;
+  void* partials;  // (slices, groups, filters, patch), in the wide type
+  bool accumulate;
+  Divisor<int> column_tiles, row_tiles, groups;  // digits of the block index, with the slice
+  int slice_steps;
+};
+
+struct Architecture {
+  TileWidths widths;
+  void (*image_product)(Math, int tile_width, int64_t blocks, const ImageProduct&, const Context&);
+  void (*weight_product)(Math, int tile_width, int64_t blocks, const WeightProduct&,
+                         const Context&);
+};
+
+extern const Architecture kSm80, kSm90;
+
+}  // namespace pyconv::cuda::implicit

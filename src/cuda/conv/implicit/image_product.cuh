@@ -1,0 +1,247 @@
+// The forward and backward-data kernel: a tile of pixels by channels, for one group and one phase.
+// Its results pass through shared memory, so that they leave in the order of the image's memory.
+#pragma once
+
+#include "core/conv_element.h"
+#include "cuda/conv/implicit/tile.cuh"
+
+namespace pyconv::cuda::implicit {
+
+// Where a row or a column of the tile goes. An element exists unless the two share an `edges` bit.
+// Only an axis's first and last pixels have phases outside the image: a row says which ends it is
+// at, and a column at which ends it is missing.
+struct alignas(8) Line {
+  static constexpr uint32_t kNoRow = 1 << 6, kNoColumn = 1 << 7;
+  int offset;
+  uint32_t edges;
+};
+
+PYCONV_DEVICE Line row_line(const ImageProduct& a, Point<int> phase, int index) {
+  const Destination& to = a.result;
+  bool exists = index < a.patches.rows;
+  const Point<int> q = a.patches.pixels.take(index);
+  uint32_t edges = Line::kNoColumn;
+  const auto place = [&](int q, int count, int step, int phase, int shift, int size, int bit) {
+    edges |= (q == 0) << bit | (q == count - 1) << (bit + 1);
+    exists &= q * step + phase - shift < size;
+    return q * step + phase - shift;
+  };
+  const Box<int>& grid = a.patches.pixels;
+  const int pixel =
+      to.size.flat({place(q.d, grid.d, to.step.d, phase.d, to.shift.d, to.size.d, 0),
+                    place(q.h, grid.h, to.step.h, phase.h, to.shift.h, to.size.h, 2),
+                    place(q.w, grid.w, to.step.w, phase.w, to.shift.w, to.size.w, 4)});
+  return {index * to.sample_stride + pixel * to.pixel_stride, exists ? edges : Line::kNoRow};
+}
+
+// `channel` counts through all the groups.
+PYCONV_DEVICE Line column_line(const ImageProduct& a, int channel, Point<int> r, bool exists) {
+  const Destination& to = a.result;
+  const auto missing = [](int r, int phases, int count, int shift, int size) {
+    return (r < shift) | (phases > 1 && (count - 1) * phases + r - shift >= size) << 1;
+  };
+  const Box<int>&grid = a.patches.pixels, &phases = to.folding.phases;
+  return {channel * to.channel_stride + to.size.flat(r) * to.pixel_stride,
+          Line::kNoRow | (exists ? 0 : Line::kNoColumn) |
+              missing(r.d, phases.d, grid.d, to.shift.d, to.size.d) |
+              missing(r.h, phases.h, grid.h, to.shift.h, to.size.h) << 2 |
+              missing(r.w, phases.w, grid.w, to.shift.w, to.size.w) << 4};
+}
+
+// The element at `address` in the result, from its definition.
+template <class T>
+__device__ __noinline__ T recompute(const ConvProblem& p, const ConvData& data, const T* address) {
+  const bool forward = p.pass == Pass::kForward;
+  const T *x = static_cast<const T*>(data.x), *y = static_cast<const T*>(data.y),
+          *w = static_cast<const T*>(data.w);
+  const auto [n, channel, position] =
+      forward ? locate(address - y, p.y_order, p.filters, p.window.outputs())
+              : locate(address - x, p.x_order, p.channels, p.window.inputs());
+  const double sum = forward ? forward_element(p, x, w, n, channel, position)
+                             : backward_data_element(p, y, w, n, channel, position);
+  return narrow<T>(data.bias ? sum + widen(static_cast<const T*>(data.bias)[channel]) : sum);
+}
+
+// The finished tile in shared memory. Its lines follow the result's innermost axis.
+template <class Engine>
+struct Outbox {
+  using T = typename Engine::T;
+  static constexpr int kWidth = Engine::kWidth, kChunk = kPackSize<T>;
+
+  Line rows[kTileRows], columns[kWidth];
+  Wide<T> biases[kWidth];
+  alignas(16) T values[kTileRows * (kWidth + kChunk)];
+
+  template <bool kChannelsLast>
+  PYCONV_DEVICE T* at(int row, int column) {
+    return values +
+           (kChannelsLast ? row * (kWidth + kChunk) + column : column * (kTileRows + kChunk) + row);
+  }
+
+  // Returns whether this thread has a result that is not finite.
+  template <bool kChannelsLast>
+  PYCONV_DEVICE bool fill(const Engine& engine) {
+    Wide<T> probe = 0;
+#pragma unroll
+    for (int block = 0; block < kWidth / 8; ++block) {
+      const int column = Engine::column(block);
+      const auto bias = Pack<Wide<T>, 2>::load(biases + column);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int row = Engine::row(i / 2, i % 2);
+        const Wide<T>* sums = engine.sums[i / 2] + 4 * block + 2 * (i % 2);
+        probe += sums[0] * sums[1];
+        auto pair = Pack<T, 2>::rounded([&](int j) { return sums[j] + bias[j]; });
+        if constexpr (kChannelsLast) {
+          pair.store(at<true>(row, column));
+        } else if constexpr (sizeof(T) == 2) {
+          pair.words[0] = ptx::transpose_matrix(pair.words[0]);
+          pair.store(at<false>(row / 8 * 8 + column % 8, column / 8 * 8 + row % 8));
+        } else {
+          *at<false>(row, column) = pair[0];
+          *at<false>(row, column + 1) = pair[1];
+        }
+      }
+    }
+    return !isfinite(probe);
+  }
+
+  template <bool kChannelsLast>
+  PYCONV_DEVICE void repair(const ImageProduct& a) {
+#pragma unroll 1
+    for (int column = 0; column < kWidth; ++column) {
+      const Line row = rows[threadIdx.x];
+      T& value = *at<kChannelsLast>(threadIdx.x, column);
+      if (row.edges & columns[column].edges || isfinite(widen(value))) continue;
+      value = recompute(a.problem, a.data,
+                        static_cast<T*>(a.result.data) + (row.offset + columns[column].offset));
+    }
+    __syncthreads();
+  }
+
+  // A thread keeps its place in a line, and moves from line to line.
+  template <bool kChannelsLast, int kSize>
+  PYCONV_DEVICE void send(const Destination& to) {
+    constexpr int kLength = kChannelsLast ? kWidth : kTileRows,
+                  kLines = kTileRows * kWidth / kLength;
+    constexpr int kSenders = kLength / kSize;
+    const int place = threadIdx.x % kSenders * kSize;
+    const Line own = (kChannelsLast ? columns : rows)[place];
+    T* const base = static_cast<T*>(to.data) + own.offset;
+#pragma unroll 8
+    for (int line = threadIdx.x / kSenders; line < kLines; line += kThreads / kSenders) {
+      const Line other = (kChannelsLast ? rows : columns)[line];
+      const auto pack =
+          Pack<T, kSize>::load(kChannelsLast ? at<true>(line, place) : at<false>(place, line));
+      if (!(own.edges & other.edges)) store(pack, base + other.offset, to.accumulate);
+    }
+  }
+
+  // Channels-first, when neighbouring columns are phases of the width and so share a row's memory.
+  PYCONV_DEVICE void send_interleaved(const Destination& to, int phases) {
+    const int shift = __ffs(phases) - 1, phase = threadIdx.x & (phases - 1);
+#pragma unroll 1
+    for (int row = threadIdx.x >> shift; row < kTileRows; row += kThreads >> shift) {
+      const Line own = rows[row];
+      T* const base = static_cast<T*>(to.data) + own.offset;
+#pragma unroll 8
+      for (int column = phase; column < kWidth; column += phases) {
+        const Line other = columns[column];
+        const auto pack = Pack<T, 1>::load(at<false>(row, column));
+        if (!(own.edges & other.edges)) store(pack, base + other.offset, to.accumulate);
+      }
+    }
+  }
+
+  template <int kSize>
+  PYCONV_DEVICE static void store(const Pack<T, kSize>& pack, T* target, bool accumulate) {
+    if (!accumulate) return pack.store(target);
+    const auto old = Pack<T, kSize>::load(target);
+    Pack<T, kSize>::rounded([&](int j) { return pack[j] + old[j]; }).store(target);
+  }
+
+  template <bool kChannelsLast>
+  PYCONV_DEVICE void deliver(const Engine& engine, const ImageProduct& a) {
+    if (__syncthreads_or(fill<kChannelsLast>(engine) && a.needs_repair)) repair<kChannelsLast>(a);
+    const int phases = a.result.folding.phases.w;
+    if (a.result.in_chunks) {
+      send<kChannelsLast, kChunk>(a.result);
+    } else if constexpr (kChannelsLast) {
+      send<true, 1>(a.result);
+    } else {
+      send_interleaved(a.result, min(phases & -phases, 16));
+    }
+  }
+};
+
+template <class Engine>
+__global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
+    image_product(const __grid_constant__ ImageProduct a) {
+  using T = typename Engine::T;
+  const PatchMatrix& patches = a.patches;
+  int row_tile = blockIdx.x;
+  const int first_column = a.column_tiles.take(row_tile) * Engine::kWidth,
+            group = a.groups.take(row_tile);
+  const Point<int> which = a.phases.take(row_tile);
+  const PatchMatrix::Phase phase = patches.phase(which);
+  const int own_row = row_tile * kTileRows + threadIdx.x,
+            columns_left = a.result.folding.count() - first_column;
+
+  // Eight lanes copy a row, and each warp the 32 rows that its lanes have worked out.
+  const int lane = lane_index();
+  const PatchMatrix::Part own = patches.row(phase, own_row, own_row < patches.rows);
+  PatchMatrix::Part rows[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    rows[i] = {__shfl_sync(~0u, own.offset, 4 * i + lane / 8) + group * patches.group_stride,
+               __shfl_sync(~0u, own.word, 4 * i + lane / 8)};
+  }
+  // Where the phase's taps are in a row of weights.
+  int weight_offset = group * a.weights.group_stride + first_column * a.weights.row_stride,
+      tap_strides[kMaxAxes];
+  const int kernel[] = {a.kernel.d, a.kernel.h, a.kernel.w};
+#pragma unroll
+  for (int i = kMaxAxes - 1, stride = patches.chunks; i >= 0; stride *= kernel[i--]) {
+    weight_offset += phase.runs[i].tap * stride;
+    tap_strides[i] = patches.by_phases ? -patches.axes[i].phases.period() * stride : stride;
+  }
+
+  Engine engine;
+  run_pipeline(engine, ceil_div(phase.columns, 8), [&](uint32_t stage, int step) {
+    int tap[kMaxAxes], chunk;
+    const bool exists = 8 * step + lane % 8 < phase.columns;
+    const PatchMatrix::Part column = patches.column(phase, 8 * step + lane % 8, tap, chunk);
+    const uint32_t wanted = exists ? patches.guards : ~0u;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      ptx::copy_async(stage + swizzled(32 * warp_index() + 4 * i + lane / 8, lane % 8),
+                      chunk_at(patches.data, uint32_t(rows[i].offset) + column.offset),
+                      ((rows[i].word + column.word) & patches.guards) == wanted);
+    }
+    Engine::copy_b(stage, a.weights,
+                   weight_offset + tap[0] * tap_strides[0] + tap[1] * tap_strides[1] +
+                       tap[2] * tap_strides[2] + chunk,
+                   columns_left, exists);
+  });
+
+  static_assert(sizeof(Outbox<Engine>) <= kStages * Engine::kStageBytes);
+  auto& outbox = *reinterpret_cast<Outbox<Engine>*>(ptx::shared_memory());
+  __syncthreads();
+  outbox.rows[threadIdx.x] = row_line(a, which, own_row);
+  if (threadIdx.x < Engine::kWidth) {
+    const bool exists = int(threadIdx.x) < columns_left;
+    const FoldedChannel folded = a.result.folding.split(first_column + threadIdx.x);
+    const int channel = group * a.result.folding.channels + folded.channel;
+    outbox.columns[threadIdx.x] = column_line(a, channel, folded.phase, exists);
+    outbox.biases[threadIdx.x] =
+        exists && a.result.bias ? widen(static_cast<const T*>(a.result.bias)[channel]) : 0;
+  }
+  __syncthreads();
+  if (a.result.channels_last) {
+    outbox.template deliver<true>(engine, a);
+  } else {
+    outbox.template deliver<false>(engine, a);
+  }
+}
+
+}  // namespace pyconv::cuda::implicit

@@ -1,0 +1,306 @@
+#include "cuda/conv/implicit/packing.h"
+
+#include "core/conv_element.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/launch.cuh"
+
+namespace pyconv::cuda::implicit {
+namespace {
+
+constexpr int kBlock = 256;
+
+// Threads cover (outer, middle, inner) so that a few neighbours in `middle`, which is contiguous in
+// what they read, and a few in `inner`, contiguous in what they write, share each warp.
+struct Weave {
+  Divisor<int> middle_lanes, inner_lanes, inner_rest, middle_rest;
+  int outer, middle, inner;
+
+  Weave(int outer, int middle, int inner, int middle_lanes, int inner_lanes)
+      : middle_lanes(std::min(middle, middle_lanes)),
+        inner_lanes(std::min(inner, inner_lanes)),
+        inner_rest(ceil_div(inner, inner_lanes)),
+        middle_rest(ceil_div(middle, middle_lanes)),
+        outer(outer),
+        middle(middle),
+        inner(inner) {}
+
+  Grid grid() const {
+    return {
+        ceil_div(int64_t{outer} * middle_lanes * inner_lanes * inner_rest * middle_rest, kBlock),
+        kBlock};
+  }
+  // False for a thread past the end.
+  PYCONV_DEVICE bool locate(int& o, int& m, int& i) const {
+    o = blockIdx.x * kBlock + threadIdx.x;
+    m = middle_lanes.take(o);
+    i = inner_lanes.take(o);
+    i += inner_rest.take(o) * inner_lanes;
+    m += middle_rest.take(o) * middle_lanes;
+    return o < outer && m < middle && i < inner;
+  }
+};
+
+// Stores chunk `index` of a second operand.
+template <class T>
+PYCONV_DEVICE void store_operand(const Pack<T>& pack, void* packed, int index, int low_parts) {
+  Pack<T>* const target = static_cast<Pack<T>*>(packed) + index;
+  if constexpr (sizeof(T) == 4) {
+    const auto high = Pack<T>::of([&](int j) { return ptx::to_tf32(pack[j]); });
+    *target = high;
+    if (low_parts)
+      target[low_parts] = Pack<T>::of([&](int j) { return ptx::to_tf32(pack[j] - high[j]); });
+  } else {
+    *target = pack;
+  }
+}
+
+// ---- Images ----
+
+struct ImagePacking {
+  Weave weave;  // (sample, pixel, chunk)
+  ImageView from;
+  void* packed;
+  Folding folding;
+  Point<int> shift;
+  Box<int> size;
+  Divisor<int> group_chunks;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kBlock) gather_chunks(const ImagePacking a) {
+  int n, pixel, chunk;
+  if (!a.weave.locate(n, pixel, chunk)) return;
+  int group = chunk;
+  const int first = a.group_chunks.take(group) * kPackSize<T>;
+  const int channel_stride = a.from.strides.channel, pixel_stride = a.from.strides.position;
+  const T* source =
+      static_cast<const T*>(a.from.data) + a.from.strides.at(n, group * a.folding.channels, 0);
+
+  Pack<T> pack;
+  if (a.folding.phases.volume() == 1) {
+    pack = Pack<T>::of([&](int j) {
+      return first + j < a.folding.channels
+                 ? source[(first + j) * channel_stride + pixel * pixel_stride]
+                 : T{};
+    });
+  } else {
+    const Point<int> q = a.size.split(pixel);
+    const Box<int>& step = a.folding.phases;
+    pack = Pack<T>::of([&](int j) {
+      const auto [channel, r] = a.folding.split(first + j);
+      const Point<int> at{q.d * step.d + r.d - a.shift.d, q.h * step.h + r.h - a.shift.h,
+                          q.w * step.w + r.w - a.shift.w};
+      const bool exists = first + j < a.folding.count() && a.from.size.contains(at);
+      return exists ? source[channel * channel_stride + a.from.size.flat(at) * pixel_stride] : T{};
+    });
+  }
+  static_cast<Pack<T>*>(a.packed)[(n * a.weave.middle + pixel) * a.weave.inner + chunk] = pack;
+}
+
+// The usual channels-first case: a thread transposes a square of chunks in registers.
+template <class T>
+__global__ void __launch_bounds__(kBlock) transpose_chunks(const ImagePacking a) {
+  constexpr int kSize = kPackSize<T>;
+  int n, pixels, chunk;
+  if (!a.weave.locate(n, pixels, chunk)) return;
+  const T* source =
+      static_cast<const T*>(a.from.data) + a.from.strides.at(n, chunk * kSize, pixels * kSize);
+  Pack<T> rows[kSize];
+#pragma unroll
+  for (int c = 0; c < kSize; ++c) rows[c] = Pack<T>::load(source + c * a.from.strides.channel);
+  Pack<T>* target = static_cast<Pack<T>*>(a.packed) +
+                    ((n * a.weave.middle + pixels) * kSize * a.weave.inner + chunk);
+#pragma unroll
+  for (int p = 0; p < kSize; ++p)
+    target[p * a.weave.inner] = Pack<T>::of([&](int c) { return rows[c].element(p); });
+}
+
+struct RowPacking {
+  Weave weave;  // (channel, 1, chunk), or (1, channel, chunk) from channels-last
+  ImageView from;
+  Divisor<int> pixels;
+  void* packed;
+  int low_parts;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kBlock) gather_rows(const RowPacking a) {
+  int channel, neighbour, chunk;
+  if (!a.weave.locate(channel, neighbour, chunk)) return;
+  channel += neighbour;
+  const T* source = static_cast<const T*>(a.from.data) + channel * a.from.strides.channel;
+  const int sample_stride = a.from.strides.outer, pixel_stride = a.from.strides.position;
+  const auto pack = Pack<T>::of([&](int j) {
+    int n = chunk * kPackSize<T> + j;
+    const int pixel = a.pixels.take(n);
+    return n < a.from.batch ? source[n * sample_stride + pixel * pixel_stride] : 0;
+  });
+  store_operand(pack, a.packed, channel * a.weave.inner + chunk, a.low_parts);
+}
+
+// ---- Weights ----
+
+// Between the weights and their lowered form, (group, filter, folded tap, folded channel).
+struct WeightMap {
+  Folding folding;
+  Box<int> kernel, folded_kernel;
+  Divisor<int> group_channels, group_filters;  // before merging
+  Divisor<int> filters;                        // in a merged group
+  int filter_stride, channel_stride, tap_stride;
+
+  WeightMap(const ConvProblem& p, const Lowering& lowering)
+      : folding(lowering.folding),
+        kernel(box_of<int>(p.window, &Axis::kernel)),
+        folded_kernel(box_of<int>(lowering.fold(p.window), &Axis::kernel)),
+        group_channels(p.group_channels()),
+        group_filters(p.group_filters()),
+        filters(lowering.filters),
+        filter_stride(p.w_strides().outer),
+        channel_stride(p.w_strides().channel),
+        tap_stride(p.w_strides().position) {}
+
+  // The offset of a weight, or -1 where the lowered form has a zero.
+  PYCONV_DEVICE int offset(int group, int filter, Point<int> t, int folded_channel) const {
+    auto [block, r] = folding.split(folded_channel);
+    const int channel = group_channels.take(block);
+    const Box<int>& step = folding.phases;
+    const Point<int> tap{t.d * step.d + r.d, t.h * step.h + r.h, t.w * step.w + r.w};
+    const bool exists = filter < filters && folded_channel < folding.count() &&
+                        kernel.contains(tap) && block == group_filters.quotient(filter);
+    return exists ? (group * filters + filter) * filter_stride + channel * channel_stride +
+                        kernel.flat(tap) * tap_stride
+                  : -1;
+  }
+};
+
+struct WeightPacking {
+  Weave weave;  // (group, column and tap, chunk)
+  WeightMap map;
+  const void* weights;
+  void* packed;
+  int low_parts;
+  bool columns_are_channels, taps_innermost;
+  Divisor<int> columns, taps;
+};
+
+template <class T>
+__global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) {
+  int group, rest, chunk;
+  if (!a.weave.locate(group, rest, chunk)) return;
+  const int digit = (a.taps_innermost ? a.taps : a.columns).take(rest);
+  const int tap = a.taps_innermost ? digit : rest, column = a.taps_innermost ? rest : digit;
+  const Point<int> t = a.map.folded_kernel.split(tap);
+  const auto pack = Pack<T>::of([&](int j) {
+    const int depth = chunk * kPackSize<T> + j;
+    const int offset = a.columns_are_channels ? a.map.offset(group, depth, t, column)
+                                              : a.map.offset(group, column, t, depth);
+    return offset < 0 ? T{} : static_cast<const T*>(a.weights)[offset];
+  });
+  store_operand(pack, a.packed,
+                ((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, a.low_parts);
+}
+
+struct WeightSum {
+  WeightMap map;
+  const void* partials;
+  int count, slices, slice_size, source_channels;
+  Divisor<int> taps;
+  bool needs_repair;
+  ConvProblem problem;
+  ConvData data;
+};
+
+// A thread for each weight, in memory order.
+template <class T>
+__global__ void __launch_bounds__(kBlock) sum_slices(const WeightSum a) {
+  using W = Wide<T>;
+  const WeightMap& map = a.map;
+  const int index = blockIdx.x * kBlock + threadIdx.x;
+  if (index >= a.count) return;
+  int filter = index, channel, tap;
+  if (a.problem.w_order == Order::kChannelsFirst) {
+    tap = a.taps.take(filter), channel = map.group_channels.take(filter);
+  } else {
+    channel = map.group_channels.take(filter), tap = a.taps.take(filter);
+  }
+  int group = filter;
+  const int block = map.group_filters.quotient(map.filters.take(group));
+  Point<int> t = map.kernel.split(tap);
+  const Box<int>& step = map.folding.phases;
+  const Point<int> r{step.d.take(t.d), step.h.take(t.h), step.w.take(t.w)};
+  const W* partial =
+      static_cast<const W*>(a.partials) +
+      ((filter * map.folded_kernel.volume() + map.folded_kernel.flat(t)) * a.source_channels +
+       map.folding.index(block * map.group_channels + channel, r));
+
+  W sum = 0;
+#pragma unroll 16
+  for (int slice = 0; slice < a.slices; ++slice) sum += partial[int64_t{slice} * a.slice_size];
+  if constexpr (sizeof(T) == 4) {
+    if (a.needs_repair && !isfinite(sum)) {
+      sum = backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
+                                    static_cast<const T*>(a.data.y), filter, channel, tap);
+    }
+  }
+  put(static_cast<T*>(a.data.w) + index, sum, a.problem.accumulate);
+}
+
+}  // namespace
+
+void pack_image(DType dtype, const ImageView& from, const Folding& folding, Point<int> shift,
+                Box<int> size, int groups, void* packed, const Context& context) {
+  with_size(dtype, [&]<class T>() {
+    constexpr int kSize = kPackSize<T>;
+    const int group_chunks = ceil_div(folding.count(), kSize), chunks = groups * group_chunks;
+    const int pixels = size.volume();
+    const bool channels_first = from.strides.position == 1;
+    const bool in_squares = channels_first && folding.phases.volume() == 1 &&
+                            is_aligned(from.data) &&
+                            (folding.channels | pixels | from.strides.channel) % kSize == 0;
+    const Weave weave = in_squares ? Weave(from.batch, pixels / kSize, chunks, 8, 4)
+                                   : Weave(from.batch, pixels, chunks, channels_first ? 16 : 1, 2);
+    launch(in_squares ? transpose_chunks<T> : gather_chunks<T>, weave.grid(), context,
+           {weave, from, packed, folding, shift, size, group_chunks});
+  });
+}
+
+void pack_channels_as_rows(Math math, const ImageView& from, int channels, int length, void* packed,
+                           const Context& context) {
+  const bool doubles = math == Math::kFloat64;
+  const int chunks = length / (doubles ? 2 : 4);
+  const Weave weave = from.strides.position == 1 ? Weave(channels, 1, chunks, 1, 32)
+                                                 : Weave(1, channels, chunks, 16, 16);
+  launch(doubles ? gather_rows<double> : gather_rows<float>, weave.grid(), context,
+         {weave, from, from.size.volume(), packed, math == Math::kSplit ? channels * chunks : 0});
+}
+
+void pack_weights(const ConvProblem& p, const Lowering& lowering, const void* weights, void* packed,
+                  const Context& context) {
+  const WeightMap map(p, lowering);
+  const int columns = lowering.columns(p.pass), taps = map.folded_kernel.volume();
+  const int chunks = lowering.source_channels(p.pass) / lowering.chunk;
+  const bool backward = p.pass == Pass::kBackwardData,
+             taps_innermost = p.w_order == Order::kChannelsFirst || !backward;
+  const bool in_order = p.w_order == Order::kChannelsLast && !backward;
+  const Weave weave(lowering.groups, columns * taps, chunks, in_order ? 1 : 16, 2);
+  const int low_parts =
+      lowering.math == Math::kSplit ? lowering.groups * columns * taps * chunks : 0;
+  with_float_type(p.dtype, [&]<class T>() {
+    launch(gather_weights<T>, weave.grid(), context,
+           {weave, map, weights, packed, low_parts, backward, taps_innermost, columns, taps});
+  });
+}
+
+void finish_weights(const ConvProblem& p, const ConvData& data, const Lowering& lowering,
+                    const void* partials, int slices, const Context& context) {
+  const WeightMap map(p, lowering);
+  const int count = p.filters * p.group_channels() * p.window.taps(),
+            channels = lowering.source_channels(p.pass);
+  with_float_type(p.dtype, [&]<class T>() {
+    launch(sum_slices<T>, {ceil_div(count, kBlock), kBlock}, context,
+           {map, partials, count, slices, int(p.filters) * map.folded_kernel.volume() * channels,
+            channels, p.window.taps(), lowering.needs_repair, p, data});
+  });
+}
+
+}  // namespace pyconv::cuda::implicit

@@ -1,0 +1,150 @@
+// A block's tile of a product: its stages in shared memory, and the pipeline that fills them.
+//
+// A stage holds 128 bytes of depth from both operands, as rows of 128 bytes whose 16-byte chunks
+// are swizzled. In an image product a row belongs to one pixel or one column, and runs along the
+// depth. In a weight product the depth is the pixels, so a row of patches runs across it and they
+// come in several panels; so does the other operand if it is 16-bit, which tensor cores can
+// transpose.
+//
+// Each warp accumulates two slabs of 16 rows by the tile's width, in the layout of mma.
+#pragma once
+
+#include "cuda/conv/implicit/arguments.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/launch.cuh"
+
+namespace pyconv::cuda::implicit {
+
+PYCONV_DEVICE int lane_index() { return threadIdx.x % 32; }
+PYCONV_DEVICE int warp_index() { return threadIdx.x / 32; }
+PYCONV_DEVICE int swizzled(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
+
+PYCONV_DEVICE const void* chunk_at(const void* base, int offset) {
+  return static_cast<const uint4*>(base) + offset;
+}
+
+template <Math kMathKind, int kTileWidth, bool kIsWeightProduct>
+struct Tile {
+  static constexpr Math kMath = kMathKind;
+  using T = std::conditional_t<
+      kMath == Math::kFloat64, double,
+      std::conditional_t<kMath == Math::kFloat16, Float16,
+                         std::conditional_t<kMath == Math::kBFloat16, BFloat16, float>>>;
+  static constexpr int kWidth = kTileWidth, kDepth = kRowBytes / sizeof(T);
+  static constexpr bool kAcrossA = kIsWeightProduct, kAcrossB = kIsWeightProduct && sizeof(T) == 2;
+  static constexpr int kPanelBytes = kDepth * kRowBytes;
+  static constexpr int kABytes = kTileRows * kRowBytes;
+  static constexpr int kBBytes = (kAcrossB ? round_up(kWidth, kDepth) : kWidth) * kRowBytes;
+  static constexpr int kStageBytes = kABytes + kBBytes * (kMath == Math::kSplit ? 2 : 1);
+  static constexpr int kBlocksPerMultiprocessor = kWidth < widest_tile(kMath) ? 3 : 2;
+
+  // [slab][4 * block of 8 columns + 2 * half + column]
+  Wide<T> sums[2][kWidth / 2] = {};
+
+  // The tile's row and column for an accumulator. Patches that run across the depth are read 16
+  // bytes at a time if they cannot be transposed, which permutes the rows.
+  PYCONV_DEVICE static int row(int slab, int half) {
+    const int warp = warp_index(), quad = lane_index() / 4;
+    if constexpr (kAcrossA && sizeof(T) == 4) return 32 * warp + 4 * quad + 2 * slab + half;
+    if constexpr (kAcrossA && sizeof(T) == 8) return 32 * warp + 16 * slab + 2 * quad + half;
+    return 64 * slab + 16 * warp + 8 * half + quad;
+  }
+  PYCONV_DEVICE static int column(int block) { return 8 * block + 2 * (lane_index() % 4); }
+
+  // The row of a panel that holds this depth, arranged so that load_a meets no bank conflict.
+  PYCONV_DEVICE static int panel_row(int depth) {
+    return sizeof(T) == 4 ? depth / 8 * 8 + depth % 4 * 2 + depth / 4 % 2 : depth;
+  }
+
+  // This warp's patches for the `step`th 32 bytes of depth, as mma wants them.
+  PYCONV_DEVICE static void load_a(const std::byte* stage, int step, uint32_t (&a)[2][4]) {
+    const int lane = lane_index(), warp = warp_index();
+    const uint32_t address = ptx::shared_address(stage);
+    if constexpr (kAcrossA && sizeof(T) == 4) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const auto rows = Pack<uint32_t>::load(stage + warp * kPanelBytes +
+                                               swizzled(8 * step + lane % 4 * 2 + i, lane / 4));
+#pragma unroll
+        for (int j = 0; j < 4; ++j) a[j / 2][2 * i + j % 2] = rows[j];
+      }
+    } else {
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+        ptx::load_matrices<kAcrossA>(
+            a[slab],
+            address + (kAcrossA
+                           ? slab * kPanelBytes + swizzled(16 * step + lane / 16 * 8 + lane % 8,
+                                                           2 * warp + lane / 8 % 2)
+                           : swizzled(64 * slab + 16 * warp + lane % 16, 2 * step + lane / 16)));
+      }
+    }
+  }
+
+  // Rounds float32 patches to TF32, and for Math::kSplit keeps what that loses.
+  PYCONV_DEVICE static void round_a(uint32_t (&high)[2][4], uint32_t (&low)[2][4]) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float value = __uint_as_float(high[i / 4][i % 4]), rounded = ptx::to_tf32(value);
+      high[i / 4][i % 4] = __float_as_uint(rounded);
+      low[i / 4][i % 4] = __float_as_uint(value - rounded);
+    }
+  }
+
+  // Starts copying this thread's share of a dense operand whose rows run along the depth: chunk
+  // `offset` of each row, with `rows` of them left from the tile's first.
+  PYCONV_DEVICE static void copy_b(uint32_t stage, const DenseMatrix& b, int offset, int rows,
+                                   bool exists) {
+    const int first = threadIdx.x / 8;
+    const uint32_t target = stage + kABytes + swizzled(first, threadIdx.x % 8);
+#pragma unroll
+    for (int r = 0; r < kWidth; r += kThreads / 8) {
+      const bool valid = exists && first + r < rows;
+      const int at = offset + (first + r) * b.row_stride;
+      ptx::copy_async(target + r * kRowBytes, chunk_at(b.data, at), valid);
+      if constexpr (kMath == Math::kSplit) {
+        ptx::copy_async(target + kBBytes + r * kRowBytes, chunk_at(b.data, at + b.low_parts),
+                        valid);
+      }
+    }
+  }
+};
+
+// Runs `steps` stages through the engine. load(stage, step) starts the copies that fill one.
+// Another block on the multiprocessor keeps the tensor cores busy across this one's barriers.
+template <class Engine, class Load>
+PYCONV_DEVICE void run_pipeline(Engine& engine, int steps, Load load) {
+  std::byte* const memory = ptx::shared_memory();
+  const auto fill = [&](int slot, int step) {
+    if (step < steps) load(ptx::shared_address(memory) + slot * Engine::kStageBytes, step);
+    ptx::commit_copies();
+  };
+#pragma unroll 1
+  for (int slot = 0; slot < kStages - 1; ++slot) fill(slot, slot);
+#pragma unroll 1
+  for (int step = 0, slot = 0, free = kStages - 1; step < steps; ++step) {
+    ptx::wait_for_copies<kStages - 2>();
+    engine.synchronise();
+    engine.multiply(memory + slot * Engine::kStageBytes, [&] { fill(free, step + kStages - 1); });
+    free = slot;
+    slot = slot == kStages - 1 ? 0 : slot + 1;
+  }
+}
+
+// Calls body.operator()<Math, width>() for a tile width in [kNarrowest, kWidest].
+template <int kNarrowest, int kWidest, class Body>
+void with_tile(Math math, int width, Body body) {
+  const auto with_math = [&]<Math kMath>() {
+    if constexpr (kWidest <= widest_tile(kMath)) body.template operator()<kMath, kWidest>();
+  };
+  if constexpr (kWidest > kNarrowest) {
+    if (width < kWidest) return with_tile<kNarrowest, kWidest / 2>(math, width, body);
+  }
+  if (math == Math::kFloat64) with_math.template operator()<Math::kFloat64>();
+  if (math == Math::kSplit) with_math.template operator()<Math::kSplit>();
+  if (math == Math::kTf32) with_math.template operator()<Math::kTf32>();
+  if (math == Math::kFloat16) with_math.template operator()<Math::kFloat16>();
+  if (math == Math::kBFloat16) with_math.template operator()<Math::kBFloat16>();
+}
+
+}  // namespace pyconv::cuda::implicit

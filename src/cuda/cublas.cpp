@@ -1,0 +1,154 @@
+// The few functions and constants used are declared here, so that building needs no cuBLAS and
+// only those who use a GPU download it.
+#include "cuda/cublas.h"
+
+#include <dlfcn.h>
+#include <library_types.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <map>
+#include <mutex>
+#include <vector>
+
+#include "core/error.h"
+
+namespace pyconv::cuda {
+namespace {
+
+constexpr char kLibraryName[] = "libcublas.so.13";
+constexpr int kStatusAllocFailed = 3;
+constexpr int kCompute32F = 68, kCompute64F = 70, kCompute32FFastTf32 = 77;
+constexpr int kDisallowReducedPrecisionReduction = 16;
+constexpr int kDefaultAlgorithm = -1;
+
+std::filesystem::path file_of(const void* symbol) {
+  Dl_info info;
+  return dladdr(symbol, &info) ? info.dli_fname : "";
+}
+
+// A copy that is already loaded, or pip's beside this package, or CUDA_HOME's, or the system's.
+void* open_library() {
+  if (void* loaded = dlopen(kLibraryName, RTLD_NOW | RTLD_NOLOAD)) return loaded;
+  std::vector folders{file_of(kLibraryName).parent_path() / "../nvidia/cu13/lib"};
+  if (const char* home = std::getenv("CUDA_HOME")) folders.emplace_back(home) /= "lib64";
+  for (const auto& folder : folders) {
+    if (void* library = dlopen((folder / kLibraryName).c_str(), RTLD_NOW)) return library;
+  }
+  return dlopen(kLibraryName, RTLD_NOW);
+}
+
+struct Library {
+  void* handle = open_library();
+
+  // Converts to whichever function pointer it initialises.
+  struct Symbol {
+    void* address;
+    template <class Function>
+    operator Function*() const {
+      return reinterpret_cast<Function*>(address);
+    }
+  };
+  Symbol find(const char* name) const { return {handle ? dlsym(handle, name) : nullptr}; }
+
+  int (*get_property)(libraryPropertyType, int*) = find("cublasGetProperty");
+  int (*create)(void**) = find("cublasCreate_v2");
+  int (*set_math_mode)(void*, int) = find("cublasSetMathMode");
+  int (*set_stream)(void*, void*) = find("cublasSetStream_v2");
+  int (*set_workspace)(void*, void*, size_t) = find("cublasSetWorkspace_v2");
+  int (*gemm)(void* handle, int transpose_a, int transpose_b, int64_t m, int64_t n, int64_t k,
+              const void* alpha, const void* a, cudaDataType, int64_t lda, int64_t a_batch,
+              const void* b, cudaDataType, int64_t ldb, int64_t b_batch, const void* beta, void* c,
+              cudaDataType, int64_t ldc, int64_t c_batch, int64_t batch, int compute_type,
+              int algorithm) = find("cublasGemmStridedBatchedEx_64");
+
+  // A handle serves one call at a time, and is never destroyed.
+  std::mutex mutex;
+  std::map<int, std::vector<void*>> idle_handles;
+};
+
+Library& library() {
+  static Library library;
+  return library;
+}
+
+void check(int status) {
+  if (status == kStatusAllocFailed) fail(PYCONV_ERROR_MEMORY, "cuBLAS is out of GPU memory");
+  if (status != 0) fail(PYCONV_ERROR_CUDA, "cuBLAS failed with status ", status);
+}
+
+void* take_handle(int device) {
+  const std::lock_guard lock(library().mutex);
+  void* handle;
+  if (auto& idle = library().idle_handles[device]; !idle.empty()) {
+    handle = idle.back();
+    idle.pop_back();
+  } else {
+    check(library().create(&handle));
+    check(library().set_math_mode(handle, kDisallowReducedPrecisionReduction));
+  }
+  return handle;
+}
+
+cudaDataType type_of(const Matrices& matrices) {
+  constexpr cudaDataType kTypes[] = {CUDA_R_64F, CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF};
+  return kTypes[int(matrices.dtype)];
+}
+
+// How cuBLAS, whose matrices are column-major, sees one of `rows` by `columns`.
+struct View {
+  bool transposed;
+  int64_t leading;
+
+  View(const Matrices& m, int64_t rows, int64_t columns)
+      : transposed(m.row != 1 || (columns > 1 && m.column < rows)),
+        leading(transposed ? std::max(m.row, columns) : std::max(m.column, rows)) {}
+};
+
+}  // namespace
+
+bool has_cublas() { return library().gemm != nullptr; }
+
+std::string describe_cublas() {
+  if (!has_cublas()) return "not found, so some layers are slower; install the cuda13 extra";
+  int major, minor;
+  check(library().get_property(MAJOR_VERSION, &major));
+  check(library().get_property(MINOR_VERSION, &minor));
+  return concat(major, ".", minor, ", ", file_of(reinterpret_cast<void*>(library().gemm)).string());
+}
+
+Cublas::Cublas(int device, void* stream, std::span<std::byte> workspace, bool allow_tf32)
+    : device_(device), handle_(take_handle(device)), allow_tf32_(allow_tf32) {
+  check(library().set_stream(handle_, stream));  // which forgets the workspace
+  check(library().set_workspace(handle_, workspace.data(), workspace.size()));
+}
+
+Cublas::~Cublas() {
+  const std::lock_guard lock(library().mutex);
+  library().idle_handles[device_].push_back(handle_);
+}
+
+void Cublas::multiply(const Matrices& a, const Matrices& b, const Matrices& c, ProductSize size,
+                      bool accumulate) const {
+  if (View(c, size.rows, size.columns).transposed) {
+    std::swap(size.rows, size.columns);
+    return multiply(transposed(b), transposed(a), transposed(c), size, accumulate);
+  }
+  const View av(a, size.rows, size.depth), bv(b, size.depth, size.columns);
+  const bool wide = a.dtype == DType::kFloat64;
+  const double doubles[] = {1, double(accumulate)};
+  const float floats[] = {1, float(accumulate)};
+  const void* alpha = wide ? static_cast<const void*>(doubles) : floats;
+  const void* beta = wide ? static_cast<const void*>(doubles + 1) : floats + 1;
+  const bool tf32 = allow_tf32_ && a.dtype == DType::kFloat32;
+  check(library().gemm(handle_, av.transposed, bv.transposed, size.rows, size.columns, size.depth,
+                       alpha, a.data, type_of(a), av.leading, a.batch, b.data, type_of(b),
+                       bv.leading, b.batch, beta, c.data, type_of(c),
+                       View(c, size.rows, size.columns).leading, c.batch, size.batch,
+                       wide   ? kCompute64F
+                       : tf32 ? kCompute32FFastTf32
+                              : kCompute32F,
+                       kDefaultAlgorithm));
+}
+
+}  // namespace pyconv::cuda

@@ -1,0 +1,48 @@
+// Matrix products through cuBLAS, which is loaded on first use.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "core/context.h"
+#include "core/layout.h"
+
+namespace pyconv::cuda {
+
+bool has_cublas();
+// Its version and path, or how to get it.
+std::string describe_cublas();
+
+// A batch of matrices. One of `row` and `column` must be 1.
+struct Matrices {
+  void* data;
+  DType dtype;
+  int64_t row, column, batch;  // strides, in elements
+};
+
+inline Matrices transposed(const Matrices& m) {
+  return {m.data, m.dtype, m.column, m.row, m.batch};
+}
+
+struct ProductSize {
+  int64_t rows, columns, depth, batch;
+};
+
+class Cublas {
+ public:
+  // cuBLAS takes no memory but `workspace`.
+  Cublas(int device, void* stream, std::span<std::byte> workspace, bool allow_tf32);
+  ~Cublas();
+  Cublas(const Cublas&) = delete;
+
+  // c = a b, or c += a b; 16-bit types accumulate in float32.
+  void multiply(const Matrices& a, const Matrices& b, const Matrices& c, ProductSize size,
+                bool accumulate) const;
+
+ private:
+  int device_;
+  void* handle_;
+  bool allow_tf32_;
+};
+
+}  // namespace pyconv::cuda

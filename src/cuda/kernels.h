@@ -1,0 +1,20 @@
+// The GPU's kernels. core/backend.h describes them.
+#pragma once
+
+#include "core/backend.h"
+
+namespace pyconv::cuda {
+
+void pool_forward(const PoolProblem&, const PoolData&, const Context&);
+void pool_backward(const PoolProblem&, const PoolData&, const Context&);
+void patches(const PatchProblem&, const void* source, void* target, const Context&);
+size_t sweep_scratch_size(const Sweep&, size_t limit);
+void sweep(const Sweep&, void* const* operands, size_t scratch_size, const Context&);
+
+// Sums `partials`, which have the wide type of `result`, over the axes that `result` lacks.
+void sum_partials(int device, const Layout& partials, const void* partial_data,
+                  const Layout& result, void* result_data, bool accumulate, const Context&);
+
+extern const ConvAlgorithm kStencil, kImplicitSm90, kImplicitSm80, kGemm, kDirect;
+
+}  // namespace pyconv::cuda

@@ -1,0 +1,197 @@
+// Devices, memory and streams.
+#include "cuda/runtime.h"
+
+#include <cstdio>
+#include <memory>
+#include <mutex>
+
+#include "core/backend.h"
+#include "core/error.h"
+#include "core/internal.h"
+#include "cuda/cublas.h"
+
+namespace pyconv::cuda {
+namespace {
+
+constexpr int kMaxDevices = 64;
+
+struct Device {
+  std::once_flag opened;
+  DeviceInfo info;
+  cudaMemPool_t pool;  // pyconv's own, which keeps freed memory until empty_cache
+};
+
+int device_count() {
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return count;
+  cudaGetLastError();
+  fail(PYCONV_ERROR_CUDA, "no GPU can be used: ",
+       status == cudaErrorInsufficientDriver
+           ? "there is no NVIDIA driver, or it is older than the 580 that CUDA 13 needs"
+           : cudaGetErrorString(status));
+}
+
+int attribute(cudaDeviceAttr name, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, name, device));
+  return value;
+}
+
+void open(Device& device, int id) {
+  device.info = {.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, id) +
+                                 attribute(cudaDevAttrComputeCapabilityMinor, id),
+                 .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, id),
+                 .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id)};
+  const cudaMemPoolProps properties{.allocType = cudaMemAllocationTypePinned,
+                                    .location = {cudaMemLocationTypeDevice, id}};
+  check(cudaMemPoolCreate(&device.pool, &properties));
+  uint64_t keep = UINT64_MAX;
+  check(cudaMemPoolSetAttribute(device.pool, cudaMemPoolAttrReleaseThreshold, &keep));
+}
+
+const Device& device_at(int id) {
+  static Device devices[kMaxDevices];
+  static const int count = std::min(device_count(), kMaxDevices);
+  if (id < 0 || id >= count) {
+    fail(PYCONV_ERROR_CUDA, "there is no GPU cuda:", id, "; they go up to cuda:", count - 1);
+  }
+  std::call_once(devices[id].opened, open, devices[id], id);
+  if (const int architecture = devices[id].info.architecture; architecture < 80) {
+    fail(PYCONV_ERROR_CUDA, "cuda:", id, " is an sm_", architecture, " card; pyconv needs sm_80");
+  }
+  return devices[id];
+}
+
+// Makes a device current for a scope.
+class Current {
+ public:
+  explicit Current(int device) : device_(device) {
+    device_at(device);
+    check(cudaGetDevice(&previous_));
+    if (previous_ != device) check(cudaSetDevice(device));
+  }
+  ~Current() {
+    if (previous_ != device_) cudaSetDevice(previous_);
+  }
+
+ private:
+  int device_, previous_;
+};
+
+void* allocate(int device, size_t size, cudaStream_t stream) {
+  void* address = nullptr;
+  size_t free, total;
+  // An absurd request is refused at once, before the pool takes all there is in trying.
+  const bool absurd = size >> 32 && cudaMemGetInfo(&free, &total) == cudaSuccess && size > total;
+  const cudaError_t status =
+      absurd ? cudaErrorMemoryAllocation
+             : cudaMallocFromPoolAsync(&address, size, device_at(device).pool, stream);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    fail(PYCONV_ERROR_MEMORY, "cannot allocate ", size, " bytes on cuda:", device);
+  }
+  check(status);
+  return address;
+}
+
+template <class Body>
+pyconv_status on_device(int device, Body body) {
+  return guarded("cuda", [&] {
+    const Current current(device);
+    body();
+  });
+}
+
+}  // namespace
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next call starts clean
+  fail(status == cudaErrorMemoryAllocation ? PYCONV_ERROR_MEMORY : PYCONV_ERROR_CUDA,
+       cudaGetErrorString(status), " (", cudaGetErrorName(status), ")");
+}
+
+const DeviceInfo& device_info(int device) { return device_at(device).info; }
+
+void enter(int device, void* handle, std::byte* workspace, size_t size,
+           const std::function<void(std::byte*)>& body) {
+  const Current current(device);
+  if (workspace || size == 0) return body(workspace);
+  const auto stream = static_cast<cudaStream_t>(handle);
+  const auto release = [stream](void* address) { cudaFreeAsync(address, stream); };
+  const std::unique_ptr<void, decltype(release)> own(allocate(device, size, stream), release);
+  body(static_cast<std::byte*>(own.get()));
+}
+
+}  // namespace pyconv::cuda
+
+void pyconv::require_gpu(int device) { cuda::device_at(device); }
+
+using namespace pyconv;
+using namespace pyconv::cuda;
+
+pyconv_status pyconv_internal_gpu_count(int32_t* count) {
+  return guarded("cuda", [&] { *count = device_count(); });
+}
+
+pyconv_status pyconv_internal_gpu_describe(int32_t device, char* text, size_t size) {
+  return guarded("cuda", [&] {
+    if (device < 0) return void(std::snprintf(text, size, "%s", describe_cublas().c_str()));
+    cudaDeviceProp properties;
+    check(cudaGetDeviceProperties(&properties, device));
+    std::snprintf(text, size, "%s, sm_%d%d, %zu MiB", properties.name, properties.major,
+                  properties.minor, properties.totalGlobalMem >> 20);
+  });
+}
+
+pyconv_status pyconv_internal_gpu_of(const void* address, int32_t* device) {
+  return guarded("cuda", [&] {
+    device_count();
+    if (!address) return check(cudaGetDevice(device));
+    cudaPointerAttributes attributes;
+    check(cudaPointerGetAttributes(&attributes, address));
+    require(attributes.type != cudaMemoryTypeUnregistered, address, " is not in GPU memory");
+    *device = attributes.device;
+  });
+}
+
+pyconv_status pyconv_internal_gpu_allocate(int32_t device, size_t size, void** address) {
+  return on_device(device, [&] { *address = size ? allocate(device, size, nullptr) : nullptr; });
+}
+
+pyconv_status pyconv_internal_gpu_free(int32_t device, void* address) {
+  return on_device(device, [&] { check(cudaFreeAsync(address, nullptr)); });
+}
+
+pyconv_status pyconv_internal_gpu_empty_cache(int32_t device) {
+  return on_device(device, [&] {
+    check(cudaDeviceSynchronize());
+    check(cudaMemPoolTrimTo(device_at(device).pool, 0));
+  });
+}
+
+pyconv_status pyconv_internal_gpu_copy(int32_t device, void* target, const void* source,
+                                       size_t size) {
+  return on_device(device, [&] { check(cudaMemcpy(target, source, size, cudaMemcpyDefault)); });
+}
+
+pyconv_status pyconv_internal_gpu_join(int32_t device, void* waiter, void* stream) {
+  return on_device(device, [&] {
+    if (waiter == stream) return;
+    cudaEvent_t event;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+    const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
+    check(cudaEventRecord(event, static_cast<cudaStream_t>(stream)));
+    check(cudaStreamWaitEvent(static_cast<cudaStream_t>(waiter), event));
+  });
+}
+
+pyconv_status pyconv_internal_gpu_wait_stream(int32_t device, void* stream) {
+  return on_device(device,
+                   [&] { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); });
+}
+
+pyconv_status pyconv_internal_gpu_wait_device(int32_t device) {
+  return on_device(device, [&] { check(cudaDeviceSynchronize()); });
+}

@@ -1,0 +1,31 @@
+// The CUDA runtime, as kernels and their planners need it.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+
+#include "core/context.h"
+
+namespace pyconv::cuda {
+
+// Fails unless `status` is success.
+void check(cudaError_t status);
+
+struct DeviceInfo {
+  int architecture;  // 90 for sm_90
+  int multiprocessors;
+  int shared_bytes;  // the most that a block can ask for
+};
+
+const DeviceInfo& device_info(int device);
+
+// Backend::enter for the GPU.
+void enter(int device, void* stream, std::byte* workspace, size_t size,
+           const std::function<void(std::byte*)>& body);
+
+inline bool is_aligned(const void* address, size_t bytes = 16) {
+  return reinterpret_cast<uintptr_t>(address) % bytes == 0;
+}
+
+}  // namespace pyconv::cuda
