@@ -152,6 +152,12 @@ class Convolution {
 
     ConvProblem problem = problem_;
     problem.pass = pass;
+    if (pass == Pass::kBackwardData && problem.window.outputs() == 1) {
+      // A lone window is the same at any stride. At this one each input has a single tap to sum.
+      for (Axis& axis : problem.window.axes) {
+        if (axis.dilation == 1) axis.stride = axis.kernel;
+      }
+    }
     problem.x_order = x.nearest_order(y.nearest_order(w.nearest_order(Order::kChannelsFirst)));
     problem.y_order = y.nearest_order(problem.x_order);
     problem.w_order = w.nearest_order(problem.x_order);
