@@ -166,8 +166,11 @@ class Call:
         """None if the algorithm refuses, which only a forced one may do."""
         if algorithm and algorithm not in pyconv.algorithms(self.function.__name__, self.device):
             return None
+        keywords = dict(self.keywords)
+        if self.variant.accumulate and not self.forward:  # which an algorithm may refuse
+            keywords.update(accumulate=True, out=self._out(self._outputs()[0]))
         try:
-            return pyconv.explain(self.function, *self.arguments, **self.keywords)
+            return pyconv.explain(self.function, *self.arguments, **keywords)
         except pyconv.UnsupportedError as refusal:
             if algorithm is None or algorithm not in str(refusal):
                 raise
@@ -176,8 +179,7 @@ class Call:
     def algorithm(self, name):
         return self.plan.algorithm if self.forward else getattr(self.plan.algorithm, name)
 
-    def run(self):
-        """Starts the call. Returns its guarded outputs, and the right values, by name."""
+    def _outputs(self):
         variant, outputs, right = self.variant, {}, {}
         accumulate = variant.accumulate and not self.forward
         for name in self.names:
@@ -187,10 +189,19 @@ class Call:
             outputs[name] = Guarded(
                 start, self.device, variant.dtype, variant.layout, _is_activation(name)
             )
+        return outputs, right
+
+    @staticmethod
+    def _out(outputs):
+        return tuple(outputs[name].array if name in outputs else None for name in GRADIENTS)
+
+    def run(self):
+        """Starts the call. Returns its guarded outputs, and the right values, by name."""
+        outputs, right = self._outputs()
         if self.forward:
             self.function(*self.arguments, out=outputs["y"].array, **self.keywords)
         else:
-            out = tuple(outputs[name].array if name in outputs else None for name in GRADIENTS)
+            out, accumulate = self._out(outputs), self.variant.accumulate
             self.function(*self.arguments, out=out, accumulate=accumulate, **self.keywords)
         return outputs, right
 
