@@ -10,6 +10,6 @@ void patches(const PatchProblem&, const void* source, void* target, const Contex
 size_t sweep_scratch_size(const Sweep&, size_t limit);
 void sweep(const Sweep&, void* const* operands, size_t scratch_size, const Context&);
 
-extern const ConvAlgorithm kDepthwise, kThin, kImplicitGemm, kDirect;
+extern const ConvAlgorithm kDepthwise, kThin, kWinograd, kImplicitGemm, kDirect;
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -8,7 +8,7 @@
 namespace pyconv::cpu {
 
 // The size of the tile that each thread keeps, outside any workspace limit.
-inline constexpr size_t kTileBytes = size_t{2} << 20;
+inline constexpr size_t kTileBytes = size_t{4} << 20;
 
 // Calls body(begin, end, tile) on ranges that together cover [0, count) once. `tile` is kTileBytes
 // of the calling thread's own, page-aligned memory. `cost` is about how many nanoseconds an item

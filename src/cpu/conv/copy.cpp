@@ -53,15 +53,19 @@ struct Matrix {
     if constexpr (sizeof(To) == 2) store(to, values);
     if constexpr (sizeof(To) > 2) std::memcpy(to, &values, sizeof values);
   }
-  template <size_t... kLane>
-  PYCONV_INLINE static V read_every_other(const From* from, std::index_sequence<kLane...>) {
-    return __builtin_shufflevector(read(from), read(from + kCount - 1),
-                                   (2 * kLane + (2 * kLane >= kCount))...);
+  // Every kStep-th element, without touching any beyond the last.
+  template <int kStep>
+  PYCONV_INLINE static V read(const From* from) {
+    if constexpr (kStep == 1) return read(from);
+    return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+      return __builtin_shufflevector(read(from), read(from + kCount - 1),
+                                     (2 * kLane + (2 * kLane >= kCount))...);
+    }(std::make_index_sequence<kCount>());
   }
 
   template <bool kAdd = false>
   static void by_elements(const From* from, To* to, Loop rows, Loop columns) {
-    if (columns.count < 8 && rows.count > columns.count) std::swap(rows, columns);
+    if (columns.count < 4 && rows.count > columns.count) std::swap(rows, columns);
     for (int64_t i = 0; i < rows.count; ++i, from += rows.from, to += rows.to) {
 #pragma GCC unroll 4
       for (int64_t j = 0; j < columns.count; ++j) {
@@ -86,15 +90,15 @@ struct Matrix {
     };
     if (columns.from == 0) return each_row([&](int64_t) { return widen(*from) - V{}; });
     if (columns.from == 1) return each_row([&](int64_t j) { return read(from + j); });
-    each_row([&](int64_t j) {
-      return read_every_other(from + 2 * j, std::make_index_sequence<kCount>());
-    });
+    each_row([&](int64_t j) { return read<2>(from + 2 * j); });
   }
 
-  // Needs columns.to == 1 and rows.from == 1.
+  // Needs columns.to == 1 and rows.from == kStep.
+  template <int kStep>
   static void by_squares(const From* from, To* to, Loop rows, Loop columns) {
     if (std::min(rows.count, columns.count) < kCount) {
-      if constexpr (kHasNarrower) return Narrower::by_squares(from, to, rows, columns);
+      if constexpr (kHasNarrower)
+        return Narrower::template by_squares<kStep>(from, to, rows, columns);
       return by_elements(from, to, rows, columns);
     }
     // The side whose lines lie further apart is the one to walk along them.
@@ -104,7 +108,9 @@ struct Matrix {
         const int64_t i = along_rows ? inner : outer, j = along_rows ? outer : inner;
         V square[kCount];
 #pragma GCC unroll 16
-        for (int k = 0; k < kCount; ++k) square[k] = read(from + i + (j + k) * columns.from);
+        for (int k = 0; k < kCount; ++k) {
+          square[k] = read<kStep>(from + i * kStep + (j + k) * columns.from);
+        }
         transpose<kCount / 2>(square, std::make_index_sequence<kCount>());
 #pragma GCC unroll 16
         for (int k = 0; k < kCount; ++k) write(to + j + (i + k) * rows.to, square[k]);
@@ -139,21 +145,24 @@ void transfer(const From* from, To* to, std::array<Loop, kAxes> loops, bool addi
   using M = Matrix<From, To>;
   auto matrix = adding ? M::template by_elements<true> : M::template by_elements<false>;
   Loop &columns = loops[0], &rows = loops[1];
-  const auto unit = std::find_if(&rows, loops.end(), [](Loop loop) { return loop.from == 1; });
-  if (adding || columns.to != 1) {
-    // Only the element loop can do it.
-  } else if (columns.from <= 1 || (columns.from == 2 && unit == loops.end())) {
+
+  // The other axis of a transposition.
+  Loop* across = std::min_element(&rows, loops.end(), [](Loop a, Loop b) {
+    return uint64_t(a.from - 1) < uint64_t(b.from - 1);
+  });
+  const bool vectors = !adding && columns.to == 1 && columns.count >= 16 / int(sizeof(Wide<To>));
+  if (vectors && columns.from <= 2 && (columns.from < 2 || across->from != 1)) {
     matrix = M::by_rows;
-  } else if (unit != loops.end()) {
-    std::rotate(&rows, unit, unit + 1);
-    matrix = M::by_squares;
-  }
-  // Tiny matrices would be all overhead.
-  if (rows.count < 4 && columns.count < 32) {
-    const auto longest =
-        std::max_element(&rows, loops.end(), [](Loop a, Loop b) { return a.count < b.count; });
-    if (longest != &rows && matrix == M::by_squares) matrix = M::template by_elements<false>;
-    std::swap(rows, *longest);
+    if (rows.count < 4)
+      std::swap(rows, *std::ranges::max_element(&rows, loops.end(), {}, &Loop::count));
+  } else if (vectors && across->count >= 4 && (across->from == 1 || across->from == 2)) {
+    matrix = across->from == 1 ? M::template by_squares<1> : M::template by_squares<2>;
+    std::rotate(&rows, across, across + 1);
+  } else {
+    // Innermost go the loops that are long enough and stay closest on both sides.
+    std::ranges::sort(loops, {}, [](Loop loop) {
+      return std::pair(-std::min<int64_t>(loop.count, 4), std::max(loop.from, loop.to));
+    });
   }
 
   const Loop a = loops[2], b = loops[3], c = loops[4];

@@ -12,7 +12,6 @@
 
 #include "cpu/conv/passes.h"
 #include "cpu/conv/tiling.h"
-#include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -32,14 +31,11 @@ class Lines {
 
   void run() const {
     const int64_t count = boxes_.count();
-    parallel_for(p_.groups * count, nanoseconds<W>(products()),
-                 [&](int64_t begin, int64_t end, std::byte* tile) {
-                   for (int64_t i = begin; i < end; ++i) {
-                     Box cells = boxes_[i % count];
-                     for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
-                     make(i / count, cells, *reinterpret_cast<Memory*>(tile));
-                   }
-                 });
+    parallel_items(p_.groups * count, nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
+      Box cells = boxes_[i % count];
+      for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
+      make(i / count, cells, *reinterpret_cast<Memory*>(tile));
+    });
   }
 
  private:

@@ -15,7 +15,6 @@
 
 #include "cpu/conv/passes.h"
 #include "cpu/conv/tiling.h"
-#include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -46,15 +45,12 @@ class Panels {
   void run(const Context& context) {
     if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
     const int64_t count = boxes_.count();
-    parallel_for(groups_ * count, nanoseconds<W>(products()),
-                 [&](int64_t begin, int64_t end, std::byte* tile) {
-                   for (int64_t i = begin; i < end; ++i) {
-                     // Neighbouring groups share cache lines if channels come last.
-                     const bool last = order_ == TileOrder::kInterleaved;
-                     make(last ? i % groups_ : i / count, boxes_[last ? i / groups_ : i % count],
-                          *reinterpret_cast<Memory*>(tile));
-                   }
-                 });
+    parallel_items(groups_ * count, nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
+      // Neighbouring groups share cache lines if channels come last.
+      const bool last = order_ == TileOrder::kInterleaved;
+      make(last ? i % groups_ : i / count, boxes_[last ? i / groups_ : i % count],
+           *reinterpret_cast<Memory*>(tile));
+    });
   }
 
  private:
@@ -146,18 +142,15 @@ class Panels {
   void pack_all(W* scratch) {
     packed_ = scratch;
     const int64_t panels = ceil_div(boxes_.total[kChannel], kPanel), blocks = blocks_.count();
-    parallel_for(groups_ * panels * blocks, 0.5 * kPanel * volume(blocks_.size),
-                 [&](int64_t begin, int64_t end, std::byte*) {
-                   for (int64_t i = begin; i < end; ++i) {
-                     const int64_t group = i / blocks / panels,
-                                   first = i / blocks % panels * kPanel;
-                     W* panel = packed_block(group, first, i % blocks);
-                     stencil_.for_each_phase(blocks_[i % blocks], [&](const Box& taps, auto) {
-                       pack(weights(group), first, taps, panel);
-                       panel += volume(taps.size) * panel_width(first);
-                     });
-                   }
-                 });
+    parallel_items(
+        groups_ * panels * blocks, 0.5 * kPanel * volume(blocks_.size), [&](int64_t i, std::byte*) {
+          const int64_t group = i / blocks / panels, first = i / blocks % panels * kPanel;
+          W* panel = packed_block(group, first, i % blocks);
+          stencil_.for_each_phase(blocks_[i % blocks], [&](const Box& taps, auto) {
+            pack(weights(group), first, taps, panel);
+            panel += volume(taps.size) * panel_width(first);
+          });
+        });
   }
 
   // ---- One item ----

@@ -2,8 +2,6 @@
 
 #include <numeric>
 
-#include "cpu/threads.h"
-
 namespace pyconv::cpu::PYCONV_ISA {
 
 static_assert(sizeof(TileMemory<float>) <= kTileBytes && sizeof(TileMemory<double>) <= kTileBytes);

@@ -11,6 +11,7 @@
 
 #include "cpu/conv/microkernel.h"
 #include "cpu/conv/view.h"
+#include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 
@@ -21,6 +22,14 @@ inline constexpr int64_t kEnoughItems = 32;
 template <class W>
 double nanoseconds(double products) {
   return products / (4 * kLanes<W>);
+}
+
+// parallel_for, an item at a time.
+template <class Body>
+void parallel_items(int64_t count, double cost, const Body& body) {
+  parallel_for(count, cost, [&](int64_t begin, int64_t end, std::byte* tile) {
+    for (int64_t item = begin; item < end; ++item) body(item, tile);
+  });
 }
 
 // Calls body.operator()<W>() with the type in which `dtype` is computed.

@@ -35,6 +35,13 @@ struct Box {
   }
 };
 
+// The `n`-th index below `size`, in row-major order.
+inline Index unflatten(int64_t n, const Index& size) {
+  Index index;
+  for (int axis = kAxes - 1; axis >= 0; n /= size[axis--]) index[axis] = n % size[axis];
+  return index;
+}
+
 // Calls visit(i) for every index below `size`, in row-major order.
 template <class Visit>
 void for_each_index(const Index& size, Visit visit) {

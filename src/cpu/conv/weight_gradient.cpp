@@ -6,16 +6,15 @@
 // Layout   any mixture of orders. x is loaded as the forward pass loads it, and y is packed into
 //          panels. Across groups, a lane has a channel of x of its own. Across the width, each
 //          weight has a vector of sums, whose lanes are added up at the end.
-// Threads  share out (chunk of the outputs, group, block of w). Chunks are fixed by the shape and
-//          the scratch limit; each has its own copy of w in the scratch, and these are added in
-//          order. With no scratch there is one chunk, and the blocks are smaller.
+// Threads  share out (chunk of the outputs, group, block of w). With no scratch there is one
+//          chunk, and the blocks are smaller.
 // Limits   none.
 // Wins     as the passes with the same lanes do.
 #include <numeric>
 
 #include "cpu/conv/passes.h"
 #include "cpu/conv/tiling.h"
-#include "cpu/threads.h"
+#include "cpu/conv/weight_chunks.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -24,34 +23,26 @@ template <class W>
 class WeightGradient {
  public:
   WeightGradient(const ConvProblem& p, const ConvData& data, Across across)
-      : p_(p),
-        operands_(p, data),
+      : operands_(p, data),
         stencil_(p),
         across_(across),
         groups_(across == Across::kGroups ? 1 : p.groups),
         order_(tile_order()),
         boxes_(with(operands_.y.size, kChannel, 1)),
-        blocks_(operands_.w.part(kOuter, 0, groups_).size) {
+        blocks_(operands_.w.part(kOuter, 0, groups_).size),
+        chunks_(p, operands_.w) {
     plan();
   }
 
-  size_t scratch_size() const { return chunks_ > 1 ? chunks_ * copy_bytes() : 0; }
+  size_t scratch_size() const { return chunks_.scratch_size(); }
 
   void run(const Context& context) const {
-    const int64_t blocks = blocks_.count(), boxes = boxes_.count();
-    parallel_for(chunks_ * groups_ * blocks, nanoseconds<W>(products() / chunks_),
-                 [&](int64_t begin, int64_t end, std::byte* tile) {
-                   for (int64_t i = begin; i < end; ++i) {
-                     const int64_t chunk = i / blocks / groups_, group = i / blocks % groups_;
-                     View w = operands_.w;
-                     if (chunks_ > 1)
-                       w = {context.scratch + chunk * copy_bytes(), kDType<W>, w.size, w.stride};
-                     make(group, blocks_[i % blocks],
-                          {chunk * boxes / chunks_, (chunk + 1) * boxes / chunks_},
-                          w.part(kOuter, group, groups_), *reinterpret_cast<Memory*>(tile));
-                   }
-                 });
-    if (chunks_ > 1) add_chunks(reinterpret_cast<W*>(context.scratch));
+    const Index counts{1, 1, chunks_.count(), groups_, blocks_.count()};
+    parallel_items(volume(counts), nanoseconds<W>(products()), [&](int64_t item, std::byte* tile) {
+      const Index at = unflatten(item, counts);
+      make(context, at[2], at[3], blocks_[at[4]], *reinterpret_cast<Memory*>(tile));
+    });
+    chunks_.finish(context);
   }
 
  private:
@@ -62,21 +53,18 @@ class WeightGradient {
 
   TileOrder tile_order() const {
     if (across_ == Across::kWidth) return TileOrder::kLines;
-    const bool last = across_ == Across::kGroups || operands_.x.stride[kChannel] == 1;
-    return last ? TileOrder::kInterleaved : TileOrder::kPlanar;
+    return across_ == Across::kGroups ? TileOrder::kInterleaved : TileOrder::kPlanar;
   }
-  size_t copy_bytes() const {
-    return round_up(volume(operands_.w.size) * sizeof(W), kWorkspaceAlignment);
-  }
+
   // The sums that a (channel, tap) has for so many filters.
   int64_t sum_width(int64_t filters) const {
     return across_ == Across::kWidth ? filters * kLanes<W> : round_up(filters, kLanes<W>);
   }
   int64_t rows() const { return volume(with(blocks_.size, kOuter, 1)); }
-  // Of one block, over all the outputs.
+  // Of one item.
   double products() const {
     const int64_t filters = blocks_.size[kOuter];
-    return (rows() + 16.0) * volume(boxes_.total) *
+    return (rows() + 16.0) * volume(boxes_.total) / chunks_.count() *
            (across_ == Across::kWidth ? 2 * filters : sum_width(filters));
   }
   // The block's channels of x, and its taps.
@@ -120,21 +108,18 @@ class WeightGradient {
     while (tile().bytes() > Memory::kSourceBytes && (fewer_channels(0) || fewer_taps()));
 
     // Chunks cost a pass over w each, and smaller blocks cost more packing.
-    const auto items = [&] { return groups_ * blocks_.count() * chunks_; };
+    const auto items = [&] { return groups_ * blocks_.count() * chunks_.count(); };
     const auto too_few = [&] {
-      return items() < kEnoughItems && nanoseconds<W>(products() / chunks_) > 20e3;
+      return items() < kEnoughItems && nanoseconds<W>(products()) > 20e3;
     };
-    while (too_few() && 2 * chunks_ * copy_bytes() <= p_.scratch_limit &&
-           volume(boxes_.total) >= 1024 * chunks_) {
-      chunks_ *= 2;
-    }
-    while (boxes_.count() < chunks_ && fewer_outputs(0));
+    while (too_few() && volume(boxes_.total) >= 1024 * chunks_.count() && chunks_.split());
+    while (boxes_.count() < chunks_.count() && fewer_outputs(0));
     while (too_few() && (fewer_filters(64) || fewer_channels(96) || fewer_filters(0)));
   }
 
   // ---- One item ----
 
-  void make(int64_t group, const Box& block, Range<int64_t> boxes, const View& w,
+  void make(const Context& context, int64_t chunk, int64_t group, const Box& block,
             Memory& memory) const {
     const View x = operands_.x.part(kChannel, group, groups_);
     const View y = operands_.y.part(kChannel, group, groups_);
@@ -151,6 +136,7 @@ class WeightGradient {
     PanelProduct<W> product{.panel = memory.panel,
                             .sum_rows = offsets_of({{}, rows.size}, stride, memory.sum_rows).data(),
                             .lanewise = across_ != Across::kFilters};
+    const Range<int64_t> boxes = chunks_.share(chunk, boxes_.count());
     for (int64_t b = boxes.begin; b < boxes.end; ++b) {
       long_sums.next();
       const Box box = boxes_[b];
@@ -171,8 +157,7 @@ class WeightGradient {
         *lanes = std::accumulate(lanes, lanes + kLanes<W>, W{});
       }
     }
-    if (p_.accumulate && chunks_ == 1) add(w[block], sums);
-    scatter(sums, w, block);
+    chunks_.put(context, chunk, group, groups_, block, sums);
   }
 
   void add_panels(PanelProduct<W> product, const View& y, const Box& outputs,
@@ -224,26 +209,6 @@ class WeightGradient {
     }
   }
 
-  void add_chunks(W* copies) const {
-    constexpr int64_t kPiece = 2048;
-    const int64_t size = volume(operands_.w.size), pitch = copy_bytes() / sizeof(W);
-    const View w{operands_.w.data, p_.dtype, with(kOnes, kWidth, size), kOnes};
-    parallel_for(ceil_div(size, kPiece), 0.2 * kPiece * chunks_,
-                 [&](int64_t begin, int64_t end, std::byte*) {
-                   for (int64_t first = begin * kPiece; first < end * kPiece; first += kPiece) {
-                     const int64_t count = std::min(kPiece, size - first);
-                     W* sums = copies + first;
-                     for (int64_t chunk = 1; chunk < chunks_; ++chunk) {
-                       for (int64_t i = 0; i < count; ++i) sums[i] += sums[chunk * pitch + i];
-                     }
-                     const View piece = w[Box{{}, kOnes}.along(kWidth, first, count)];
-                     if (p_.accumulate) add(piece, view_of(sums, piece.size, kOnes));
-                     copy(view_of(sums, piece.size, kOnes), piece);
-                   }
-                 });
-  }
-
-  const ConvProblem& p_;
   const Operands operands_;
   const Stencil stencil_;
   const Across across_;
@@ -251,7 +216,7 @@ class WeightGradient {
   const TileOrder order_;
   Grid boxes_;   // of the outputs
   Grid blocks_;  // of one group's weights
-  int64_t chunks_ = 1;
+  WeightChunks chunks_;
 };
 
 }  // namespace

@@ -1,0 +1,211 @@
+// Forward and backward-data by Winograd's method: for each point, one matrix product
+//
+//   sums[tile, channel] = sum over (source channel, depth tap) of  source[tile, term] * panel[term,
+//   channel]
+//
+// Layout   any mixture of orders. Weights are transformed into panels: beforehand if there is
+//          scratch and it pays, else by each item as it goes.
+// Threads  share out (group, box of tiles, range of channels), and backward-data's phases, which
+//          make different targets. The forward pass sums over its phases.
+#include <atomic>
+
+#include "cpu/conv/winograd/tiles.h"
+
+namespace pyconv::cpu::PYCONV_ISA::winograd {
+namespace {
+
+template <class W>
+class DataPass {
+ public:
+  DataPass(const ConvProblem& p, const ConvData& data)
+      : p_(p),
+        operands_(p, data),
+        tiles_(p),
+        boxes_(with(tiles_.total(), kChannel, operands_.weights(0, p.groups).size[kOuter])),
+        blocks_(with(kOnes, kChannel, operands_.weights(0, p.groups).size[kChannel])),
+        target_phases_(operands_.backward_data ? tiles_.phases() : 1) {
+    plan();
+  }
+
+  size_t scratch_size() const {
+    const size_t size =
+        round_up(packed_blocks() * packed_block_size() * sizeof(W), kWorkspaceAlignment);
+    // Weights that come from beyond the caches cost more than transforming them again.
+    const bool pays = positions(boxes_.counts()) > 2 && size <= size_t{16} << 20;
+    return pays && size <= p_.scratch_limit ? size : 0;
+  }
+
+  bool run(const Context& context) {
+    if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
+    std::atomic<bool> finite = true;
+    const int64_t boxes = boxes_.count();
+    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t item, std::byte* tile) {
+      const int64_t box = item / target_phases_;
+      auto& memory = *reinterpret_cast<Memory<W>*>(tile);
+      if (finite && !make(box / boxes, boxes_[box % boxes], item % target_phases_, memory)) {
+        finite = false;
+      }
+    });
+    return finite;
+  }
+
+ private:
+  static constexpr int64_t kPanel = kPanelWidth<W>;
+
+  // ---- Planning ----
+
+  int64_t items() const { return p_.groups * boxes_.count() * target_phases_; }
+  double products() const {
+    return 1.0 * volume(boxes_.size) * tiles_.points() * tiles_.taps()[kDepth] *
+           blocks_.total[kChannel] * (tiles_.phases() / target_phases_);
+  }
+  int64_t terms() const { return blocks_.size[kChannel] * tiles_.taps()[kDepth]; }
+
+  void plan() {
+    const auto too_large = [&](int64_t point_stride) {
+      return point_stride * tiles_.points() > Memory<W>::kSize;
+    };
+    const auto fewer_tiles = [&](int64_t above) {
+      return positions(boxes_.size) > above && tiles_.halve(boxes_);
+    };
+    const auto fewer_channels = [&](int64_t above) {
+      return boxes_.size[kChannel] > std::max(above, kPanel) && (boxes_.halve(kChannel, kPanel), 1);
+    };
+    const auto source_too_large = [&](int64_t channels) {
+      return too_large(Points<W>::in(nullptr, with(tiles_.read_by(boxes_.size), kChannel, channels))
+                           .point_stride);
+    };
+    while (fewer_tiles(std::min<int64_t>(256, Memory<W>::kPositions / tiles_.points())));
+    while (too_large(Points<W>::in(nullptr, boxes_.size).point_stride) &&
+           (fewer_channels(128) || fewer_tiles(40) || fewer_channels(0) || fewer_tiles(0)));
+    while (source_too_large(16) && fewer_tiles(0));
+    while (items() < kEnoughItems / 2 && nanoseconds<W>(products()) > 20e3 &&
+           (fewer_tiles(48) || fewer_channels(64) || fewer_tiles(24) || fewer_channels(32)));
+    while (source_too_large(blocks_.size[kChannel]) || terms() > 256 ||
+           too_large(spread(terms() * kPanel, sizeof(W)))) {
+      blocks_.halve(kChannel, 16);
+    }
+  }
+
+  // ---- Weights ----
+
+  // Packed weights are [group][phase][block][point][panel][term][channel of the panel].
+  int64_t packed_blocks() const { return p_.groups * tiles_.phases() * blocks_.count(); }
+  int64_t packed_point_stride() const {
+    return spread(round_up(boxes_.total[kChannel], kLanes<W>) * terms(), sizeof(W));
+  }
+  int64_t packed_block_size() const { return tiles_.points() * packed_point_stride(); }
+  int64_t panel_width(int64_t first) const {
+    return std::min(kPanel, round_up(boxes_.total[kChannel] - first, kLanes<W>));
+  }
+
+  // Transforms the weights of one panel of the `index`-th packed block.
+  void pack(int64_t index, int64_t first, W* panel, int64_t point_stride, W* taps) const {
+    const int64_t blocks = blocks_.count(), width = panel_width(first);
+    const Box block = blocks_[index % blocks];
+    const Box box = tiles_.taps_of(index / blocks % tiles_.phases())
+                        .along(kOuter, first, width)
+                        .along(kChannel, block.begin[kChannel], block.size[kChannel]);
+    const int64_t length = box.size[kChannel] * box.size[kDepth] * width;
+    const int64_t pitch = spread(length, sizeof(W));
+    Patch<W> patch{taps, box.size[kWidth] * pitch, pitch};
+    const Index stride{1, box.size[kDepth] * width, width, patch.row_stride, pitch};
+    gather(operands_.weights(index / blocks / tiles_.phases(), p_.groups), box,
+           view_of(taps, box.size, stride));
+    if (operands_.backward_data) {  // which meets the taps in reverse
+      patch = {taps + (box.size[kHeight] * box.size[kWidth] - 1) * pitch, -patch.row_stride,
+               -pitch};
+    }
+    tiles_.transform(Matrix::kTapsToPoints, patch, tiles_.patch_of_points(panel, point_stride),
+                     length);
+  }
+
+  void pack_all(W* scratch) {
+    packed_ = scratch;
+    const int64_t panels = ceil_div(boxes_.total[kChannel], kPanel);
+    parallel_items(packed_blocks() * panels, 0.1 * tiles_.points() * terms() * kPanel,
+                   [&](int64_t item, std::byte* tile) {
+                     const int64_t index = item / panels, first = item % panels * kPanel;
+                     pack(index, first, packed_ + index * packed_block_size() + first * terms(),
+                          packed_point_stride(), reinterpret_cast<Memory<W>*>(tile)->taps);
+                   });
+  }
+
+  // ---- One item ----
+
+  bool make(int64_t group, Box box, int64_t target_phase, Memory<W>& memory) const {
+    const int64_t first = box.begin[kChannel], blocks = blocks_.count();
+    const Box rows{{}, with(box.size, kChannel, 1)};
+    const Points<W> sums = Points<W>::in(memory.sums, box.size);
+    if (p_.has_bias) {
+      static_assert(kUnitPoint == 0);
+      const View bias = operands_.bias.part(kChannel, group, p_.groups);
+      const Index size = with(box.size, kChannel, round_up(box.size[kChannel], kLanes<W>));
+      gather({bias.data, bias.dtype, with(size, kChannel, bias.size[kChannel]), bias.stride},
+             {with({}, kChannel, first), size}, view_of(memory.sums, size, sums.stride));
+    }
+    const int64_t width = box.size[kChannel] = round_up(box.size[kChannel], kLanes<W>);
+
+    PanelProduct<W> product{.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data()};
+    for (int64_t round = 0; round < tiles_.phases() / target_phases_ * blocks; ++round) {
+      const int64_t phase = target_phase + round / blocks;
+      const int64_t index = (group * tiles_.phases() + phase) * blocks + round % blocks;
+      const Box block = blocks_[round % blocks];
+      const Box read =
+          box.along(kChannel, block.begin[kChannel], round_up(block.size[kChannel], kLanes<W>));
+      const Points<W> source = Points<W>::in(memory.source, tiles_.read_by(read.size));
+      tiles_.transform_image(Matrix::kInputsToPoints,
+                             operands_.source().part(kChannel, group, p_.groups), read, phase,
+                             source, memory.stage);
+
+      const int64_t depth = tiles_.taps()[kDepth];
+      Box terms{{}, with(block.size, kDepth, depth)};
+      if (operands_.backward_data) terms.begin[kDepth] = depth - 1, terms.step[kDepth] = -1;
+      product.rows = offsets_of(rows, source.stride, memory.rows);
+      product.terms = offsets_of(terms, source.stride, memory.terms);
+
+      // Weights that are ready are taken point by point, which reads the source only once.
+      const int64_t span = packed_ ? width : kPanel;
+      const int64_t point_stride =
+          packed_ ? packed_point_stride() : spread(this->terms() * kPanel, sizeof(W));
+      for (int64_t begin = 0; begin < width; begin += span) {
+        const W* panels = memory.panels;
+        if (packed_) panels = packed_ + index * packed_block_size() + first * this->terms();
+        if (!packed_) pack(index, first + begin, memory.panels, point_stride, memory.taps);
+        for (int64_t point = 0; point < tiles_.points(); ++point) {
+          product.tile = source.data + point * source.point_stride;
+          product.overwrite = round == 0 && !(p_.has_bias && point == kUnitPoint);
+          for (int64_t j = begin; j < std::min(width, begin + span); j += kPanel) {
+            product.panel = panels + point * point_stride + (j - begin) * this->terms();
+            product.width = panel_width(first + j);
+            product.sums = sums.data + point * sums.point_stride + j;
+            multiply(product);
+          }
+        }
+      }
+    }
+    return tiles_.transform_image(Matrix::kPointsToOutputs,
+                                  operands_.target().part(kChannel, group, p_.groups), box,
+                                  target_phase, sums, memory.stage);
+  }
+
+  const ConvProblem& p_;
+  const Operands operands_;
+  const Tiles tiles_;
+  Grid boxes_;   // of one group's tiles and target channels
+  Grid blocks_;  // of its source channels
+  const int64_t target_phases_;
+  W* packed_ = nullptr;
+};
+
+}  // namespace
+
+size_t data_scratch_size(const ConvProblem& p) {
+  return with_wide_type(p.dtype, [&]<class W>() { return DataPass<W>(p, {}).scratch_size(); });
+}
+
+bool run_data(const ConvProblem& p, const ConvData& data, const Context& context) {
+  return with_wide_type(p.dtype, [&]<class W>() { return DataPass<W>(p, data).run(context); });
+}
+
+}  // namespace pyconv::cpu::PYCONV_ISA::winograd
