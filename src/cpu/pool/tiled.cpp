@@ -61,9 +61,11 @@ Runs runs_of_inputs(const Axis& axis, Run* room) {
     }
   }
   Runs runs{room, 0, axis.dilation / std::gcd(axis.stride, axis.dilation), axis.stride, 1};
-  for (int64_t phase = 0; phase < std::min(axis.stride, axis.input); ++phase) {
-    for (int64_t i = phase, step = 0; i < axis.input; i += axis.stride, ++step) {
-      runs.append(i, holders[i].taps ? holders[i].first : step, holders[i].taps);
+  // Inputs a stride apart are alike, and so are most neighbours if the stride is long.
+  if (axis.stride > axis.output) runs = {room, 0, runs.tap_step, 1, 0};
+  for (int64_t phase = 0; phase < std::min(runs.point_step, axis.input); ++phase) {
+    for (int64_t i = phase, first = 0; i < axis.input; i += runs.point_step, first += runs.window_step) {
+      runs.append(i, holders[i].taps ? holders[i].first : first, holders[i].taps);
     }
   }
   return runs;
