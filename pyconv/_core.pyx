@@ -126,6 +126,7 @@ cdef class Call:
 
     cdef int set_outputs(self, int count, unsigned wanted, object out, bint accumulate) except -1:
         cdef Operand operand
+        cdef int index
         self.output_count = count
         self.options.accumulate = wanted if accumulate else 0
         try:
@@ -181,6 +182,7 @@ cdef class Call:
     cdef tuple run(self, object stream):
         cdef Operand operand
         cdef pyconv_tensor layout
+        cdef int slot
         cdef void* addresses[MAX_OPERANDS]
         cdef c.pyconv_execution execution = c.pyconv_execution(sizeof(execution), NULL, NULL, 0)
         for slot in range(self.input_count + self.output_count):

@@ -29,6 +29,8 @@ cdef extern from "numpy/arrayobject.h":
 cdef enum:
     MAX_AXES = 64  # NumPy's limit
     NOWHERE = 256  # the address of an empty array
+    CACHE_LINE = 64
+    STREAMED_BYTES = 16 << 20  # kernels write so large a result past the cache, if it is aligned
 
 # Opaque types by size in bytes, for arrays whose elements are only moved.
 cdef dict OPAQUE = {size: np.dtype(f"V{size}") for size in (1, 2, 4, 8, 16)}
@@ -37,8 +39,17 @@ cdef dict OPAQUE = {size: np.dtype(f"V{size}") for size in (1, 2, 4, 8, 16)}
 cdef cnp.ndarray new_ndarray(cnp.dtype dtype, const pyconv_tensor* layout, void* address):
     """An ndarray over `address`; or, if that is null, a new one with the dense `layout`."""
     cdef cnp.npy_intp[MAX_AXES] strides
+    cdef int axis
+    cdef int64_t size = layout.dtype.bits // 8
     for axis in range(layout.ndim):
         strides[axis] = layout.strides[axis] * (layout.dtype.bits // 8)
+        size *= layout.shape[axis]
+    if address == NULL and size >= STREAMED_BYTES:
+        memory = np.empty(size + CACHE_LINE, np.uint8)
+        offset = -<uintptr_t>cnp.PyArray_DATA(<cnp.ndarray>memory) % CACHE_LINE
+        shape = [layout.shape[axis] for axis in range(layout.ndim)]
+        steps = [strides[axis] for axis in range(layout.ndim)]
+        return np.ndarray(shape, dtype, memory, offset, steps)
     Py_INCREF(dtype)  # which the call steals
     return <cnp.ndarray>PyArray_NewFromDescr(
         &PyArray_Type, dtype, layout.ndim, <cnp.npy_intp*>layout.shape, strides, address, 0, NULL)
@@ -47,7 +58,7 @@ cdef cnp.ndarray new_ndarray(cnp.dtype dtype, const pyconv_tensor* layout, void*
 cdef void describe(cnp.ndarray array, int key, int64_t* numbers, pyconv_tensor* tensor) noexcept:
     """Fills in all of `tensor` but its device. `numbers` receives the shape, then the strides."""
     cdef int rank = cnp.PyArray_NDIM(array)
-    cdef int size = (key & 255) >> 3
+    cdef int axis, size = (key & 255) >> 3
     for axis in range(rank):
         numbers[axis] = cnp.PyArray_DIM(array, axis)
         numbers[rank + axis] = cython.cdiv(cnp.PyArray_STRIDE(array, axis), size)
