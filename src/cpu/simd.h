@@ -95,4 +95,29 @@ PYCONV_INLINE void store(T* target, Vector<T> values) {
   }
 }
 
+// A result of this size would not stay in the cache, so it is better written past it.
+inline constexpr int64_t kStreamBytes = 16 << 20;
+
+PYCONV_INLINE bool starts_line(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % 64 == 0;
+}
+
+// Like `store`, but if `streaming` it does not read the cache lines that it overwrites. Those must
+// then be written whole, and `end_streaming` must follow.
+template <class W>
+PYCONV_INLINE void store(W* target, Vector<W> values, [[maybe_unused]] bool streaming) {
+#if defined(__AVX512F__)
+  if (streaming) return _mm512_stream_si512(reinterpret_cast<__m512i*>(target), __m512i(values));
+#elif defined(__AVX2__)
+  if (streaming) return _mm256_stream_si256(reinterpret_cast<__m256i*>(target), __m256i(values));
+#endif
+  store(target, values);
+}
+
+PYCONV_INLINE void end_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 }  // namespace pyconv::cpu::PYCONV_ISA

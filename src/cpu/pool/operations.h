@@ -38,6 +38,7 @@ struct Operands {
   Index<W>* point_indices;
   const Index<W>* window_indices;  // laid out as `windows`
   const W* divisors;
+  bool streaming;  // for sums that are not divided
 };
 
 template <bool kDivide>
@@ -60,7 +61,8 @@ struct Sum {
       for (int i = 0; i < kCount; ++i) sums[i] = first ? sums[i] + block[i] : block[i];
     }
     for (int i = 0; i < kCount; ++i) {
-      store(data.points + at[i].point, kDivide ? sums[i] / data.divisors[at[i].label] : sums[i]);
+      store(data.points + at[i].point, kDivide ? sums[i] / data.divisors[at[i].label] : sums[i],
+            !kDivide && data.streaming);
     }
     return Vector<W>{};
   }
@@ -128,7 +130,7 @@ struct SumOfMatches {
         sums[i] = t ? sums[i] + term : term;
       }
     }
-    for (int i = 0; i < kCount; ++i) store(data.points + at[i].point, sums[i]);
+    for (int i = 0; i < kCount; ++i) store(data.points + at[i].point, sums[i], data.streaming);
     return Vector<W>{};
   }
 };

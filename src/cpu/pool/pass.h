@@ -46,6 +46,7 @@ struct Pass {
   View<Index<W>> point_indices;
   const Index<W>* window_indices;
   const W* divisors;
+  bool streaming;
   // The first label, and its strides along the windows or along the points.
   int64_t label;
   Extents window_labels, point_labels;
@@ -128,7 +129,7 @@ void run_pass(const Pass<W>& pass, CellRunner<W> run) {
   };
 
   Cell<W> cell{{pass.points.data, pass.windows.data, pass.point_indices.data, pass.window_indices,
-                pass.divisors}};
+                pass.divisors, pass.streaming}};
   std::array<int32_t, kMaxAxes> listed{-1};
   const auto list_taps = [&](std::array<int32_t, kMaxAxes> counts) {
     if (std::exchange(listed, counts) == counts) return;

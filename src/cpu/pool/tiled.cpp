@@ -64,7 +64,8 @@ Runs runs_of_inputs(const Axis& axis, Run* room) {
   // Inputs a stride apart are alike, and so are most neighbours if the stride is long.
   if (axis.stride > axis.output) runs = {room, 0, runs.tap_step, 1, 0};
   for (int64_t phase = 0; phase < std::min(runs.point_step, axis.input); ++phase) {
-    for (int64_t i = phase, first = 0; i < axis.input; i += runs.point_step, first += runs.window_step) {
+    for (int64_t i = phase, first = 0; i < axis.input;
+         i += runs.point_step, first += runs.window_step) {
       runs.append(i, holders[i].taps ? holders[i].first : first, holders[i].taps);
     }
   }
@@ -168,6 +169,11 @@ class Worker {
 
     return {reinterpret_cast<W*>(view.data), view.strides, 1};
   }
+  bool streams_to(const View<W>& place) const {
+    return place.data && starts_line(place.data) && starts_line(place.data + width_) &&
+           starts_line(place.at({0, 0, 1}).data) &&
+           p_.batch * p_.channels * p_.window.inputs() * int64_t{sizeof(W)} >= kStreamBytes;
+  }
   View<W> readable(const View<T>& view, const Extents& size, W* buffer) const {
     const View<W> same = in_place(view);
     return same.data ? same : stage(view, size, buffer);
@@ -245,6 +251,7 @@ class Worker {
       pass.windows = pass.points;
       pass.window_indices = pass.point_indices.data;
       pass.points = is_last && place.data ? place : in_tile(results, pass.size);
+      pass.streaming = is_last && streams_to(place);
       pass.point_indices = indices_ = in_tile(indices_of(results), pass.size);
       CellRunner<W> run = is_last ? run_cell<Last, W> : run_cell<Operation, W>;
       if (a < 2 && std::is_same_v<Operation, Max<Indices::kCounted>>)
@@ -310,7 +317,8 @@ class Worker {
                  .width = width_,
                  .axes = {of_inputs_[0], of_inputs_[1], of_inputs_[2]},
                  .taps = taps_,
-                 .window_indices = indices_.data};
+                 .window_indices = indices_.data,
+                 .streaming = streams_to(place)};
     count_through(inputs(), brick.origin, pass.label, pass.point_labels);
     run_pass(pass, run_cell<SumOfMatches, W>);
     return pass.points;
@@ -353,6 +361,7 @@ void pool(const PoolProblem& p, const PoolData& data, const Context&) {
                    for (int64_t task = begin; task < end; ++task) {
                      worker.run(task / bricks.count(), bricks[task % bricks.count()]);
                    }
+                   end_streaming();
                  });
   });
 }

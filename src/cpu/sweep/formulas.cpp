@@ -7,7 +7,8 @@ namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
 template <class F, class W>
-void loop(W* const* operands, int64_t length, const double* constants, bool adding) {
+void loop(W* const* operands, int64_t length, const double* constants, bool adding,
+          bool streaming) {
   constexpr int kInputs = F::kInputs.size(), kMapped = F::kMapped.size();
   constexpr int kResults = kMapped + F::kSummed.size();
   W* data[kInputs + kResults];
@@ -21,7 +22,8 @@ void loop(W* const* operands, int64_t length, const double* constants, bool addi
     F::apply(in, out, splatted);
     for (int i = 0; i < kResults; ++i) {
       W* result = data[kInputs + i] + at;
-      store(result, i >= kMapped && adding ? load(result) + out[i] : out[i]);
+      store(result, i >= kMapped && adding ? load(result) + out[i] : out[i],
+            i < kMapped && streaming);
     }
   }
 }

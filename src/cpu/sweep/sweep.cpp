@@ -70,7 +70,17 @@ class Walker {
         loop_(loop_of<W>(*sweep.formula)),
         first_mapped_(sweep.formula->inputs.size()),
         first_summed_(first_mapped_ + sweep.formula->mapped.size()),
-        count_(first_summed_ + sweep.formula->summed.size()) {}
+        count_(first_summed_ + sweep.formula->summed.size()) {
+    int64_t bytes = (first_summed_ - first_mapped_) * sizeof(T);
+    for (int a = 0; a < sweep.shape.rank; ++a) bytes *= sweep.shape[a];
+    // A result that is also an input has been read anyway.
+    may_stream_ = bytes >= kStreamBytes &&
+                  std::find_first_of(data, data + first_mapped_, data + first_mapped_,
+                                     data + first_summed_) == data + first_mapped_;
+  }
+  ~Walker() {
+    if (may_stream_) end_streaming();
+  }
 
   void seek(int64_t kept) { blocks_.seek(origin_, false, kept); }
   void advance() { blocks_.advance(origin_, false); }
@@ -177,7 +187,11 @@ class Walker {
 
     const int64_t length = size_.rows * size_.columns, rest = length % kLanes<W>,
                   whole = length - rest;
-    loop_(operands, whole, s_.constants, adding);
+    bool streaming = may_stream_;
+    for (int i = first_mapped_; streaming && i < first_summed_; ++i)
+      streaming =
+          operands[i] != buffer(i) && starts_line(operands[i]) && starts_line(operands[i] + length);
+    loop_(operands, whole, s_.constants, adding, streaming);
     if (rest) {
       // Buffers have room for a last whole vector. Operands in place borrow it.
       W* tails[kMaxOperands];
@@ -187,7 +201,7 @@ class Walker {
         std::copy_n(operands[i] + whole, rest, tails[i]);
         staged_[i].size = {};
       }
-      loop_(tails, kLanes<W>, s_.constants, adding);
+      loop_(tails, kLanes<W>, s_.constants, adding, false);
       for (int i = first_mapped_; i < first_summed_; ++i) {
         if (operands[i] != buffer(i)) std::copy_n(tails[i], rest, operands[i] + whole);
       }
@@ -217,6 +231,7 @@ class Walker {
   std::byte* tile_;
   FormulaLoop<W> loop_;
   int first_mapped_, first_summed_, count_;
+  bool may_stream_;
   int64_t origin_[kMaxRank];
   Size size_;
   struct {
