@@ -68,7 +68,7 @@ struct Sum {
   }
 };
 
-// The first pass counts its taps' indices. Later ones find them stored beside the values.
+// A pass that touches the input counts its pixels' indices. Others find them beside the values.
 enum class Indices { kNone, kCounted, kStored };
 
 template <Indices kIndices>
@@ -115,6 +115,7 @@ struct Max {
 };
 
 // Sums the taps whose stored index is the point's own.
+template <Indices kIndices>
 struct SumOfMatches {
   static constexpr bool kMayFail = false;
 
@@ -125,7 +126,9 @@ struct SumOfMatches {
     for (size_t t = 0; t < taps.size(); ++t) {
       for (int i = 0; i < kCount; ++i) {
         const int64_t offset = at[i].window + taps[t].offset;
-        const auto matches = load(data.window_indices + offset) == Index<W>(at[i].label);
+        const auto own = kIndices == Indices::kStored ? load(data.point_indices + at[i].point_index)
+                                                      : splat(Index<W>(at[i].label));
+        const auto matches = load(data.window_indices + offset) == own;
         const Vector<W> term = matches ? load(data.windows + offset) : Vector<W>{};
         sums[i] = t ? sums[i] + term : term;
       }

@@ -83,8 +83,17 @@ inline Brick inputs_read(const Window& window, const Brick& outputs) {
 struct PoolTiling {
   explicit PoolTiling(const PoolProblem&);
 
+  // The most that a pass writes. Passes go from the width outwards, and skip axes with no window.
+  Extents result_of(int pass) const {
+    if (!separate) return target;
+
+    return {pass == 2 ? target[0] : std::max(source[0], target[0]),
+            pass ? target[1] : std::max(source[1], target[1]), target[2]};
+  }
+
   bool fits;      // if not, a single window is too large for the tile
   bool separate;  // one pass for each axis, not one in all
+  int passes;
   int64_t width;  // channels in a group, a multiple of the lanes
   int64_t taps;   // the most in a window of any pass
   Extents brick;  // of the result; the others are the most that one brick needs

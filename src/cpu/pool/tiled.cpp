@@ -120,11 +120,10 @@ class Worker {
     divisors_ = arena.take<W>(volume(spreads_ ? source : target));
     taps_ = arena.take<Tap>(tiling.taps);
     staged_ = arena.take<W>(volume(tiling.staged) * tiling.width);
-    // Passes write to these two in turn. Indices follow, laid out alike.
-    const int64_t slices = tiling.separate ? std::max(source[0], target[0]) : target[0];
-    const int64_t rows = tiling.separate ? std::max(source[1], target[1]) : target[1];
-    results_[0] = arena.take<W>(slices * rows * target[2] * tiling.width);
-    results_[1] = arena.take<W>(tiling.separate * slices * target[1] * target[2] * tiling.width);
+    // Each pass writes to one of these. Indices follow, laid out alike.
+    for (int pass = 0; pass < tiling.passes; ++pass) {
+      results_[pass] = arena.take<W>(volume(tiling.result_of(pass)) * tiling.width);
+    }
     to_indices_ = reinterpret_cast<W*>(tile + arena.size()) - results_[0];
   }
 
@@ -247,7 +246,7 @@ class Worker {
         pass.axes[b] = pools ? (spreads_ ? of_inputs_ : of_outputs_)[b] : Runs{};
         if (pools) pass.size[b] = target_.size[b];
       }
-      W* const results = results_[turn++ % 2];
+      W* const results = results_[turn++];
       pass.windows = pass.points;
       pass.window_indices = pass.point_indices.data;
       pass.points = is_last && place.data ? place : in_tile(results, pass.size);
@@ -301,26 +300,44 @@ class Worker {
     const Brick outputs = outputs_covering(p_.window, brick);
     // A window that spans many bricks is searched once.
     if (std::exchange(routed_, outputs) != outputs || !same_group) {
+      W* spent = results_[0];  // where dy may go
+      indices_ = in_tile(indices_of(spent), outputs.size);
       if (data_.indices) {
-        indices_ = in_tile(indices_of(results_[0]), outputs.size);
         copy_brick(like_y<uint64_t>(data_.indices).at(outputs.origin), indices_, outputs.size,
                    group_.channels);
       } else if (volume(outputs.size)) {
         prepare(outputs);
-        pool<Max<Indices::kCounted>>(like_x(data_.x), {});
+        spent = pool<Max<Indices::kCounted>>(like_x(data_.x), {}).data;
       }
-      stage(like_y(data_.dy).at(outputs.origin), outputs.size, results_[0]);
+      dy_ = stage(like_y(data_.dy).at(outputs.origin), outputs.size, spent);
     }
     of_inputs_.update(p_.window, brick, outputs, runs_of_inputs);
-    Pass<W> pass{.windows = in_tile(results_[0], outputs.size),
-                 .points = place.data ? place : in_tile(gradients_, brick.size),
+    Pass<W> pass{.windows = dy_,
+                 .size = {brick.size[0], brick.size[1], outputs.size[2]},
                  .width = width_,
-                 .axes = {of_inputs_[0], of_inputs_[1], of_inputs_[2]},
+                 .axes = {of_inputs_[0], of_inputs_[1]},
                  .taps = taps_,
-                 .window_indices = indices_.data,
-                 .streaming = streams_to(place)};
+                 .window_indices = indices_.data};
+
+    // If the first pass left the maxima of these rows, dy goes to those first, and then along them.
+    const auto skipped = [&](int a) { return brick.origin[a] - source_.origin[a]; };
+    const auto was_read = [&](int a) {
+      return skipped(a) >= 0 && skipped(a) + brick.size[a] <= source_.size[a];
+    };
+    if (dy_.data != results_[0] && was_read(0) && was_read(1)) {
+      pass.points = in_tile(results_[0], {source_.size[0], source_.size[1], outputs.size[2]})
+                        .at({skipped(0), skipped(1), 0});
+      pass.point_indices = {indices_of(pass.points.data), pass.points.strides, 1};
+      run_pass(pass, run_cell<SumOfMatches<Indices::kStored>, W>);
+      pass.windows = pass.points;
+      pass.window_indices = pass.point_indices.data;
+      pass.axes[0] = pass.axes[1] = {};
+    }
+    pass.axes[2] = of_inputs_[2];
+    pass.points = place.data ? place : in_tile(gradients_, brick.size);
+    pass.streaming = streams_to(place);
     count_through(inputs(), brick.origin, pass.label, pass.point_labels);
-    run_pass(pass, run_cell<SumOfMatches, W>);
+    run_pass(pass, run_cell<SumOfMatches<Indices::kCounted>, W>);
     return pass.points;
   }
 
@@ -332,13 +349,14 @@ class Worker {
 
   Group group_;
   int64_t group_index_ = -1, width_;
-  Brick target_{}, source_;
+  Brick target_{}, source_{};
   View<I> indices_{};
+  View<W> dy_;
   Brick routed_{}, divided_{};
 
   RunCache of_outputs_, of_inputs_;
   Tap* taps_;
-  W *factors_[kMaxAxes], *divisors_, *staged_, *results_[2], *gradients_;
+  W *factors_[kMaxAxes], *divisors_, *staged_, *results_[kMaxAxes], *gradients_;
   int64_t to_indices_;
 };
 

@@ -38,6 +38,7 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
 
   const double overlap = 1.0 * window.taps() * window.outputs() / window.inputs();
   separate = overlap > kMaxOverlapAtOnce || (!spreads && window.taps() > kMaxTapsAtOnce);
+  passes = separate ? 1 + !window.height().is_identity() + !window.depth().is_identity() : 1;
   if (p.order == Order::kChannelsLast) {
     width = round_up(ceil_div(channels, ceil_div(channels * item, kPixelBytes)), lanes);
   } else {
@@ -63,9 +64,8 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
     }
     taps = std::min<double>(kTileBytes, std::max(separate ? std::ranges::max(source) : window_taps,
                                                  routes ? holders : 1));
-    const double results = separate ? 1.0 * std::max(source[0], target[0]) * target[2] *
-                                          (std::max(source[1], target[1]) + target[1])
-                                    : volume(target);
+    double results = 0;
+    for (int pass = 0; pass < passes; ++pass) results += volume(result_of(pass));
     const double pixels = (separate ? source[2] : volume(source)) + results * (is_max ? 2 : 1) +
                           routes * volume(brick);
     return (pixels * width + volume(spreads ? source : target)) * item + tables +
