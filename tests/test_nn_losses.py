@@ -60,6 +60,13 @@ def test_a_confident_right_answer_keeps_its_tiny_loss(device, dtype):
         assert_close(gradient, [-1 / (1 + np.exp(logit))])
 
 
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+def test_equal_logits_cost_the_logarithm_of_the_classes(device, dtype):
+    for classes in 1, 2, 3, 11, 181, 5793:
+        loss, _ = nn.cross_entropy(put(np.zeros((1, classes)), device, dtype), 0)
+        assert float(loss) == pytest.approx(np.log(classes), TOLERANCE[dtype], abs=0)
+
+
 def test_nan_reaches_the_loss(device):
     prediction = put([[0.5, np.nan], [1, 2]], device)
     for function in nn.mse_loss, nn.l1_loss, nn.bce_with_logits, nn.cross_entropy:
