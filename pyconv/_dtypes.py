@@ -29,7 +29,8 @@ def numpy_type(key: int) -> np.dtype[Any]:
     if key == BFLOAT16:
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype(f"{_KINDS[key >> 8]}{(key & 255) // 8}")
 
 
