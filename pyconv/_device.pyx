@@ -30,7 +30,7 @@ cdef enum:
     MAX_AXES = 64  # NumPy's limit
     NOWHERE = 256  # the address of an empty array
     CACHE_LINE = 64
-    STREAMED_BYTES = 16 << 20  # kernels write so large a result past the cache, if it is aligned
+    ALIGNED_BYTES = 4 << 20  # from here on, kernels gain from a result that starts a cache line
 
 # Opaque types by size in bytes, for arrays whose elements are only moved.
 cdef dict OPAQUE = {size: np.dtype(f"V{size}") for size in (1, 2, 4, 8, 16)}
@@ -44,7 +44,7 @@ cdef cnp.ndarray new_ndarray(cnp.dtype dtype, const pyconv_tensor* layout, void*
     for axis in range(layout.ndim):
         strides[axis] = layout.strides[axis] * (layout.dtype.bits // 8)
         size *= layout.shape[axis]
-    if address == NULL and size >= STREAMED_BYTES:
+    if address == NULL and size >= ALIGNED_BYTES:
         memory = np.empty(size + CACHE_LINE, np.uint8)
         offset = -<uintptr_t>cnp.PyArray_DATA(<cnp.ndarray>memory) % CACHE_LINE
         shape = [layout.shape[axis] for axis in range(layout.ndim)]
