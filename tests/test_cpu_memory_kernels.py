@@ -149,7 +149,7 @@ BROADCASTS = {
     "chunks of ragged sums": ((150, 4101), (4101,)),
     "a middle axis": ((7, 301, 130), (7, 1, 130)),
     "rows from an outer axis": ((5001, 2, 3, 2), (2, 1, 2)),
-    "many folds": ((70, 140, 1100), (70, 1, 1)),
+    "many folds": ((65, 66, 1025), (65, 1, 1)),
 }
 
 
@@ -190,3 +190,14 @@ def test_bits_do_not_depend_on_the_thread_count(rng):
     finally:
         pyconv.set_num_threads(threads)
     assert runs[0] == runs[1] == runs[2]
+
+
+def test_results_that_are_written_past_the_cache(rng):
+    x = in_last_order(integers(rng, (1, 32, 258, 514)).astype(FLOAT32))
+    assert x.nbytes > 16 << 20
+    assert np.array_equal(pyconv.multiply(x, x[:, :, :1, :1]), x * x[:, :, :1, :1])
+    dy = x[:, :, ::2, ::2]
+    spread = dy.repeat(2, axis=2).repeat(2, axis=3)
+    assert np.array_equal(pyconv.avg_pool_backward(dy, x, 2), spread / 4)
+    spread[:, :, 1::2] = spread[:, :, :, 1::2] = 0
+    assert np.array_equal(pyconv.max_pool_backward(dy, np.ones_like(x), 2), spread)

@@ -1,7 +1,7 @@
 // What a pass of pooling does between a point and its window, for a few vectors at once.
 //
-// The taps come as a span of any length, or as an array that unrolls. An operation returns zeros,
-// except that on an array it may take a short cut that fails on NaN, and then returns a NaN.
+// The taps come as a span of any length, or as an array that unrolls. On an array, an operation
+// that `kMayFail` ignores NaN, but returns the sum of what it read, so that its caller can tell.
 #pragma once
 
 #include <algorithm>

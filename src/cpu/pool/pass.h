@@ -1,4 +1,4 @@
-// One pass of pooling over a brick whose pixels are whole vectors of channels.
+// One pass of pooling over a brick with a channel in each lane.
 //
 // A pass relates each of its points to a window: a small box of evenly spaced taps. Along each axis
 // the points come in runs whose windows have one size, so the pass falls into a few cells, each a
@@ -40,7 +40,7 @@ template <class W>
 struct Pass {
   View<W> windows, points;
   Extents size;   // in points
-  int64_t width;  // in channels
+  int64_t width;  // in channels; if it is not whole vectors, points and windows must not overlap
   Runs axes[kMaxAxes];
   Tap* taps;  // room for a window's
   View<Index<W>> point_indices;
@@ -65,7 +65,8 @@ struct Cell {
   std::array<Level, 3> loops;  // outermost first
 };
 
-// Runs a cell with kTaps taps, or any number if that is 0.
+// Runs a cell with kTaps taps, unrolled; or, if that is 0, with any number and four vectors at
+// once.
 template <class Operation, class W, int kTaps = 0>
 [[gnu::noinline, gnu::flatten]] void run_nest(const Cell<W>& cell) {
   // Copies that no store can alias.
@@ -163,6 +164,13 @@ void run_pass(const Pass<W>& pass, CellRunner<W> run) {
                            ? std::array{channels, down, across}
                            : std::array{channels, across, down};
           run(cell);
+          if (pass.width % kLanes<W>) {
+            // One more vector, shifted back to end with the pixel.
+            const int64_t last = pass.width - kLanes<W>;
+            cell.origin = cell.origin.plus(last, {1, 1, 1});
+            cell.loops = {Level{1}, down, across};
+            run(cell);
+          }
         }
       }
     }

@@ -91,8 +91,9 @@ struct PoolTiling {
             pass ? target[1] : std::max(source[1], target[1]), target[2]};
   }
 
-  bool fits;      // if not, a single window is too large for the tile
-  bool separate;  // one pass for each axis, not one in all
+  bool fits;       // if not, a single window is too large for the tile
+  bool separate;   // one pass for each axis, not one in all
+  bool stages_dx;  // max pooling's gradient may have to pass through the tile
   int passes;
   int64_t width;  // channels in a group, a multiple of the lanes
   int64_t taps;   // the most in a window of any pass

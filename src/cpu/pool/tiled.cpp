@@ -4,9 +4,8 @@
 //   average backward  dx[i] = the sum of dy[o] / divisor(o) over the windows o that hold i
 //   max backward      dx[i] = the sum of dy[o] over the windows o whose maximum is at i
 //
-// The first two lines are passes (pass.h): one in all or, if windows are large or overlap much, one
-// for each axis, so that k x k taps cost 2 k steps. The last is such passes to find the indices,
-// unless the caller has them, and one to route dy.
+// Each is a pass (pass.h) or, if windows are large or overlap much, one pass for each axis, so that
+// k x k taps cost 2 k steps. Max backward first finds the indices, unless the caller has them.
 //
 // A task owns a brick of the result for a group of channels, so each element is summed by one
 // thread in a fixed order. Channels-last data of 32 or 64 bits is used in place. Anything else is
@@ -113,7 +112,7 @@ class Worker {
     Arena arena(tile);
     of_outputs_.take_room(arena, target, !spreads_);
     of_inputs_.take_room(arena, tiling.brick, 2 * (spreads_ || routes));
-    gradients_ = arena.take<W>(routes * volume(tiling.brick) * tiling.width);
+    gradients_ = arena.take<W>(tiling.stages_dx * volume(tiling.brick) * tiling.width);
     for (int a = 0; a < kMaxAxes; ++a) {
       factors_[a] = arena.take<W>(spreads_ ? source[a] : target[a]);
     }
@@ -130,7 +129,8 @@ class Worker {
   void run(int64_t group, const Brick& brick) {
     const bool same_group = std::exchange(group_index_, group) == group;
     group_ = groups_[group];
-    width_ = round_up(group_.channels, kLanes<T>);
+    in_place_ = sizeof(T) > 2 && p_.order == Order::kChannelsLast && group_.channels >= kLanes<T>;
+    width_ = in_place_ ? group_.channels : round_up(group_.channels, kLanes<T>);
     const bool forward = p_.op == PoolOp::kMax || p_.op == PoolOp::kAverage;
     if (p_.op != PoolOp::kMaxBackward) prepare(brick);
     const View<T> to = (forward ? like_y(data_.y) : like_x(data_.dx)).at(brick.origin);
@@ -164,7 +164,7 @@ class Worker {
   }
   // The same memory if passes can use it as it is, else null.
   View<W> in_place(const View<T>& view) const {
-    if (sizeof(T) == 2 || view.channel_stride != 1 || group_.channels != width_) return {};
+    if (!in_place_) return {};
 
     return {reinterpret_cast<W*>(view.data), view.strides, 1};
   }
@@ -348,6 +348,7 @@ class Worker {
   const bool spreads_;  // dy over dx, which exchanges the parts of inputs and outputs
 
   Group group_;
+  bool in_place_;
   int64_t group_index_ = -1, width_;
   Brick target_{}, source_{};
   View<I> indices_{};

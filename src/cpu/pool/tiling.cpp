@@ -39,6 +39,8 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
   const double overlap = 1.0 * window.taps() * window.outputs() / window.inputs();
   separate = overlap > kMaxOverlapAtOnce || (!spreads && window.taps() > kMaxTapsAtOnce);
   passes = separate ? 1 + !window.height().is_identity() + !window.depth().is_identity() : 1;
+  stages_dx = routes && (p.order == Order::kChannelsFirst || is_16_bit(p.dtype) ||
+                         channels % lanes || p.accumulate);
   if (p.order == Order::kChannelsLast) {
     width = round_up(ceil_div(channels, ceil_div(channels * item, kPixelBytes)), lanes);
   } else {
@@ -67,7 +69,7 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
     double results = 0;
     for (int pass = 0; pass < passes; ++pass) results += volume(result_of(pass));
     const double pixels = (separate ? source[2] : volume(source)) + results * (is_max ? 2 : 1) +
-                          routes * volume(brick);
+                          stages_dx * volume(brick);
     return (pixels * width + volume(spreads ? source : target)) * item + tables +
            taps * sizeof(Tap);
   };

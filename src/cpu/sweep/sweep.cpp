@@ -148,7 +148,10 @@ class Walker {
   }
 
   void read(int i, int64_t at) {
-    if (staged_[i].at == at && staged_[i].size == size_) return;
+    const Size held = staged_[i].size;
+    if (staged_[i].at == at &&
+        (held == size_ || (size_.rows == 1 && size_.columns <= held.columns)))
+      return;
     staged_[i] = {at, size_};
     const auto from = [&]<class U>() {
       copy_strided(
