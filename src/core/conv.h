@@ -11,6 +11,8 @@
 // A transposed convolution is the backward-data pass, and its input gradient the forward pass.
 #pragma once
 
+#include <optional>
+
 #include "core/context.h"
 #include "core/window.h"
 
@@ -53,6 +55,9 @@ struct ConvProblem {
   bool allow_tf32;
   bool aligned;  // x, y and w all start on a multiple of 16 bytes
   size_t scratch_limit;
+  // Of backward-weight: the pass that the same algorithm has just run on a problem otherwise equal,
+  // whose scratch is still as it was left. The two may share a packed copy of the gradient.
+  std::optional<Pass> preceded_by;
 
   PYCONV_INLINE int64_t group_channels() const { return channels / groups; }
   PYCONV_INLINE int64_t group_filters() const { return filters / groups; }

@@ -61,6 +61,15 @@ struct Product : Arithmetic {
   }
 };
 
+// a -> a constants[0]
+struct Scale : Defaults {
+  static constexpr std::string_view kInputs = "d";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V* constants) {
+    out[0] = in[0] * constants[0];
+  }
+};
+
 // (a, b, c) -> a b, a c: both gradients of a product from one reading of dz.
 struct TwoProducts : Arithmetic {
   static constexpr std::string_view kInputs = "ddd", kMapped = "dd";
@@ -98,6 +107,8 @@ struct SecondOrder : Arithmetic {
   X(zero, Zero)                               \
   X(copy, Copy)                               \
   X(sum, Summed<Copy>)                        \
+  X(scale, Scale)                             \
+  X(scale_summed, Summed<Scale>)              \
   X(add, Add)                                 \
   X(product, Product)                         \
   X(product_summed, Summed<Product>)          \

@@ -81,6 +81,14 @@ Candidate first_willing(std::span<const ConvAlgorithm* const> table, const ConvP
   return *able;
 }
 
+// Whether two passes of one call differ in nothing that their algorithm's packing depends on.
+bool can_share_scratch(const Candidate& first, const Candidate& second) {
+  const ConvProblem &a = first.problem, &b = second.problem;
+  return first.algorithm == second.algorithm && !first.reorder_size && !second.reorder_size &&
+         a.x_order == b.x_order && a.y_order == b.y_order && a.w_order == b.w_order &&
+         a.aligned == b.aligned && a.window.outputs() > 1;
+}
+
 // ---- Passes ----
 
 class Convolution {
@@ -166,8 +174,11 @@ class Convolution {
     problem.aligned = x.aligned && y.aligned && w.aligned;
 
     std::string reasons;
-    const Candidate chosen = options_.algorithm ? forced(table, problem, options_.algorithm)
-                                                : first_willing(table, problem, reasons);
+    Candidate chosen = options_.algorithm ? forced(table, problem, options_.algorithm)
+                                          : first_willing(table, problem, reasons);
+    if (previous_ && can_share_scratch(*previous_, chosen))
+      chosen.problem.preceded_by = previous_->problem.pass;
+    previous_ = chosen;
     plan_.set_choice(index, chosen.algorithm->name, std::move(reasons));
 
     const std::array slots{x.slot, y.slot, w.slot, bias.slot};
@@ -192,6 +203,7 @@ class Convolution {
   const pyconv_options& options_;
   bool transposed_;
   ConvProblem problem_;
+  std::optional<Candidate> previous_;
 };
 
 // ---- Operations ----

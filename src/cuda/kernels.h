@@ -5,8 +5,7 @@
 
 namespace pyconv::cuda {
 
-void pool_forward(const PoolProblem&, const PoolData&, const Context&);
-void pool_backward(const PoolProblem&, const PoolData&, const Context&);
+void pool(const PoolProblem&, const PoolData&, const Context&);
 void patches(const PatchProblem&, const void* source, void* target, const Context&);
 size_t sweep_scratch_size(const Sweep&, size_t limit);
 void sweep(const Sweep&, void* const* operands, size_t scratch_size, const Context&);
@@ -15,6 +14,6 @@ void sweep(const Sweep&, void* const* operands, size_t scratch_size, const Conte
 void sum_partials(int device, const Layout& partials, const void* partial_data,
                   const Layout& result, void* result_data, bool accumulate, const Context&);
 
-extern const ConvAlgorithm kStencil, kImplicitSm90, kImplicitSm80, kGemm, kDirect;
+extern const ConvAlgorithm kHalo, kStencil, kImplicitSm90, kImplicitSm80, kGemm, kDirect;
 
 }  // namespace pyconv::cuda

@@ -40,17 +40,18 @@ struct Side {
 
   template <class T, int kSize>
   PYCONV_DEVICE Pack<T, kSize> load(I offset, int count) const {
-    const T* source = static_cast<const T*>(data) + offset;
+    const T* source = ptx::offset(static_cast<const T*>(data), offset);
     if (contiguous) return Pack<T, kSize>::load(source);
-    return Pack<T, kSize>::of([&](int j) { return source[j < count ? j * step : 0]; });
+    return Pack<T, kSize>::of(
+        [&](int j) { return *ptx::offset(source, j < count ? j * step : 0); });
   }
   template <class T, int kSize>
   PYCONV_DEVICE void store(I offset, int count, const Pack<T, kSize>& pack) const {
-    T* target = static_cast<T*>(data) + offset;
+    T* target = ptx::offset(static_cast<T*>(data), offset);
     if (contiguous) return pack.store(target);
 #pragma unroll
     for (int j = 0; j < kSize; ++j) {
-      if (j < count) target[j * step] = pack.element(j);
+      if (j < count) *ptx::offset(target, j * step) = pack.element(j);
     }
   }
 };

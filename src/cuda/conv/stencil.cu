@@ -5,7 +5,7 @@
 //          filter it loads each row once, and slides the taps over them in registers. For the
 //          weight gradient a thread keeps one run of taps, and walks a slice of the strips.
 // Limits   groups of at most 8 channels and 8 filters.
-// Wins     on depthwise layers and single-channel filters, at any filter size and stride.
+// Wins     on strided or dilated depthwise layers, and on those with a channel multiplier.
 #include <array>
 
 #include "cuda/conv/taps.h"
@@ -31,7 +31,7 @@ struct Image {
       : data(data), sample(s.outer), channel(s.channel), position(s.position) {}
   template <class T>
   PYCONV_DEVICE T* plane(int n, int c) const {
-    return static_cast<T*>(data) + (n * sample + c * channel);
+    return ptx::offset(static_cast<T*>(data) + n * sample, c * channel);
   }
 };
 
@@ -46,6 +46,7 @@ struct Stencil {
   Divisor<int> result_step, source_step;
   // Digits of the thread index, from the lowest. Channels are the lowest or the highest but one.
   Divisor<int> low_channels, high_channels;
+  Divisor<int> tap_lanes;  // that take turns along a row of taps, to coalesce at a wide stride
   Box<int> strips;
   int threads;
 };
@@ -54,7 +55,9 @@ template <int kLength, class T>
 PYCONV_DEVICE void load_rows(Wide<T> (&rows)[kLength], const T* first, int step, unsigned valid) {
   T loaded[kLength];
 #pragma unroll
-  for (int r = 0; r < kLength; ++r) loaded[r] = valid >> r & 1 ? first[int64_t{step} * r] : T{};
+  for (int r = 0; r < kLength; ++r, first = ptx::offset(first, step)) {
+    loaded[r] = valid >> r & 1 ? *first : T{};
+  }
 #pragma unroll
   for (int r = 0; r < kLength; ++r) rows[r] = widen(loaded[r]);
 }
@@ -77,7 +80,7 @@ __global__ void __launch_bounds__(kThreads) slide_over_image(const Stencil a) {
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
   int n = blockIdx.x * kThreads + threadIdx.x;
   if (n >= a.threads) return;
-  const int low = a.low_channels.take(n);
+  const int low = a.low_channels.take(n), tap_lane = a.tap_lanes.take(n);
   Point<int> at = a.strips.take(n);
   const int channel = low + a.high_channels.take(n);
   at.h = first_row(a, at.h, kLength);
@@ -88,11 +91,11 @@ __global__ void __launch_bounds__(kThreads) slide_over_image(const Stencil a) {
   int group = channel;
   const int own = (kForward ? a.filters : a.channels).take(group);
   const int tap_step = (kForward ? 1 : -1) * a.down.period();
-  const auto for_each_tap = [](const FastAxis<int>& axis, int i, auto visit) {
+  const auto for_each_tap = [](const FastAxis<int>& axis, int i, int lane, int lanes, auto visit) {
     if constexpr (kForward) {
       const Range<int> taps = axis.taps_inside(i);
 #pragma unroll 1
-      for (int t = taps.begin; t < taps.end; ++t) visit(axis.source(i, t), t);
+      for (int t = taps.begin + lane; t < taps.end; t += lanes) visit(axis.source(i, t), t);
     } else {
       axis.for_each_reader(i, visit);
     }
@@ -105,8 +108,8 @@ __global__ void __launch_bounds__(kThreads) slide_over_image(const Stencil a) {
     for (int k = 0; k < depth; ++k) {
       const T* plane = source.plane<T>(n, group * depth + k);
       const T* filter = kForward ? a.w.plane<T>(channel, k) : a.w.plane<T>(group * depth + k, own);
-      for_each_tap(D, at.d, [&](int sd, int td) {
-        for_each_tap(X, at.w, [&](int sw, int tw) {
+      for_each_tap(D, at.d, 0, 1, [&](int sd, int td) {
+        for_each_tap(X, at.w, tap_lane, a.tap_lanes, [&](int sw, int tw) {
           W rows[kLength + kRun - 1], taps[kRun];
           load_rows(rows,
                     plane + (int64_t{sd * height + run.source} * width + sw) * source.position,
@@ -135,6 +138,12 @@ __global__ void __launch_bounds__(kThreads) slide_over_image(const Stencil a) {
     }
   }
 
+  for (int distance = 1; kForward && distance < a.tap_lanes; distance *= 2) {
+#pragma unroll
+    for (int r = 0; r < kLength; ++r) sums[r] += __shfl_xor_sync(~0u, sums[r], distance);
+  }
+  if (tap_lane != 0) return;
+
   const W bias = a.bias ? widen(static_cast<const T*>(a.bias)[channel]) : 0;
   const int rows = kForward ? H.output : H.input, columns = kForward ? X.output : X.input;
   T* result = target.plane<T>(n, channel) +
@@ -148,8 +157,8 @@ __global__ void __launch_bounds__(kThreads) slide_over_image(const Stencil a) {
     for (int r = 0; r < kLength; ++r) sums[r] += old[r];
   }
 #pragma unroll
-  for (int r = 0; r < kLength; ++r) {
-    if (valid >> r & 1) result[int64_t{step} * r] = narrow<T>(sums[r] + bias);
+  for (int r = 0; r < kLength; ++r, result = ptx::offset(result, step)) {
+    if (valid >> r & 1) *result = narrow<T>(sums[r] + bias);
   }
 }
 
@@ -168,13 +177,15 @@ __global__ void __launch_bounds__(kThreads) slide_over_weights(const WeightStenc
   constexpr int kLength = kStrip<T>;
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
   int slice = blockIdx.x * kThreads + threadIdx.x;
-  const int low = a.low_channels.take(slice), lane = a.lanes.take(slice);
+  const int low = a.low_channels.take(slice), tap_lane = a.tap_lanes.take(slice),
+            lane = a.lanes.take(slice);
   Point<int> t = a.runs.take(slice);
+  t.w = t.w * a.tap_lanes + tap_lane;
   const int run = a.runs_per_phase.take(t.h);
   t.h += run * kRun * a.down.period();
   const int k = a.channels.take(slice), filter = a.high_channels.take(slice) * a.low_channels + low;
-  const bool works =
-      filter < a.filter_count && t.h < H.kernel && int64_t{slice} * a.slice_length < a.items;
+  const bool works = filter < a.filter_count && t.h < H.kernel && t.w < X.kernel &&
+                     int64_t{slice} * a.slice_length < a.items;
   const int channel = a.filters.quotient(filter) * a.channels + k;
 
   W totals[kRun] = {};
@@ -211,7 +222,7 @@ __global__ void __launch_bounds__(kThreads) slide_over_weights(const WeightStenc
 
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {
-    for (int distance = 1; distance < a.lanes; distance *= 2)
+    for (int distance = a.tap_lanes; distance < a.tap_lanes * a.lanes; distance *= 2)
       totals[u] += __shfl_xor_sync(~0u, totals[u], distance);
     const int th = t.h + u * a.down.period();
     if (!works || lane != 0 || th >= H.kernel) continue;
@@ -231,9 +242,7 @@ bool lanes_take_channels(const ConvProblem& p) {
 }
 
 // The number of taps that the kernels slide at once, given how many there are in a row.
-int run_length(int64_t taps) {
-  return taps <= 2 ? 2 : taps == 3 ? 3 : taps <= 5 || taps == 9 || taps == 10 ? 5 : 7;
-}
+int run_length(int64_t taps) { return taps <= 2 ? 2 : taps == 3 ? 3 : 5; }
 
 struct Plan : WeightStencil {
   int run;
@@ -265,19 +274,23 @@ struct Plan : WeightStencil {
     const bool across = lanes_take_channels(p);
     low_channels = !across ? 1 : weight ? ceil_div(count, ceil_div(count, 32)) : count;
     high_channels = ceil_div(count, low_channels);
-    lanes = weight && !across ? std::bit_ceil<uint64_t>(std::min<int64_t>(w.output, 32)) : 1;
+    const uint64_t apart = std::min<int64_t>({w.stride, w.kernel, 32});
+    tap_lanes = across || backward || apart < 4 ? 1 : std::bit_floor(apart);
+    lanes = weight && !across ? std::bit_ceil<uint64_t>(std::min<int64_t>(w.output, 32 / tap_lanes))
+                              : 1;
     strips = {d.*size, down_strips, ceil_div(w.*size, lanes)};
     const int64_t strip_count = p.batch * (d.*size) * down_strips * strips.w;
-    thread_count = strip_count * count;
+    thread_count = strip_count * count * tap_lanes;
     if (!weight || thread_count >= kIntLimit) return;
 
     runs_per_phase = ceil_div(taps, run);
-    runs = {d.kernel, std::min<int64_t>(down.period(), h.kernel) * runs_per_phase, w.kernel};
+    runs = {d.kernel, std::min<int64_t>(down.period(), h.kernel) * runs_per_phase,
+            ceil_div(w.kernel, tap_lanes)};
     filter_count = count;
     items = strip_count;
     weights = weight_count(p);
     const int64_t per_slice =
-        int64_t{low_channels} * lanes * runs.volume() * channels * high_channels;
+        int64_t{low_channels} * tap_lanes * lanes * runs.volume() * channels * high_channels;
     const int64_t wanted =
         std::max<int64_t>(4096 * device_info(p.device).multiprocessors / per_slice, items / 4096);
     const int64_t affordable = p.scratch_limit / (weights * size_of(wide_type(p.dtype)));
@@ -294,6 +307,11 @@ const char* refusal(const ConvProblem& p) {
     return "a sum has more than 32768 terms";
   }
   if (const char* reason = refusal_for_size(p.window, p.channels, p.filters)) return reason;
+  for (const Axis& axis : p.window.axes) {
+    const double row = std::max(p.window.width().input, p.window.width().output);
+    const double step = (&axis == &p.window.width() ? 1 : row) * axis.stride * axis.dilation;
+    if (step * std::max(p.channels, p.filters) >= kIntLimit) return "a stride is too long";
+  }
   if (weight_count(p) >= kIntLimit) return "there are 2^31 weights or more";
   const Plan plan(p);
   if (plan.thread_count >= kIntLimit) return "the batch is too large";
@@ -302,8 +320,11 @@ const char* refusal(const ConvProblem& p) {
 }
 
 const char* reluctance(const ConvProblem& p) {
-  return p.group_channels() * p.group_filters() > 4 ? "tensor cores are faster on groups this wide"
-                                                    : nullptr;
+  // A small layer is bound by launches, and this algorithm has the fewest.
+  const double products = 1.0 * p.batch * p.window.outputs() * weight_count(p);
+  return p.group_channels() * p.group_filters() > 4 && products > 1 << 20
+             ? "tensor cores are faster on groups this wide"
+             : nullptr;
 }
 
 size_t scratch_size(const ConvProblem& p) {
@@ -346,8 +367,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
   with_float_type(p.dtype, [&]<class T>() {
     (plan.run == 2   ? launch_stencil<T, 2>
      : plan.run == 3 ? launch_stencil<T, 3>
-     : plan.run == 5 ? launch_stencil<T, 5>
-                     : launch_stencil<T, 7>)(p.pass, plan, context);
+                     : launch_stencil<T, 5>)(p.pass, plan, context);
   });
   if (!weight) return;
   sum_partials(p.device, Layout::dense(wide_type(p.dtype), {plan.slices, plan.weights}),

@@ -32,16 +32,19 @@ struct Cursor {
   int count;             // of elements that exist
 
   PYCONV_DEVICE Values load(I pixel) const {
-    const T* source = origin + pixel * pixel_stride;
+    const T* source = ptx::offset(origin, pixel * pixel_stride);
     if constexpr (P::kContiguous) return Values::load(source);
-    return Values::of([&](int j) { return source[j < count ? j * step : 0]; });
+    return Values::of([&](int j) { return *ptx::offset(source, j < count ? j * step : 0); });
   }
   PYCONV_DEVICE void store(I pixel, const Values& values) const {
-    T* target = origin + pixel * pixel_stride;
-    if constexpr (P::kContiguous) return values.store(target);
+    T* target = ptx::offset(origin, pixel * pixel_stride);
+    if constexpr (P::kContiguous) {
+      values.store(target);
+    } else {
 #pragma unroll
-    for (int j = 0; j < P::kSize; ++j) {
-      if (j < count) target[j * step] = values.element(j);
+      for (int j = 0; j < P::kSize; ++j) {
+        if (j < count) *ptx::offset(target, j * step) = values.element(j);
+      }
     }
   }
 };

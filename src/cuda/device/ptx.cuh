@@ -64,6 +64,23 @@ PYCONV_DEVICE uint32_t max_nan(BFloat16, uint32_t a, uint32_t b) {
   return pair;
 }
 
+// ---- Addresses ----
+
+// pointer + elements, in global memory. It is one instruction; left to itself, the compiler takes
+// the sum apart and spends four.
+template <class T>
+PYCONV_DEVICE T* offset(T* pointer, int elements) {
+  T* sum;
+  asm("mad.wide.s32 %0, %1, %2, %3;" : "=l"(sum) : "r"(elements), "n"(sizeof(T)), "l"(pointer));
+  __builtin_assume(__isGlobal(sum));
+  return sum;
+}
+
+template <class T>
+PYCONV_DEVICE T* offset(T* pointer, int64_t elements) {
+  return pointer + elements;
+}
+
 // ---- Shared memory ----
 
 // The block's dynamic shared memory.

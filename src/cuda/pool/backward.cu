@@ -5,7 +5,7 @@
 // Threads  a block takes a tile of inputs. It first works out each window that touches the tile,
 //          once, into shared memory; then each input gathers from its windows in a fixed order.
 // Limits   none. If even one input has more windows than shared memory holds, they take turns.
-#include "cuda/kernels.h"
+
 #include "cuda/pool/window.cuh"
 
 namespace pyconv::cuda {
@@ -186,8 +186,10 @@ void choose_tiles(Backward<P>& a, const PoolProblem& p, int bytes_per_window) {
   const bool scans = a.data.x != nullptr;
   const auto& axes = p.window.axes;
   int64_t size[] = {axes[0].input, axes[1].input, axes[2].input};
-  // At least 64 bytes of a pixel, or else all of it.
-  const int64_t packs = std::min<int64_t>(a.channels.packs, P::kContiguous ? 4 : 64);
+  // At least 64 bytes of a pixel, unless windows overlap so much that the tile's area matters more.
+  const bool crowded = p.window.taps() > 16.0 * axes[0].stride * axes[1].stride * axes[2].stride;
+  const int64_t packs =
+      std::min<int64_t>(a.channels.packs, (P::kContiguous ? 4 : 32) / (crowded ? 4 : 1));
 
   const auto windows_on = [&](int i) {
     const Axis& axis = axes[i];
@@ -248,9 +250,7 @@ void run(const PoolProblem& p, const PoolData& data, const Context& context) {
 
 }  // namespace
 
-void pool_backward(const PoolProblem& problem, const PoolData& data, const Context& context) {
-  PoolProblem p = problem;
-  p.window = merge_whole_rows(p.window);
+void pool_any_backward(const PoolProblem& p, const PoolData& data, const Context& context) {
   with_pool_packing(p, data, [&]<class P>() {
     (p.op == PoolOp::kAverageBackward ? run<P, true> : run<P, false>)(p, data, context);
   });

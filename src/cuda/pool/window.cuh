@@ -1,31 +1,14 @@
-// What the pooling kernels share: their argument, and reducing one window.
+// What the general pooling kernels share: their argument, and scanning one window.
 #pragma once
 
-#include <cmath>
-
-#include "core/pool.h"
 #include "cuda/device/channels.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/pool/kernels.h"
+#include "cuda/pool/reducers.cuh"
 
 namespace pyconv::cuda {
 
 inline constexpr int kPoolThreads = 256;
-
-// The same pooling with its last two axes merged while each window spans whole rows, so that a
-// global window is one run of memory.
-inline Window merge_whole_rows(Window window) {
-  auto& [d, h, w] = window.axes;
-  for (int i = 0; i < 2; ++i) {
-    if (w.kernel != w.input || w.output > 1 || w.before || w.dilation > 1 || h.dilation > 1) break;
-    w = {h.input * w.input,  h.output,         h.kernel * w.input, h.stride * w.input, 1,
-         h.before * w.input, h.after * w.input};
-    h = std::exchange(d, Axis{});
-  }
-  for (Axis& axis : window.axes) {
-    if (axis.output == 1) axis.stride = axis.span();
-  }
-  return window;
-}
 
 template <class P>
 struct Pooling {
@@ -59,7 +42,7 @@ struct Pooling {
     // Lanes help where windows are far apart: to coalesce, or to find enough threads.
     const Axis& w = p.window.width();
     const int64_t threads = int64_t{channels.groups} * channels.packs * outputs;
-    const uint64_t useful = std::clamp<int64_t>(std::min(w.stride, w.kernel) / 3, 1, 32);
+    const uint64_t useful = std::clamp<int64_t>(std::min(w.stride, w.kernel) / 5, 1, 32);
     lanes = channels.inner == 1 ? std::bit_floor(useful) : 1;
     while (2 * lanes <= useful && threads * lanes < 1 << 17) lanes *= 2;
   }
@@ -105,112 +88,6 @@ struct Pooling {
   }
 };
 
-// ---- Reducers of packs ----
-
-template <class T, int kSize>
-struct Sum {
-  using W = Wide<T>;
-  W values[kSize] = {};
-
-  PYCONV_DEVICE void add(const Pack<T, kSize>& pack, int64_t = 0) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) values[j] += pack[j];
-  }
-  PYCONV_DEVICE void add(const Sum& other) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) values[j] += other.values[j];
-  }
-  template <class Exchange>
-  PYCONV_DEVICE void merge(Exchange exchange) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) values[j] += exchange(values[j]);
-  }
-  // The quotient is corrected once, which makes it exact wherever it can be.
-  PYCONV_DEVICE Pack<T, kSize> mean(W divisor) const {
-    const W scale = 1 / divisor;
-    return Pack<T, kSize>::rounded([&](int j) {
-      const W quotient = values[j] * scale;
-      if constexpr (sizeof(T) == 2) return quotient;
-      return isfinite(quotient) ? fma(fma(-quotient, divisor, values[j]), scale, quotient)
-                                : quotient;
-    });
-  }
-};
-
-// Sum for windows so large that its rounding errors would add up.
-template <class T, int kSize>
-struct BlockedSums : Sum<T, kSize> {
-  Sum<T, kSize> run;
-  int length = 0;
-
-  PYCONV_DEVICE void add(const Pack<T, kSize>& pack, int64_t) {
-    run.add(pack);
-    if (++length % 512 == 0) flush();
-  }
-  PYCONV_DEVICE void flush() { Sum<T, kSize>::add(std::exchange(run, {})); }
-};
-
-template <class T, int kSize>
-struct Maximum {
-  using Values = Pack<T, kSize>;
-  Values values = Values::rounded([](int) { return -INFINITY; });
-
-  template <class Word>
-  PYCONV_DEVICE static Word larger(Word a, Word b) {
-    if constexpr (Values::kPaired) {
-      return ptx::max_nan(T{}, a, b);
-    } else if constexpr (sizeof(T) == 8) {
-      return b > a || b != b ? b : a;
-    } else {
-      return narrow<T>(ptx::max_nan(widen(a), widen(b)));
-    }
-  }
-  PYCONV_DEVICE void add(const Values& pack, int64_t = 0) {
-#pragma unroll
-    for (int i = 0; i < Values::kWords; ++i) {
-      values.words[i] = larger(values.words[i], pack.words[i]);
-    }
-  }
-  PYCONV_DEVICE void add(const Maximum& other) { add(other.values); }
-  template <class Exchange>
-  PYCONV_DEVICE void merge(Exchange exchange) {
-#pragma unroll
-    for (auto& word : values.words) word = larger(word, exchange(word));
-  }
-};
-
-// The first of equal maxima, or the last NaN.
-template <class T, int kSize, class I>
-struct ArgMax {
-  using W = Wide<T>;
-  W values[kSize];
-  I pixels[kSize];
-
-  // `first` is the window's first pixel, which wins if all are minus infinity.
-  PYCONV_DEVICE explicit ArgMax(I first) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) values[j] = -INFINITY, pixels[j] = first;
-  }
-  PYCONV_DEVICE void add(const Pack<T, kSize>& pack, I pixel) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      const W value = pack[j];
-      if ((value > values[j]) | (value != value)) values[j] = value, pixels[j] = pixel;
-    }
-  }
-  template <class Exchange>
-  PYCONV_DEVICE void merge(Exchange exchange) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      const W own = values[j], value = exchange(own);
-      const I pixel = exchange(pixels[j]);
-      const bool wins = value != value ? own == own || pixel > pixels[j]
-                                       : value > own || (value == own && pixel < pixels[j]);
-      if (wins) values[j] = value, pixels[j] = pixel;
-    }
-  }
-};
-
 template <class I>
 PYCONV_DEVICE I first_pixel(const FastWindow<I>& window, Point<I> o) {
   const auto first = [](const FastAxis<I>& axis, I o) {
@@ -222,15 +99,8 @@ PYCONV_DEVICE I first_pixel(const FastWindow<I>& window, Point<I> o) {
 // Calls body.operator()<Packing>() for the problem.
 template <class Body>
 void with_pool_packing(const PoolProblem& p, const PoolData& data, Body body) {
-  const __int128 elements =
-      __int128{p.batch + 8} * (p.channels + 8) * std::max(p.window.inputs(), p.window.outputs());
-  const bool aligned = is_aligned(data.x) && is_aligned(data.y) && is_aligned(data.indices) &&
-                       is_aligned(data.dy) && is_aligned(data.dx);
-  with_float_type(p.dtype, [&]<class T>() {
-    with_packing<T>(fits_int(p.window) && elements < kIntLimit,
-                    p.order == Order::kChannelsLast && p.channels % kPackSize<T> == 0 && aligned,
-                    body);
-  });
+  with_float_type(p.dtype,
+                  [&]<class T>() { with_packing<T>(fits_int(p), has_whole_packs(p, data), body); });
 }
 
 }  // namespace pyconv::cuda

@@ -40,16 +40,22 @@ struct Sweeper {
     int offsets[kOperands] = {}, wrap[kInputs + 1] = {};
     int left = kSize;
     bool valid;
+  };
 
-    PYCONV_DEVICE void advance(const Walk& walk, int index, int axis, int end) {
+  // Moves each place by its index, whose digits are the axes from `axis` to `end`.
+  template <int kCount>
+  PYCONV_DEVICE static void advance(const Walk& walk, Place (&places)[kCount],
+                                    int (&indices)[kCount], int axis, int end) {
 #pragma unroll 1
-      for (; axis < end; ++axis) {
-        const int digit = walk.sizes[axis].take(index);
+    for (; axis < end; ++axis) {
 #pragma unroll
-        for (int i = 0; i < kOperands; ++i) offsets[i] += digit * walk.strides[axis][i];
+      for (int b = 0; b < kCount; ++b) {
+        const int digit = walk.sizes[axis].take(indices[b]);
+#pragma unroll
+        for (int i = 0; i < kOperands; ++i) places[b].offsets[i] += digit * walk.strides[axis][i];
       }
     }
-  };
+  }
 
   using Inputs = W[kBatch][kSize][kInputs + 1];
 
@@ -63,14 +69,15 @@ struct Sweeper {
       for (int b = 0; b < kBatch; ++b) {
         const Place& at = places[b];
         const auto* source =
-            static_cast<const Type<kIndex>*>(walk.data[kIndex]) + at.offsets[kIndex];
+            ptx::offset(static_cast<const Type<kIndex>*>(walk.data[kIndex]), at.offsets[kIndex]);
         if (kSize == 1 || walk.access[kIndex] == Access::kVector) {
           packs[b] = P::load(source);
         } else if (walk.access[kIndex] == Access::kSplat) {
           packs[b] = P::of([value = *source](int) { return value; });
         } else {
           packs[b] = P::of([&](int j) {
-            return source[j * walk.steps[kIndex] + (j < at.left ? 0 : at.wrap[kIndex])];
+            return *ptx::offset(source,
+                                j * walk.steps[kIndex] + (j < at.left ? 0 : at.wrap[kIndex]));
           });
         }
       }
@@ -143,20 +150,26 @@ __global__ void __launch_bounds__(kSweepThreads) map(const Walk walk) {
   const int first = walk.first + (blockIdx.x * S::kBatch * kSweepThreads + threadIdx.x) * kSize;
   if (first >= walk.kept) return;
   typename S::Place places[S::kBatch];
+  int indices[S::kBatch], next_rows[S::kBatch];
+  bool runs_over = false;
 #pragma unroll
   for (int b = 0; b < S::kBatch; ++b) {
-    auto& place = places[b];
-    place.valid = first + b * kSweepThreads * kSize < walk.kept;
-    const int index = place.valid ? first + b * kSweepThreads * kSize : first;
-    place.advance(walk, index, 0, walk.rank);
-    int row = index;
-    place.left = walk.sizes[0] - walk.sizes[0].take(row);
-    if (kSize > 1 && place.left < kSize) {
-      typename S::Place next;
-      next.advance(walk, row + 1, 1, walk.rank);
+    places[b].valid = first + b * kSweepThreads * kSize < walk.kept;
+    next_rows[b] = indices[b] = places[b].valid ? first + b * kSweepThreads * kSize : first;
+    places[b].left = walk.sizes[0] - walk.sizes[0].take(next_rows[b]);
+    ++next_rows[b];
+    runs_over |= places[b].left < kSize;
+  }
+  S::advance(walk, places, indices, 0, walk.rank);
+  if (kSize > 1 && runs_over) {
+    typename S::Place next[S::kBatch];
+    S::advance(walk, next, next_rows, 1, walk.rank);
+#pragma unroll
+    for (int b = 0; b < S::kBatch; ++b) {
 #pragma unroll
       for (int i = 0; i < S::kInputs; ++i) {
-        place.wrap[i] = next.offsets[i] - place.offsets[i] - place.left * walk.steps[i];
+        places[b].wrap[i] =
+            next[b].offsets[i] - places[b].offsets[i] - places[b].left * walk.steps[i];
       }
     }
   }
@@ -165,7 +178,7 @@ __global__ void __launch_bounds__(kSweepThreads) map(const Walk walk) {
 }
 
 template <class F, class T, int kSize>
-__global__ void __launch_bounds__(kSweepThreads) map_and_sum(const Walk walk) {
+__global__ void __launch_bounds__(kSweepThreads, 1) map_and_sum(const Walk walk) {
   using S = Sweeper<F, T, kSize>;
   using W = Wide<T>;
   constexpr int kRun = 32;  // batches that are summed before they join the total, for accuracy
@@ -180,21 +193,24 @@ __global__ void __launch_bounds__(kSweepThreads) map_and_sum(const Walk walk) {
   const int begin = slice * walk.slice_length, step = walk.summed_lanes * unit;
   const int end = kept < walk.kept ? begin + min(walk.slice_length, walk.summed - begin) : begin;
 
-  typename S::Place base;
-  base.advance(walk, kept, 0, walk.kept_rank);
+  typename S::Place origin[1];
+  int kept_index[] = {kept};
+  S::advance(walk, origin, kept_index, 0, walk.kept_rank);
+  const typename S::Place& base = origin[0];
   typename S::Sums total;
   for (int index = begin + lane * unit; index < end;) {
     typename S::Sums run;
 #pragma unroll 1
     for (int i = 0; i < kRun && index < end; ++i, index += S::kBatch * step) {
       typename S::Place places[S::kBatch];
+      int indices[S::kBatch];
 #pragma unroll
       for (int b = 0; b < S::kBatch; ++b) {
         places[b] = base;
         places[b].valid = index + b * step < end;
-        places[b].advance(walk, places[b].valid ? index + b * step : index, walk.kept_rank,
-                          walk.rank);
+        indices[b] = places[b].valid ? index + b * step : index;
       }
+      S::advance(walk, places, indices, walk.kept_rank, walk.rank);
       S::apply(walk, places, run);
     }
     total.update([&](W sum, int j, int i) { return S::combine(sum, run.values[j][i]); });

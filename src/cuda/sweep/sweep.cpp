@@ -69,9 +69,10 @@ Lanes choose_lanes(const Sweep& sweep, int pack, size_t scratch_size) {
   const uint64_t useful = std::clamp<uint64_t>(std::bit_floor(summed / kPacksPerLane), 1, kThreads);
 
   // Neighbouring lanes should read neighbouring packs.
-  uint64_t lanes = innermost
-                       ? std::max(useful, std::min<uint64_t>(std::bit_ceil(summed) / 2, 16))
-                       : std::min(useful, kThreads / std::min<uint64_t>(std::bit_ceil(kept), 32));
+  uint64_t lanes =
+      innermost
+          ? std::max(useful, std::min<uint64_t>(std::bit_ceil(summed) / (pack > 1 ? 2 : 8), 16))
+          : std::min(useful, kThreads / std::min<uint64_t>(std::bit_ceil(kept), 32));
   const uint64_t multiprocessors = device_info(sweep.device).multiprocessors;
   const auto blocks = [&] { return ceil_div(kept, kThreads / lanes); };
   const uint64_t wanted =

@@ -1,5 +1,7 @@
 // Runs a pass as implicit products: packs what must be packed, a piece at a time, and describes
 // each piece to the kernels. lowering.h has the overview.
+#include <utility>
+
 #include "cuda/conv/implicit/arguments.h"
 #include "cuda/conv/implicit/packing.h"
 #include "cuda/conv/pieces.h"
@@ -49,10 +51,10 @@ class Job {
   int parts() const { return lowering_.math == Math::kSplit ? 2 : 1; }
   int step_depth() const { return 8 * lowering_.chunk; }
   int64_t column_tiles() const {
-    return ceil_div(lowering_.columns(p_.pass), lowering_.tile_width);
+    return ceil_div(lowering_.columns(p_.pass), lowering_.tile.width);
   }
   int64_t weight_tiles() const {
-    return ceil_div(patch_size(), kTileRows) * column_tiles() * lowering_.groups;
+    return ceil_div(patch_size(), lowering_.tile.rows) * column_tiles() * lowering_.groups;
   }
 
   Folding unfolded_filters() const { return {{1, 1, 1}, lowering_.filters, true}; }
@@ -64,10 +66,8 @@ class Job {
            folding.channels % lowering_.chunk == 0;
   }
   bool packs_weights() const {
-    return !weights_ &&
-           (backward_ || !p_.aligned || p_.dtype == DType::kFloat32 || lowering_.merged > 1 ||
-            p_.w_strides().channel != 1 || lowering_.folding.count() != p_.group_channels() ||
-            p_.group_channels() % lowering_.chunk != 0);
+    return !weights_ && (backward_ || !p_.aligned || p_.dtype == DType::kFloat32 ||
+                         !lowering_.keeps_weights(p_));
   }
 
   // The elements of a piece's packed x, or y.
@@ -91,10 +91,26 @@ class Job {
     size_t size;
   };
 
+  bool packs_x() const { return !backward_ && !is_ready(true); }
+  bool packs_y(const Piece& largest) const {
+    if (p_.pass == Pass::kForward) return false;
+    if (backward_ || is_16_bit(p_.dtype)) return !is_ready(false);
+    // Channels-first y already has a row for each filter. For TF32, tensor cores then truncate it.
+    const bool whole_samples = largest.window.outputs() == p_.window.outputs();
+    return lowering_.math == Math::kSplit || p_.y_order != Order::kChannelsFirst || !p_.aligned ||
+           !whole_samples || p_.window.outputs() % lowering_.chunk != 0;
+  }
+
+  // The operand that the other pass of a backward call reads too, dy, comes first.
   Scratch lay_out(const Piece& largest, std::byte* base) const {
     Arena arena(base);
     Scratch scratch;
     const int size = size_of(p_.dtype);
+    const bool x_first = p_.preceded_by != Pass::kBackwardData;
+    for (const bool x : {x_first, !x_first}) {
+      if (x ? packs_x() : packs_y(largest))
+        (x ? scratch.x : scratch.y) = arena.take(packed_count(largest, x) * size);
+    }
     if (packs_weights()) scratch.weights = arena.take(packed_weight_count() * parts() * size);
     if (weights_) {
       const int64_t slice_bytes = packed_weight_count() * size_of(wide_type(p_.dtype));
@@ -103,12 +119,18 @@ class Job {
                                      p_.scratch_limit / 3 / slice_bytes);
       scratch.partials = arena.take(scratch.slices * slice_bytes);
     }
-    if (!backward_ && !is_ready(true)) scratch.x = arena.take(packed_count(largest, true) * size);
-    if (p_.pass != Pass::kForward && !(is_ready(false) && (backward_ || size == 2))) {
-      scratch.y = arena.take(packed_count(largest, false) * size);
-    }
     scratch.size = arena.size();
     return scratch;
+  }
+
+  // Whether the pass before left in the scratch just what packing x, or y, would put there.
+  bool is_already_packed(bool x) const {
+    if (p_.preceded_by != (x ? Pass::kForward : Pass::kBackwardData)) return false;
+    ConvProblem problem = p_;
+    problem.pass = *std::exchange(problem.preceded_by, std::nullopt);
+    const Job before(problem, architecture_);
+    const bool same_form = !x || before.lowering_.folding.count() == lowering_.folding.count();
+    return same_form && before.pieces().count() == 1 && pieces().count() == 1;
   }
 
   // Whether the piece's offsets fit an int, with room for its tiles to overhang.
@@ -143,8 +165,10 @@ class Job {
     if (!buffer) return from;
     const Folding folding = x ? lowering_.folding : unfolded_filters();
     const Box<int> size = x ? box_of<int>(lowering_.fold(piece.window), &Axis::input) : from.size;
-    pack_image(p_.dtype, from, folding, lowering_.shift(piece.window), size, lowering_.groups,
-               buffer, context);
+    if (!is_already_packed(x)) {
+      pack_image(p_.dtype, from, folding, lowering_.shift(piece.window), size, lowering_.groups,
+                 buffer, context);
+    }
     const int channels = lowering_.groups * round_up(folding.count(), lowering_.chunk);
     return {buffer, Strides::of(Order::kChannelsLast, channels, size.volume()), from.batch, size};
   }
@@ -159,7 +183,9 @@ class Job {
                        .sample_stride = int(image.strides.outer / lowering_.chunk),
                        .group_stride = chunks,
                        .chunks = chunks,
-                       .by_phases = backward_};
+                       .run = !weights_ && chunks % 8 == 0 && getenv("ORDER") ? 8 : chunks,
+                       .by_phases = backward_,
+                       .through_l1 = getenv("CA") != nullptr};
     int64_t pixels[kMaxAxes];
     for (int i = kMaxAxes - 1, stride = image.strides.position / lowering_.chunk, shift = 0; i >= 0;
          --i) {
@@ -224,34 +250,43 @@ class Job {
         p_,
         data};
     const int64_t blocks = column_tiles() * lowering_.groups * product.phases.volume() *
-                           ceil_div(product.patches.rows, kTileRows);
-    architecture_.image_product(lowering_.math, lowering_.tile_width, blocks, product, context);
+                           ceil_div(product.patches.rows, lowering_.tile.rows);
+    architecture_.image_product(lowering_.math, lowering_.tile, blocks, product, context);
   }
 
   void add_to_weights(const Piece& piece, const ConvData& data, const Scratch& scratch,
                       const Context& context) const {
     const int steps = ceil_div(piece.batch * piece.window.outputs(), step_depth());
     DenseMatrix gradient;
+    int sample_chunks = 8 * steps, sample_stride = 0;
     if (is_16_bit(p_.dtype)) {
       const ImageView y = channels_last(piece, data, false, scratch.y, context);
       gradient = {y.data, int(y.strides.position / lowering_.chunk),
                   ceil_div(lowering_.filters, lowering_.chunk)};
-    } else {
+    } else if (scratch.y) {
       pack_channels_as_rows(lowering_.math, view(piece, data, false), p_.filters,
                             steps * step_depth(), scratch.y, context);
       gradient = {scratch.y, 8 * steps, 8 * steps * lowering_.filters, int(8 * steps * p_.filters)};
+    } else {
+      const ImageView y = view(piece, data, false);
+      const int row = y.strides.channel / lowering_.chunk;
+      gradient = {y.data, row, row * lowering_.filters};
+      sample_chunks = y.size.volume() / lowering_.chunk;
+      sample_stride = y.strides.outer / lowering_.chunk;
     }
     const WeightProduct product{patches(piece, data, scratch, context),
                                 gradient,
+                                sample_chunks,
+                                sample_stride,
                                 lowering_.filters,
                                 scratch.partials,
                                 !piece.is_first(),
                                 column_tiles(),
-                                ceil_div(patch_size(), kTileRows),
+                                ceil_div(patch_size(), lowering_.tile.rows),
                                 lowering_.groups,
                                 ceil_div(steps, scratch.slices)};
-    architecture_.weight_product(lowering_.math, lowering_.tile_width,
-                                 weight_tiles() * scratch.slices, product, context);
+    architecture_.weight_product(lowering_.math, lowering_.tile, weight_tiles() * scratch.slices,
+                                 product, context);
   }
 
   const ConvProblem& p_;
@@ -277,7 +312,7 @@ const char* refusal(const ConvProblem& p) {
 
 const char* reluctance(const ConvProblem& p) {
   const bool is_product = p.window.is_identity() && p.groups == 1 && !p.has_bias;
-  return is_product && p.dtype != DType::kFloat32 && has_cublas()
+  return is_product && (p.dtype != DType::kFloat32 || p.allow_tf32) && has_cublas()
              ? "cuBLAS needs no packing for a 1 x 1 layer"
              : nullptr;
 }

@@ -44,6 +44,8 @@ struct WeightProduct {
   PatchMatrix patches;
   // y, with a row for each pixel if its type is 16-bit, and otherwise for each filter.
   DenseMatrix gradient;
+  Divisor<int> sample_chunks;  // a filter's row is cut into runs of this length,
+  int sample_stride;           // this far apart
   int filters;
   void* partials;  // (slices, groups, filters, patch), in the wide type
   bool accumulate;
@@ -53,9 +55,8 @@ struct WeightProduct {
 
 struct Architecture {
   TileWidths widths;
-  void (*image_product)(Math, int tile_width, int64_t blocks, const ImageProduct&, const Context&);
-  void (*weight_product)(Math, int tile_width, int64_t blocks, const WeightProduct&,
-                         const Context&);
+  void (*image_product)(Math, TileSize, int64_t blocks, const ImageProduct&, const Context&);
+  void (*weight_product)(Math, TileSize, int64_t blocks, const WeightProduct&, const Context&);
 };
 
 extern const Architecture kSm80, kSm90;

@@ -66,6 +66,7 @@ __device__ __noinline__ T recompute(const ConvProblem& p, const ConvData& data, 
 template <class Engine>
 struct Outbox {
   using T = typename Engine::T;
+  static constexpr int kTileRows = Engine::kRows, kThreads = Engine::kThreads;
   static constexpr int kWidth = Engine::kWidth, kChunk = kPackSize<T>;
 
   Line rows[kTileRows], columns[kWidth];
@@ -88,7 +89,7 @@ struct Outbox {
       const auto bias = Pack<Wide<T>, 2>::load(biases + column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = Engine::row(i / 2, i % 2);
+        const int row = Engine::own_rows() + Engine::row(i / 2, i % 2);
         const Wide<T>* sums = engine.sums[i / 2] + 4 * block + 2 * (i % 2);
         probe += sums[0] * sums[1];
         auto pair = Pack<T, 2>::rounded([&](int j) { return sums[j] + bias[j]; });
@@ -119,45 +120,57 @@ struct Outbox {
     __syncthreads();
   }
 
-  // A thread keeps its place in a line, and moves from line to line.
-  template <bool kChannelsLast, int kSize>
-  PYCONV_DEVICE void send(const Destination& to) {
-    constexpr int kLength = kChannelsLast ? kWidth : kTileRows,
-                  kLines = kTileRows * kWidth / kLength;
-    constexpr int kSenders = kLength / kSize;
-    const int place = threadIdx.x % kSenders * kSize;
-    const Line own = (kChannelsLast ? columns : rows)[place];
-    T* const base = static_cast<T*>(to.data) + own.offset;
-#pragma unroll 8
-    for (int line = threadIdx.x / kSenders; line < kLines; line += kThreads / kSenders) {
-      const Line other = (kChannelsLast ? rows : columns)[line];
-      const auto pack =
-          Pack<T, kSize>::load(kChannelsLast ? at<true>(line, place) : at<false>(place, line));
-      if (!(own.edges & other.edges)) store(pack, base + other.offset, to.accumulate);
-    }
-  }
-
-  // Channels-first, when neighbouring columns are phases of the width and so share a row's memory.
-  PYCONV_DEVICE void send_interleaved(const Destination& to, int phases) {
-    const int shift = __ffs(phases) - 1, phase = threadIdx.x & (phases - 1);
+  // Sends the elements where `own` meets every `step`th of `count` lines from `first`. Those of
+  // line i are at source + i * pitch.
+  template <int kSize>
+  PYCONV_DEVICE static void send(const Destination& to, Line own, const Line* lines,
+                                 const T* source, int pitch, int first, int step, int count) {
+    constexpr int kBatch = kSize == 1 ? 8 : 4;
+    using P = Pack<T, kSize>;
+    T* const base = ptx::offset(static_cast<T*>(to.data), own.offset);
 #pragma unroll 1
-    for (int row = threadIdx.x >> shift; row < kTileRows; row += kThreads >> shift) {
-      const Line own = rows[row];
-      T* const base = static_cast<T*>(to.data) + own.offset;
-#pragma unroll 8
-      for (int column = phase; column < kWidth; column += phases) {
-        const Line other = columns[column];
-        const auto pack = Pack<T, 1>::load(at<false>(row, column));
-        if (!(own.edges & other.edges)) store(pack, base + other.offset, to.accumulate);
+    for (; first < count; first += kBatch * step) {
+      Line others[kBatch];
+      P packs[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int line = first + b * step;
+        others[b] = line < count ? lines[line] : Line{0, ~0u};
+        packs[b] = P::load(source + min(line, count - 1) * pitch);
+      }
+      if (to.accumulate) {
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          const P old =
+              own.edges & others[b].edges ? P{} : P::load(ptx::offset(base, others[b].offset));
+          packs[b] = P::rounded([&](int j) { return packs[b][j] + old[j]; });
+        }
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (!(own.edges & others[b].edges)) packs[b].store(ptx::offset(base, others[b].offset));
       }
     }
   }
 
-  template <int kSize>
-  PYCONV_DEVICE static void store(const Pack<T, kSize>& pack, T* target, bool accumulate) {
-    if (!accumulate) return pack.store(target);
-    const auto old = Pack<T, kSize>::load(target);
-    Pack<T, kSize>::rounded([&](int j) { return pack[j] + old[j]; }).store(target);
+  // A thread keeps its place along the innermost axis, and moves from line to line.
+  template <bool kChannelsLast, int kSize>
+  PYCONV_DEVICE void send_lines(const Destination& to) {
+    constexpr int kLength = kChannelsLast ? kWidth : kTileRows, kSenders = kLength / kSize;
+    const int place = threadIdx.x % kSenders * kSize;
+    send<kSize>(to, (kChannelsLast ? columns : rows)[place], kChannelsLast ? rows : columns,
+                values + place, kLength + kChunk, threadIdx.x / kSenders, kThreads / kSenders,
+                kTileRows * kWidth / kLength);
+  }
+
+  // Channels-first, when neighbouring columns are phases of the width and so share a row's memory.
+  PYCONV_DEVICE void send_interleaved(const Destination& to, int phases) {
+    const int shift = __ffs(phases) - 1;
+#pragma unroll 1
+    for (int row = threadIdx.x >> shift; row < kTileRows; row += kThreads >> shift) {
+      send<1>(to, rows[row], columns, values + row, kTileRows + kChunk, threadIdx.x & (phases - 1),
+              phases, kWidth);
+    }
   }
 
   template <bool kChannelsLast>
@@ -165,9 +178,9 @@ struct Outbox {
     if (__syncthreads_or(fill<kChannelsLast>(engine) && a.needs_repair)) repair<kChannelsLast>(a);
     const int phases = a.result.folding.phases.w;
     if (a.result.in_chunks) {
-      send<kChannelsLast, kChunk>(a.result);
+      send_lines<kChannelsLast, kChunk>(a.result);
     } else if constexpr (kChannelsLast) {
-      send<true, 1>(a.result);
+      send_lines<true, 1>(a.result);
     } else {
       send_interleaved(a.result, min(phases & -phases, 16));
     }
@@ -175,7 +188,7 @@ struct Outbox {
 };
 
 template <class Engine>
-__global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
     image_product(const __grid_constant__ ImageProduct a) {
   using T = typename Engine::T;
   const PatchMatrix& patches = a.patches;
@@ -184,7 +197,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
             group = a.groups.take(row_tile);
   const Point<int> which = a.phases.take(row_tile);
   const PatchMatrix::Phase phase = patches.phase(which);
-  const int own_row = row_tile * kTileRows + threadIdx.x,
+  const int own_row = row_tile * Engine::kRows + threadIdx.x,
             columns_left = a.result.folding.count() - first_column;
 
   // Eight lanes copy a row, and each warp the 32 rows that its lanes have worked out.
@@ -212,19 +225,26 @@ __global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
     const bool exists = 8 * step + lane % 8 < phase.columns;
     const PatchMatrix::Part column = patches.column(phase, 8 * step + lane % 8, tap, chunk);
     const uint32_t wanted = exists ? patches.guards : ~0u;
+    const auto copy_a = [&]<bool kThroughL1>() {
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      ptx::copy_async(stage + swizzled(32 * warp_index() + 4 * i + lane / 8, lane % 8),
-                      chunk_at(patches.data, uint32_t(rows[i].offset) + column.offset),
-                      ((rows[i].word + column.word) & patches.guards) == wanted);
-    }
+      for (int i = 0; i < 8; ++i) {
+        ptx::copy_async<kThroughL1>(
+            stage + swizzled(threadIdx.x / 32 * 32 + 4 * i + lane / 8, lane % 8),
+            chunk_at(patches.data, uint32_t(rows[i].offset) + column.offset),
+            ((rows[i].word + column.word) & patches.guards) == wanted);
+      }
+    };
+    if (patches.through_l1)
+      copy_a.template operator()<true>();
+    else
+      copy_a.template operator()<false>();
     Engine::copy_b(stage, a.weights,
                    weight_offset + tap[0] * tap_strides[0] + tap[1] * tap_strides[1] +
                        tap[2] * tap_strides[2] + chunk,
                    columns_left, exists);
   });
 
-  static_assert(sizeof(Outbox<Engine>) <= kStages * Engine::kStageBytes);
+  static_assert(sizeof(Outbox<Engine>) <= Engine::kStages * Engine::kStageBytes);
   auto& outbox = *reinterpret_cast<Outbox<Engine>*>(ptx::shared_memory());
   __syncthreads();
   outbox.rows[threadIdx.x] = row_line(a, which, own_row);

@@ -22,9 +22,9 @@ int groups_to_merge(const ConvProblem& p, Math math) {
   return merged;
 }
 
-// The time for `row_tiles` by `columns`, in steps of one column; and the tile width that gives it.
-std::pair<double, int> best_tiling(const ConvProblem& p, Math math, TileWidths widths,
-                                   double row_tiles, int64_t columns) {
+// The time of a step for `row_tiles` of 128 by `columns`; and the tile width that gives it.
+std::pair<double, int> best_width(const ConvProblem& p, Math math, TileWidths widths,
+                                  double row_tiles, int64_t columns) {
   const int multiprocessors = device_info(p.device).multiprocessors;
   std::pair<double, int> best{1e300, 0};
   for (int width = std::min(widths.widest, widest_tile(math)); width >= widths.narrowest;
@@ -52,9 +52,9 @@ Lowering::Lowering(const ConvProblem& p, TileWidths widths)
     const int64_t phases =
         backward ? window.depth().stride * window.height().stride * window.width().stride : 1;
     const double pixels = 1.0 * p.batch * (backward ? window.inputs() : window.outputs());
-    const double row_tiles = p.pass == Pass::kBackwardWeight ? 1e6 : groups * pixels / kTileRows;
-    const auto [time, width] = best_tiling(p, math, widths, row_tiles, columns(p.pass));
-    tile_width = width;
+    const double row_tiles = p.pass == Pass::kBackwardWeight ? 1e6 : groups * pixels / kWarpgroup;
+    const auto [time, width] = best_width(p, math, widths, row_tiles, columns(p.pass));
+    tile = {kWarpgroup, width};
     const double steps = 1.0 * window.taps() / phases * source_channels(p.pass) / (8 * chunk);
     // Phases write channels-first results an element here and an element there.
     const bool scatters =
@@ -69,10 +69,11 @@ Lowering::Lowering(const ConvProblem& p, TileWidths widths)
   const double unfolded_time = estimate();
   // Folding x as a source means packing it, which pays only if it has very few channels.
   if (factor(d) * factor(h) * factor(w) > 1 && (backward || folding.channels < 2 * chunk)) {
-    const int unfolded_width = tile_width;
+    const TileSize unfolded = tile;
     folding.phases = {factor(d), factor(h), factor(w)};
-    if (estimate() > unfolded_time) folding.phases = {1, 1, 1}, tile_width = unfolded_width;
+    if (estimate() > unfolded_time) folding.phases = {1, 1, 1}, tile = unfolded;
   }
+  if (tile.width == 128 && getenv("TALL")) tile.rows *= 2;
   const bool pads_taps = fold(p.window).taps() * folding.phases.volume() > p.window.taps();
   needs_repair =
       math == Math::kSplit || (p.pass != Pass::kBackwardWeight && (merged > 1 || pads_taps));
@@ -103,8 +104,7 @@ Point<int> Lowering::shift(const Window& window) const {
 int choose_slices(const DeviceInfo& device, const Lowering& lowering, int64_t tiles, int64_t steps,
                   int64_t most) {
   constexpr int kStepsToStartAndFinish = 12;
-  const bool small = lowering.tile_width < widest_tile(lowering.math);
-  const int64_t resident = device.multiprocessors * (small ? 3 : 2);
+  const int64_t resident = device.multiprocessors * resident_blocks(lowering.math, lowering.tile);
   std::pair<int64_t, int64_t> best{INT64_MAX, 1};
   for (int waves = 1; waves <= 4; ++waves) {
     const int64_t slices =

@@ -8,7 +8,7 @@
 // Layout   patches are gathered 16 bytes at a time from a channels-last image. An image that is not
 //          one, or whose channels do not fill such chunks, is packed first. Results are written in
 //          either order.
-// Threads  a block of four warps makes a tile of 128 rows (tile.cuh).
+// Threads  a block makes a tile, 128 rows for each four warps (tile.cuh).
 // Limits   a sample has under 2^31 elements, and a filter at most 8192 taps once each axis is
 //          rounded up to a power of two.
 // Wins     wherever a group has more than a few channels on either side.
@@ -32,13 +32,24 @@ namespace pyconv::cuda::implicit {
 // How products are formed. kSplit is full float32 accuracy from three TF32 products.
 enum class Math : uint8_t { kFloat64, kSplit, kTf32, kFloat16, kBFloat16 };
 
-inline constexpr int kTileRows = 128, kRowBytes = 128, kThreads = 128, kStages = 3;
+inline constexpr int kWarpgroup = 128;  // threads, and rows of a tile for them
+inline constexpr int kRowBytes = 128;
 inline constexpr int kNarrowestWeightTile = 32;
 
 // The widest tile whose accumulators fit in registers.
 constexpr int widest_tile(Math math) { return math <= Math::kSplit ? 64 : 128; }
 
-// The tile widths that an architecture's kernels have: the powers of two in this range.
+struct TileSize {
+  int rows, width;
+};
+
+// How many blocks with this tile share a multiprocessor.
+constexpr int resident_blocks(Math math, TileSize tile) {
+  return tile.rows > kWarpgroup ? 1 : tile.width < widest_tile(math) ? 3 : 2;
+}
+
+// The tile widths that an architecture's kernels have: the powers of two in this range. A tile of
+// width 128 may have two warpgroups, and the rest have one.
 struct TileWidths {
   int narrowest, widest;
 };
@@ -74,7 +85,7 @@ struct Lowering {
   int groups, merged;  // after merging; and how many went into each
   Folding folding;
   int filters;  // in a group
-  int tile_width;
+  TileSize tile;
   bool needs_repair;
 
   Lowering(const ConvProblem&, TileWidths);
@@ -82,6 +93,12 @@ struct Lowering {
   // The window over the folded x. Phase r of its input q is x's input q * stride + r - shift.
   Window fold(const Window&) const;
   Point<int> shift(const Window&) const;
+
+  // Whether the lowered weights, (filter, tap, channel), are laid out just as the problem's are.
+  bool keeps_weights(const ConvProblem& p) const {
+    return p.w_strides().channel == 1 && folding.count() == p.group_channels() &&
+           p.group_channels() % chunk == 0;
+  }
 
   // A group's channels as the image that patches come from has them, and the tile's columns.
   int source_channels(Pass pass) const {

@@ -2,6 +2,7 @@
 
 #include "core/conv_element.h"
 #include "cuda/device/pack.cuh"
+#include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 
 namespace pyconv::cuda::implicit {
@@ -54,6 +55,19 @@ PYCONV_DEVICE void store_operand(const Pack<T>& pack, void* packed, int index, i
   }
 }
 
+// A chunk from offset(j) of `source`, or zero where that is negative. No load waits for another.
+template <class T, class Offset>
+PYCONV_DEVICE Pack<T> gather(const void* source, Offset offset) {
+  int offsets[kPackSize<T>];
+  T values[kPackSize<T>];
+#pragma unroll
+  for (int j = 0; j < kPackSize<T>; ++j) offsets[j] = offset(j);
+#pragma unroll
+  for (int j = 0; j < kPackSize<T>; ++j)
+    values[j] = *ptx::offset(static_cast<const T*>(source), max(offsets[j], 0));
+  return Pack<T>::of([&](int j) { return offsets[j] < 0 ? T{} : values[j]; });
+}
+
 // ---- Images ----
 
 struct ImagePacking {
@@ -78,20 +92,19 @@ __global__ void __launch_bounds__(kBlock) gather_chunks(const ImagePacking a) {
 
   Pack<T> pack;
   if (a.folding.phases.volume() == 1) {
-    pack = Pack<T>::of([&](int j) {
-      return first + j < a.folding.channels
-                 ? source[(first + j) * channel_stride + pixel * pixel_stride]
-                 : T{};
+    pack = gather<T>(source, [&](int j) {
+      return first + j < a.folding.channels ? (first + j) * channel_stride + pixel * pixel_stride
+                                            : -1;
     });
   } else {
     const Point<int> q = a.size.split(pixel);
     const Box<int>& step = a.folding.phases;
-    pack = Pack<T>::of([&](int j) {
+    pack = gather<T>(source, [&](int j) {
       const auto [channel, r] = a.folding.split(first + j);
       const Point<int> at{q.d * step.d + r.d - a.shift.d, q.h * step.h + r.h - a.shift.h,
                           q.w * step.w + r.w - a.shift.w};
       const bool exists = first + j < a.folding.count() && a.from.size.contains(at);
-      return exists ? source[channel * channel_stride + a.from.size.flat(at) * pixel_stride] : T{};
+      return exists ? channel * channel_stride + a.from.size.flat(at) * pixel_stride : -1;
     });
   }
   static_cast<Pack<T>*>(a.packed)[(n * a.weave.middle + pixel) * a.weave.inner + chunk] = pack;
@@ -130,10 +143,10 @@ __global__ void __launch_bounds__(kBlock) gather_rows(const RowPacking a) {
   channel += neighbour;
   const T* source = static_cast<const T*>(a.from.data) + channel * a.from.strides.channel;
   const int sample_stride = a.from.strides.outer, pixel_stride = a.from.strides.position;
-  const auto pack = Pack<T>::of([&](int j) {
+  const auto pack = gather<T>(source, [&](int j) {
     int n = chunk * kPackSize<T> + j;
     const int pixel = a.pixels.take(n);
-    return n < a.from.batch ? source[n * sample_stride + pixel * pixel_stride] : 0;
+    return n < a.from.batch ? n * sample_stride + pixel * pixel_stride : -1;
   });
   store_operand(pack, a.packed, channel * a.weave.inner + chunk, a.low_parts);
 }
@@ -165,8 +178,8 @@ struct WeightMap {
     const int channel = group_channels.take(block);
     const Box<int>& step = folding.phases;
     const Point<int> tap{t.d * step.d + r.d, t.h * step.h + r.h, t.w * step.w + r.w};
-    const bool exists = filter < filters && folded_channel < folding.count() &&
-                        kernel.contains(tap) && block == group_filters.quotient(filter);
+    const bool exists = (filter < filters) & (folded_channel < folding.count()) &
+                        kernel.contains(tap) & (block == group_filters.quotient(filter));
     return exists ? (group * filters + filter) * filter_stride + channel * channel_stride +
                         kernel.flat(tap) * tap_stride
                   : -1;
@@ -190,12 +203,11 @@ __global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) 
   const int digit = (a.taps_innermost ? a.taps : a.columns).take(rest);
   const int tap = a.taps_innermost ? digit : rest, column = a.taps_innermost ? rest : digit;
   const Point<int> t = a.map.folded_kernel.split(tap);
-  const auto pack = Pack<T>::of([&](int j) {
-    const int depth = chunk * kPackSize<T> + j;
-    const int offset = a.columns_are_channels ? a.map.offset(group, depth, t, column)
-                                              : a.map.offset(group, column, t, depth);
-    return offset < 0 ? T{} : static_cast<const T*>(a.weights)[offset];
-  });
+  const int first = chunk * kPackSize<T>;
+  const auto pack =
+      a.columns_are_channels
+          ? gather<T>(a.weights, [&](int j) { return a.map.offset(group, first + j, t, column); })
+          : gather<T>(a.weights, [&](int j) { return a.map.offset(group, column, t, first + j); });
   store_operand(pack, a.packed,
                 ((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, a.low_parts);
 }
@@ -210,9 +222,9 @@ struct WeightSum {
   ConvData data;
 };
 
-// A thread for each weight, in memory order.
-template <class T>
-__global__ void __launch_bounds__(kBlock) sum_slices(const WeightSum a) {
+// A thread for each weight, in memory order, with kBatch loads in flight.
+template <class T, int kBatch>
+__global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
   using W = Wide<T>;
   const WeightMap& map = a.map;
   const int index = blockIdx.x * kBlock + threadIdx.x;
@@ -234,8 +246,15 @@ __global__ void __launch_bounds__(kBlock) sum_slices(const WeightSum a) {
        map.folding.index(block * map.group_channels + channel, r));
 
   W sum = 0;
-#pragma unroll 16
-  for (int slice = 0; slice < a.slices; ++slice) sum += partial[int64_t{slice} * a.slice_size];
+#pragma unroll 1
+  for (int first = 0; first < a.slices; first += kBatch) {
+    W terms[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, partial = ptx::offset(partial, a.slice_size))
+      terms[i] = first + i < a.slices ? *partial : 0;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) sum += terms[i];
+  }
   if constexpr (sizeof(T) == 4) {
     if (a.needs_repair && !isfinite(sum)) {
       sum = backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
@@ -296,8 +315,13 @@ void finish_weights(const ConvProblem& p, const ConvData& data, const Lowering& 
   const WeightMap map(p, lowering);
   const int count = p.filters * p.group_channels() * p.window.taps(),
             channels = lowering.source_channels(p.pass);
+  if (!lowering.needs_repair && lowering.keeps_weights(p)) {
+    return sum_partials(p.device, Layout::dense(wide_type(p.dtype), {slices, count}), partials,
+                        Layout::dense(p.dtype, {1, count}), data.w, p.accumulate, context);
+  }
   with_float_type(p.dtype, [&]<class T>() {
-    launch(sum_slices<T>, {ceil_div(count, kBlock), kBlock}, context,
+    launch(slices > 8 ? sum_slices<T, 24> : sum_slices<T, 4>, {ceil_div(count, kBlock), kBlock},
+           context,
            {map, partials, count, slices, int(p.filters) * map.folded_kernel.volume() * channels,
             channels, p.window.taps(), lowering.needs_repair, p, data});
   });

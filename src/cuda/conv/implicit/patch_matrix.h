@@ -23,9 +23,10 @@ struct PatchAxis {
 struct PatchMatrix {
   const void* data;
   int sample_stride, group_stride;  // in chunks
-  Divisor<int> chunks;              // of one tap
+  int chunks;                       // of one tap
   PatchAxis axes[kMaxAxes];
-  bool by_phases;
+  Divisor<int> run;  // the chunks that a tap takes before the next has its turn
+  bool by_phases, through_l1;
   Box<int> pixels;  // of one sample, and one phase
   int rows;
   uint32_t guards;
@@ -74,14 +75,15 @@ struct PatchMatrix {
 
   // Also gives the column's tap, and its chunk within the tap.
   PYCONV_INLINE Part column(const Phase& phase, int index, int (&tap)[kMaxAxes], int& chunk) const {
-    chunk = chunks.take(index);
-    uint32_t offset = chunk, word = 0;
+    chunk = run.take(index);
+    uint32_t offset = 0, word = 0;
     for (int i = kMaxAxes - 1; i >= 0; --i) {
-      tap[i] = i > 0 ? phase.counts[i].take(index) : index;
+      tap[i] = phase.counts[i].take(index);
       offset += uint32_t(tap[i]) * axes[i].tap_step * axes[i].stride;
       word += uint32_t(tap[i]) * (1u - 0x10000u) << axes[i].shift;
     }
-    return {int(offset), word};
+    chunk += index * run;
+    return {int(offset + chunk), word};
   }
 };
 

@@ -16,33 +16,41 @@
 namespace pyconv::cuda::implicit {
 
 PYCONV_DEVICE int lane_index() { return threadIdx.x % 32; }
-PYCONV_DEVICE int warp_index() { return threadIdx.x / 32; }
+PYCONV_DEVICE int warp_index() { return threadIdx.x / 32 % 4; }  // within its warpgroup
 PYCONV_DEVICE int swizzled(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
 
 PYCONV_DEVICE const void* chunk_at(const void* base, int offset) {
-  return static_cast<const uint4*>(base) + offset;
+  return ptx::offset(static_cast<const uint4*>(base), offset);
 }
 
-template <Math kMathKind, int kTileWidth, bool kIsWeightProduct>
+template <Math kMathKind, int kTileRows, int kTileWidth, bool kIsWeightProduct>
 struct Tile {
   static constexpr Math kMath = kMathKind;
   using T = std::conditional_t<
       kMath == Math::kFloat64, double,
       std::conditional_t<kMath == Math::kFloat16, Float16,
                          std::conditional_t<kMath == Math::kBFloat16, BFloat16, float>>>;
-  static constexpr int kWidth = kTileWidth, kDepth = kRowBytes / sizeof(T);
+  static constexpr int kRows = kTileRows, kThreads = kRows, kWidth = kTileWidth,
+                       kDepth = kRowBytes / sizeof(T);
   static constexpr bool kAcrossA = kIsWeightProduct, kAcrossB = kIsWeightProduct && sizeof(T) == 2;
   static constexpr int kPanelBytes = kDepth * kRowBytes;
-  static constexpr int kABytes = kTileRows * kRowBytes;
+  static constexpr int kABytes = kRows * kRowBytes;
   static constexpr int kBBytes = (kAcrossB ? round_up(kWidth, kDepth) : kWidth) * kRowBytes;
   static constexpr int kStageBytes = kABytes + kBBytes * (kMath == Math::kSplit ? 2 : 1);
-  static constexpr int kBlocksPerMultiprocessor = kWidth < widest_tile(kMath) ? 3 : 2;
+  static constexpr int kResident = resident_blocks(kMath, {kRows, kWidth});
+  static constexpr int kStages = kResident == 1 ? 4 : 3;
+
+  // A warpgroup's first row in the tile, and where its patches start in a stage.
+  PYCONV_DEVICE static int own_rows() {
+    return kRows > kWarpgroup ? threadIdx.x / kWarpgroup * kWarpgroup : 0;
+  }
+  PYCONV_DEVICE static int own_patches() { return own_rows() * kRowBytes; }
 
   // [slab][4 * block of 8 columns + 2 * half + column]
   Wide<T> sums[2][kWidth / 2] = {};
 
-  // The tile's row and column for an accumulator. Patches that run across the depth are read 16
-  // bytes at a time if they cannot be transposed, which permutes the rows.
+  // The warpgroup's row and column for an accumulator. Patches that run across the depth are read
+  // 16 bytes at a time if they cannot be transposed, which permutes the rows.
   PYCONV_DEVICE static int row(int slab, int half) {
     const int warp = warp_index(), quad = lane_index() / 4;
     if constexpr (kAcrossA && sizeof(T) == 4) return 32 * warp + 4 * quad + 2 * slab + half;
@@ -59,6 +67,7 @@ struct Tile {
   // This warp's patches for the `step`th 32 bytes of depth, as mma wants them.
   PYCONV_DEVICE static void load_a(const std::byte* stage, int step, uint32_t (&a)[2][4]) {
     const int lane = lane_index(), warp = warp_index();
+    stage += own_patches();
     const uint32_t address = ptx::shared_address(stage);
     if constexpr (kAcrossA && sizeof(T) == 4) {
 #pragma unroll
@@ -111,9 +120,10 @@ struct Tile {
 };
 
 // Runs `steps` stages through the engine. load(stage, step) starts the copies that fill one.
-// Another block on the multiprocessor keeps the tensor cores busy across this one's barriers.
+// Where blocks share a multiprocessor, one keeps the tensor cores busy while another finishes.
 template <class Engine, class Load>
 PYCONV_DEVICE void run_pipeline(Engine& engine, int steps, Load load) {
+  constexpr int kStages = Engine::kStages;
   std::byte* const memory = ptx::shared_memory();
   const auto fill = [&](int slot, int step) {
     if (step < steps) load(ptx::shared_address(memory) + slot * Engine::kStageBytes, step);
@@ -129,22 +139,6 @@ PYCONV_DEVICE void run_pipeline(Engine& engine, int steps, Load load) {
     free = slot;
     slot = slot == kStages - 1 ? 0 : slot + 1;
   }
-}
-
-// Calls body.operator()<Math, width>() for a tile width in [kNarrowest, kWidest].
-template <int kNarrowest, int kWidest, class Body>
-void with_tile(Math math, int width, Body body) {
-  const auto with_math = [&]<Math kMath>() {
-    if constexpr (kWidest <= widest_tile(kMath)) body.template operator()<kMath, kWidest>();
-  };
-  if constexpr (kWidest > kNarrowest) {
-    if (width < kWidest) return with_tile<kNarrowest, kWidest / 2>(math, width, body);
-  }
-  if (math == Math::kFloat64) with_math.template operator()<Math::kFloat64>();
-  if (math == Math::kSplit) with_math.template operator()<Math::kSplit>();
-  if (math == Math::kTf32) with_math.template operator()<Math::kTf32>();
-  if (math == Math::kFloat16) with_math.template operator()<Math::kFloat16>();
-  if (math == Math::kBFloat16) with_math.template operator()<Math::kBFloat16>();
 }
 
 }  // namespace pyconv::cuda::implicit

@@ -7,16 +7,17 @@
 namespace pyconv::cuda::implicit {
 
 template <class Engine>
-__global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
     weight_product(const WeightProduct a) {
   using T = typename Engine::T;
   using W = Wide<T>;
-  constexpr int kChunk = kPackSize<T>, kPanels = kTileRows / Engine::kDepth;
+  constexpr int kChunk = kPackSize<T>, kPanels = kWarpgroup / Engine::kDepth;
   constexpr int kWarpDepth = Engine::kDepth / 4;  // the pixels that a warp copies in each step
   const PatchMatrix& patches = a.patches;
   int slice = blockIdx.x;
   const int first_filter = a.column_tiles.take(slice) * Engine::kWidth;
-  const int first_row = a.row_tiles.take(slice) * kTileRows, group = a.groups.take(slice);
+  const int first_row = a.row_tiles.take(slice) * Engine::kRows + Engine::own_rows(),
+            group = a.groups.take(slice);
   const PatchMatrix::Phase phase = patches.phase({});
   const int lane = lane_index(), filters_left = a.filters - first_filter;
 
@@ -48,16 +49,20 @@ __global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool inside = ((word + columns[panel].word) & patches.guards) == patches.guards;
-        ptx::copy_async(target + panel * Engine::kPanelBytes,
-                        chunk_at(patches.data, offset + columns[panel].offset),
-                        inside && 8 * panel < chunks_left);
+        const uint32_t to = target + Engine::own_patches() + panel * Engine::kPanelBytes;
+        const void* from = chunk_at(patches.data, offset + columns[panel].offset);
+        if (patches.through_l1)
+          ptx::copy_async<true>(to, from, inside && 8 * panel < chunks_left);
+        else
+          ptx::copy_async(to, from, inside && 8 * panel < chunks_left);
       }
       if constexpr (Engine::kAcrossB) {
         const int pixel = first_pixel + depth;
         const int start = pixel * y.row_stride + group * y.group_stride + first_filter / kChunk;
 #pragma unroll
-        for (int panel = 0; panel < Engine::kBBytes / Engine::kPanelBytes; ++panel) {
-          const int chunk = 8 * panel + lane % 8;
+        for (int turn = 0; turn < Engine::kBBytes / Engine::kPanelBytes;
+             turn += Engine::kRows / kWarpgroup) {
+          const int panel = turn + Engine::own_rows() / kWarpgroup, chunk = 8 * panel + lane % 8;
           if (chunk * kChunk >= Engine::kWidth) break;
           ptx::copy_async(target + Engine::kABytes + panel * Engine::kPanelBytes,
                           chunk_at(y.data, start + chunk),
@@ -66,10 +71,13 @@ __global__ void __launch_bounds__(kThreads, Engine::kBlocksPerMultiprocessor)
       }
     }
     if constexpr (!Engine::kAcrossB) {
+      int sample = first_pixel / kChunk + lane % 8;
+      const bool exists = sample * kChunk < patches.rows;
+      const int chunk = a.sample_chunks.take(sample);
       Engine::copy_b(
           stage, y,
-          group * y.group_stride + first_filter * y.row_stride + first_pixel / kChunk + lane % 8,
-          filters_left, true);
+          group * y.group_stride + first_filter * y.row_stride + sample * a.sample_stride + chunk,
+          filters_left, exists);
     }
   });
 

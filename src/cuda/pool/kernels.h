@@ -1,0 +1,20 @@
+// The pooling kernels, from the most particular to the most general.
+#pragma once
+
+#include "core/context.h"
+#include "core/pool.h"
+
+namespace pyconv::cuda {
+
+// Whether every offset fits an int.
+bool fits_int(const PoolProblem&);
+// Whether each pixel is a whole number of aligned 16-byte packs.
+bool has_whole_packs(const PoolProblem&, const PoolData&);
+
+// Returns false, having done nothing, if the window is not one that it has a kernel for.
+bool try_pool_strips(const PoolProblem&, const PoolData&, const Context&);
+
+void pool_any_forward(const PoolProblem&, const PoolData&, const Context&);
+void pool_any_backward(const PoolProblem&, const PoolData&, const Context&);
+
+}  // namespace pyconv::cuda
