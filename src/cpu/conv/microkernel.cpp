@@ -11,7 +11,7 @@ constexpr int64_t kRun = kVectorBytes * kPanelVectors > 64 ? 128 : 256;
 // sums(i)[vector j] += sum over k in `run` of left(k, i, j) * right(k, j).
 template <int kRows, int kVectors, class W, class Left, class Right, class Sums>
 PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums sums,
-                               bool overwrite) {
+                               const W* start) {
   Vector<W> block[kRows][kVectors] = {};
   if (run.begin >= run.end) __builtin_unreachable();
 #pragma GCC unroll 2
@@ -27,9 +27,10 @@ PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums 
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
     W* row = sums(i);
+    const W* old = start ? start : row;
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j, row += kLanes<W>) {
-      store(row, overwrite ? block[i][j] : block[i][j] + load(row));
+      store(row, block[i][j] + load(old + j * kLanes<W>));
     }
   }
 }
@@ -55,7 +56,7 @@ template <int kRows, int kVectors, bool kLanewise, class W>
           return kLanewise ? load(rows[i] + terms[k] + j * kLanes<W>) : splat(rows[i][terms[k]]);
         },
         [&](int64_t k, int j) { return load(panel + (k * kVectors + j) * kLanes<W>); },
-        [&](int i) { return p.sums + p.sum_rows[first + i]; }, p.overwrite && run.begin == 0);
+        [&](int i) { return p.sums + p.sum_rows[first + i]; }, run.begin == 0 ? p.start : nullptr);
   }
   if constexpr (kRows > 1) {
     if (first < p.rows.size()) {
@@ -88,7 +89,7 @@ template <int kRows, class W>
       microkernel<kRows, kVectors, W>(
           run, [&](int64_t k, int i, int) { return splat(rows[i][weight_terms[k]]); },
           [&](int64_t k, int j) { return load(pinned(line + terms[k]) + j * kLanes<W>); },
-          [&](int i) { return p.sums + p.sum_rows[first + i] + at; }, false);
+          [&](int i) { return p.sums + p.sum_rows[first + i] + at; }, nullptr);
     }
   }
   if constexpr (kRows > 1) {

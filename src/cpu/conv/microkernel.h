@@ -18,6 +18,9 @@ inline constexpr int kPanelVectors = kVectorRegisters / 8;
 template <class W>
 inline constexpr int kPanelWidth = kPanelVectors * kLanes<W>;
 
+template <class W>
+inline constexpr W kZeros[kPanelWidth<W>] = {};
+
 // For each row i, and each j below `width`, which is whole vectors and at most kPanelWidth:
 //
 //   sums[sum_rows[i] + j] += sum over k of  tile[rows[i] + terms[k]] * panel[k * width + j]
@@ -29,8 +32,8 @@ struct PanelProduct {
   int64_t width;
   W* sums;
   const int32_t* sum_rows;
-  bool lanewise = false;   // read tile[rows[i] + terms[k] + j] instead
-  bool overwrite = false;  // = instead of +=
+  bool lanewise = false;     // read tile[rows[i] + terms[k] + j] instead
+  const W* start = nullptr;  // if given, add to start[j] instead of to the old sums
 };
 
 // For each row i, and each j below `length`:

@@ -92,11 +92,16 @@ class Panels {
       return boxes_.size[kChannel] > std::max(above, kPanel) && (boxes_.halve(kChannel, kPanel), 1);
     };
     if (lanewise_)
-      while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 64 : 0));
-    while (fewer_channels(256) || fewer_cells(2048));
-    while (sum_bytes() > 160 << 10 && (fewer_cells(256) || fewer_channels(64) || fewer_cells(128)));
+      while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 128 : 0));
+    while (fewer_channels(Memory::kChannels) || fewer_cells(2048));
+    while (sum_bytes() > 160 << 10 &&
+           (fewer_cells(256) || fewer_channels(lanewise_ ? 128 : 64) || fewer_cells(128)));
     while (sum_bytes() > Memory::kSumBytes && (fewer_channels(0) || fewer_cells(0)));
-    while (largest_tile(few_channels()).bytes() > 192 << 10 && fewer_cells(128));
+    while (largest_tile(few_channels()).bytes() > 224 << 10 &&
+           (fewer_cells(128) || (lanewise_ && fewer_channels(0))));
+    // Where channels come last, blocks of them would cut the source into short pieces.
+    while (order_ == TileOrder::kInterleaved &&
+           largest_tile(blocks_.total[kChannel]).bytes() > 224 << 10 && fewer_cells(256));
     while (groups_ * boxes_.count() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
            (fewer_cells(192) || fewer_channels(64) || fewer_cells(96) || fewer_channels(0)));
   }
@@ -112,7 +117,7 @@ class Panels {
     while (too_many_taps() && stencil_.halve_taps(blocks_, stencil_.cells_in(boxes_.size)));
     const int64_t& channels = blocks_.size[kChannel];
     while (stencil_.terms_in(blocks_.size) > kMaxTerms ||
-           (channels > few_channels() && largest_tile(channels).bytes() > 160 << 10)) {
+           (channels > few_channels() && largest_tile(channels).bytes() > 224 << 10)) {
       blocks_.halve(kChannel, 16);
     }
   }
@@ -159,11 +164,15 @@ class Panels {
     const View source = operands_.source().part(kChannel, group, groups_);
     const View target = operands_.target().part(kChannel, group, groups_);
     const int64_t first = box.begin[kChannel], width = round_up(box.size[kChannel], kLanes<W>);
+    const bool in_place = sums_in_place(target[box]);
     const View sums =
-        view_of(memory.sums, box.size, interleaved_strides(box.size, sum_pitch(width)));
-    // Unless something must be there first, the first block's products overwrite the sums.
-    const bool started = p_.has_bias || p_.accumulate || !first_block_serves_all_phases();
-    if (started) start_sums(p_, target, operands_.bias.part(kChannel, group, groups_), box, sums);
+        in_place ? target[box]
+                 : view_of(memory.sums, box.size, interleaved_strides(box.size, sum_pitch(width)));
+    // If the first block reaches every sum, its products start from the bias.
+    const bool started = p_.accumulate || !first_block_serves_all_phases();
+    const View bias = operands_.bias.part(kChannel, group, groups_);
+    if (started) start_sums(p_, target, bias, box, sums);
+    if (!started) load_bias(bias, box, memory.bias);
     LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
 
     const Box cells = stencil_.cells_of(box);
@@ -193,12 +202,12 @@ class Panels {
             .terms = tile.tap_offsets(taps, memory.terms),
             .panel = memory.panel,
             .sum_rows = offsets_of(own_targets, sums.stride, memory.sum_rows).data(),
-            .lanewise = lanewise_,
-            .overwrite = b == 0 && !started};
+            .lanewise = lanewise_};
         for (int64_t j = 0; j < width; j += kPanel) {
           product.tile = memory.source + (lanewise_ ? j : 0);
           product.width = panel_width(first + j);
-          product.sums = memory.sums + j;
+          product.sums = static_cast<W*>(sums.data) + j;
+          product.start = b == 0 && !started ? memory.bias + j : nullptr;
           if (packed_) {
             product.panel = packed_block(group, first + j, b) + skipped * product.width;
           } else {
@@ -209,7 +218,15 @@ class Panels {
       });
     }
     long_sums.finish();
-    scatter(sums, target, box);
+    if (!in_place) scatter(sums, target, box);
+  }
+
+  // Whether the targets can be their own sums, which saves a copy.
+  bool sums_in_place(const View& targets) const {
+    return targets.dtype == kDType<W> && targets.stride[kChannel] == 1 &&
+           targets.size[kChannel] % kLanes<W> == 0 &&
+           dot(targets.size, targets.stride) <= INT32_MAX && !p_.accumulate &&
+           blocks_.count() < LongSums<W>::kRounds;
   }
 
   bool first_block_serves_all_phases() const {

@@ -153,10 +153,19 @@ class SourceTile {
   const Stencil& stencil_;
   // Along each axis the tile has `slots` rows of `extent` elements, `step` apart in the source.
   Index slots_ = kOnes, extent_, step_ = kOnes;
+
   Index slot_stride_{}, stride_{}, cell_stride_{};
   Index anchor_{};  // the tap that reads the tile's first element for the first cell
   double positions_ = 1, bytes_;
 };
+
+// The biases of a box's channels, filled up with zeros to whole vectors.
+template <class W>
+void load_bias(const View& bias, const Box& box, W* memory) {
+  const Box channels =
+      Box{{}, kOnes}.along(kChannel, box.begin[kChannel], round_up(box.size[kChannel], kLanes<W>));
+  gather(bias, channels, view_of(memory, channels.size, kOnes));
+}
 
 // A second level for sums that are added to very many times, whose error would otherwise grow.
 template <class W>
@@ -176,8 +185,9 @@ class LongSums {
     for (int64_t i = 0; rounds_ >= kRounds && i < count_; ++i) sums_[i] += totals_[i];
   }
 
- private:
   static constexpr int64_t kRounds = 256;
+
+ private:
   W *sums_, *totals_;
   int64_t count_, rounds_ = 0;
 };
@@ -187,11 +197,12 @@ class LongSums {
 template <class W>
 struct TileMemory {
   static constexpr int64_t kSumBytes = 448 << 10, kSourceBytes = 704 << 10;
-  static constexpr int64_t kPanelBytes = 288 << 10, kOffsets = 4096;
+  static constexpr int64_t kPanelBytes = 288 << 10, kOffsets = 4096, kChannels = 256;
 
   W sums[kSumBytes / sizeof(W)], totals[kSumBytes / sizeof(W)];
   W source[kSourceBytes / sizeof(W) + kLineSlack<W>];
   W panel[kPanelBytes / sizeof(W)];
+  W bias[kChannels];
   int32_t rows[kOffsets], sum_rows[kOffsets], terms[kOffsets], weight_terms[kOffsets];
 };
 

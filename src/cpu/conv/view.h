@@ -78,10 +78,11 @@ View view_of(W* data, const Index& size, const Index& stride) {
 Index planar_strides(const Index& size, int64_t pitch);
 Index interleaved_strides(const Index& size, int64_t pitch);
 
-// A pitch of at least `count` that spreads consecutive rows over all the sets of a cache.
+// A pitch of at least `count` that spreads consecutive rows over the sets of a cache.
 inline int64_t spread(int64_t count, int element_bytes) {
   const int64_t line = 64 / element_bytes;
-  return count <= line ? count : (ceil_div(count, line) | 1) * line;
+  const int64_t lines = ceil_div(count, line);
+  return count <= line ? count : (lines + (lines % 4 == 0)) * line;
 }
 
 // A problem's tensors. `bias` has the target's size, and is zero if there is none.

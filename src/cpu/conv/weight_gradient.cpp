@@ -53,7 +53,10 @@ class WeightGradient {
 
   TileOrder tile_order() const {
     if (across_ == Across::kWidth) return TileOrder::kLines;
-    return across_ == Across::kGroups ? TileOrder::kInterleaved : TileOrder::kPlanar;
+    // Rows of neighbouring taps should share cache lines, as they do in planes.
+    const bool last =
+        operands_.x.stride[kChannel] == 1 && positions(with(operands_.w.size, kOuter, 1)) == 1;
+    return across_ == Across::kGroups || last ? TileOrder::kInterleaved : TileOrder::kPlanar;
   }
 
   // The sums that a (channel, tap) has for so many filters.
@@ -96,12 +99,13 @@ class WeightGradient {
     };
 
     const bool planar_groups = across_ == Across::kGroups && operands_.x.stride[kChannel] != 1;
-    while (fewer_filters(lines ? 4 : planar_groups ? 0 : across_ == Across::kGroups ? 64 : 128));
+    while (fewer_filters(lines ? 4 : planar_groups ? 0 : across_ == Across::kGroups ? 128 : 128));
     const auto lines_in_box = [&] { return volume(with(boxes_.size, kWidth, 1)); };
     while (fewer_outputs(lines && lines_in_box() <= 1024 ? 8192 : 1024) || fewer_channels(512));
     while ((rows() > Memory::kOffsets || sum_bytes() > Memory::kSumBytes) &&
            (fewer_filters(0) || fewer_taps()));
-    while (tile().bytes() > 160 << 10 && fewer_outputs(lines ? 2048 : 128));
+    while (tile().bytes() > 160 << 10 &&
+           (fewer_outputs(lines ? 2048 : 128) || (across_ == Across::kGroups && fewer_filters(0))));
     while (tile().positions() >
                4.0 * volume(boxes_.size) * positions(with(blocks_.size, kOuter, 1)) &&
            fewer_taps());

@@ -75,6 +75,7 @@ class DataPass {
       return too_large(Points<W>::in(nullptr, with(tiles_.read_by(boxes_.size), kChannel, channels))
                            .point_stride);
     };
+    while (fewer_channels(Memory<W>::kChannels));
     while (fewer_tiles(std::min<int64_t>(256, Memory<W>::kPositions / tiles_.points())));
     while (too_large(Points<W>::in(nullptr, boxes_.size).point_stride) &&
            (fewer_channels(128) || fewer_tiles(40) || fewer_channels(0) || fewer_tiles(0)));
@@ -137,13 +138,7 @@ class DataPass {
     const int64_t first = box.begin[kChannel], blocks = blocks_.count();
     const Box rows{{}, with(box.size, kChannel, 1)};
     const Points<W> sums = Points<W>::in(memory.sums, box.size);
-    if (p_.has_bias) {
-      static_assert(kUnitPoint == 0);
-      const View bias = operands_.bias.part(kChannel, group, p_.groups);
-      const Index size = with(box.size, kChannel, round_up(box.size[kChannel], kLanes<W>));
-      gather({bias.data, bias.dtype, with(size, kChannel, bias.size[kChannel]), bias.stride},
-             {with({}, kChannel, first), size}, view_of(memory.sums, size, sums.stride));
-    }
+    load_bias(operands_.bias.part(kChannel, group, p_.groups), box, memory.bias);
     const int64_t width = box.size[kChannel] = round_up(box.size[kChannel], kLanes<W>);
 
     PanelProduct<W> product{.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data()};
@@ -174,10 +169,11 @@ class DataPass {
         if (!packed_) pack(index, first + begin, memory.panels, point_stride, memory.taps);
         for (int64_t point = 0; point < tiles_.points(); ++point) {
           product.tile = source.data + point * source.point_stride;
-          product.overwrite = round == 0 && !(p_.has_bias && point == kUnitPoint);
+
           for (int64_t j = begin; j < std::min(width, begin + span); j += kPanel) {
             product.panel = panels + point * point_stride + (j - begin) * this->terms();
             product.width = panel_width(first + j);
+            product.start = round > 0 ? nullptr : point == kUnitPoint ? memory.bias + j : kZeros<W>;
             product.sums = sums.data + point * sums.point_stride + j;
             multiply(product);
           }

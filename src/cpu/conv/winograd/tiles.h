@@ -15,11 +15,12 @@ namespace pyconv::cpu::PYCONV_ISA::winograd {
 template <class W>
 struct Memory {
   static constexpr int64_t kSize = (800 << 10) / sizeof(W);
-  static constexpr int64_t kPositions = 2304, kSlice = 32, kOffsets = 1024;
+  static constexpr int64_t kPositions = 2304, kSlice = 32, kOffsets = 1024, kChannels = 512;
 
   W source[kSize], sums[kSize], panels[kSize];
   W taps[kSize];                 // weights before their transform, or their gradient after it
   W stage[kPositions * kSlice];  // a slice of an image's channels, channels last
+  W bias[kChannels];
   int32_t rows[kOffsets], sum_rows[kOffsets], terms[kOffsets];
 };
 

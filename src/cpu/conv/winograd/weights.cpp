@@ -100,7 +100,7 @@ class WeightPass {
     const Range<int64_t> share = chunks_.share(chunk, boxes_.count());
     for (int64_t begin = share.begin; begin < share.end; begin += kRounds) {
       for (int64_t b = begin; b < std::min(share.end, begin + kRounds); ++b) {
-        product.overwrite = b == begin;
+        product.start = b == begin ? kZeros<W> : nullptr;
         add_box(product, group, phase, block, boxes_[b], sums, memory);
       }
       W* out = begin == share.begin ? memory.taps : memory.panels;
