@@ -255,6 +255,7 @@ def run_python(*arguments, **environment):
     process = subprocess.run(
         [sys.executable, *arguments],
         env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **environment},
+        cwd=Path(__file__).parent,  # not the root, whose sources would hide an installed pyconv
         capture_output=True,
         text=True,
         timeout=600,

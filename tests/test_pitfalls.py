@@ -25,14 +25,14 @@ def array(device):
 def check(algorithm):
     """check(function, arguments, want, **keywords) with the test's algorithm, unless it refuses."""
 
-    def check(function, arguments, want, **keywords):
+    def check(function, arguments, want, atol=0, **keywords):
         try:
             got = function(*arguments, algorithm=algorithm, **keywords)
         except pyconv.UnsupportedError:
             assert algorithm is not None
             return
         plan = pyconv.explain(function, *arguments, algorithm=algorithm, **keywords)
-        atol = 0.02 if "winograd" in str(plan.algorithm) else 0
+        atol = 0.02 if "winograd" in str(plan.algorithm) else atol
         got = getattr(got, keywords["needs"][0]) if "needs" in keywords else got
         assert_equal(got, want, f"{function.__name__} by {plan.algorithm}", atol=atol)
 
@@ -76,7 +76,9 @@ class TestConvolution:
 
     def test_transposed_backward_with_a_stride_beyond_the_kernel(self, array, check):
         arguments = array([[[[1.5, 0, 0.7]]]]), array(np.ones((1, 1, 1, 2))), array([[[[2]]]])
-        check(pyconv.conv_transpose_backward, arguments, [[[[3, 1.4]]]], stride=2, needs=("x",))
+        # 0.7 fills a float32, whose last bit a split into two TF32 numbers need not keep.
+        want, last_bit = [[[[3, 1.4]]]], 2**-23
+        check(pyconv.conv_transpose_backward, arguments, want, last_bit, stride=2, needs=("x",))
 
     def test_padding_beyond_the_kernel_and_the_input(self, array, check_step, rng):
         w = array(integers(rng, (3, 2, 3, 3)))

@@ -7,6 +7,13 @@
 
 #include "core/conv.h"
 
+// GPU kernels carry this code for rare repairs, so it is kept small rather than fast.
+#ifdef __CUDA_ARCH__
+#define PYCONV_ROLLED _Pragma("unroll 1")
+#else
+#define PYCONV_ROLLED
+#endif
+
 namespace pyconv {
 
 PYCONV_INLINE float widen(float value) { return value; }
@@ -44,13 +51,13 @@ PYCONV_INLINE double forward_element(const ConvProblem& p, const T* x, const T* 
   w += ws.at(filter, 0, 0);
 
   BlockedSum<decltype(widen(*x))> sum;
-  for (int64_t td = ds.begin; td < ds.end; ++td) {
-    for (int64_t th = hs.begin; th < hs.end; ++th) {
-      for (int64_t tw = ts.begin; tw < ts.end; ++tw) {
+  PYCONV_ROLLED for (int64_t td = ds.begin; td < ds.end; ++td) {
+    PYCONV_ROLLED for (int64_t th = hs.begin; th < hs.end; ++th) {
+      PYCONV_ROLLED for (int64_t tw = ts.begin; tw < ts.end; ++tw) {
         const int64_t input =
             (D.source(o.d, td) * H.input + H.source(o.h, th)) * W.input + W.source(o.w, tw);
         const int64_t tap = (td * H.kernel + th) * W.kernel + tw;
-        for (int64_t c = 0; c < channels; ++c) {
+        PYCONV_ROLLED for (int64_t c = 0; c < channels; ++c) {
           sum.add(widen(x[xs.at(0, c, input)]) * widen(w[ws.at(0, c, tap)]));
         }
       }
@@ -63,7 +70,7 @@ PYCONV_INLINE double forward_element(const ConvProblem& p, const T* x, const T* 
 template <class I, class Visit>
 PYCONV_INLINE void for_each_reader(const BasicAxis<I>& axis, I i, Visit visit) {
   const Range<I> outputs = axis.outputs_covering(i);
-  for (I o = outputs.begin; o < outputs.end; ++o) {
+  PYCONV_ROLLED for (I o = outputs.begin; o < outputs.end; ++o) {
     const I distance = i - axis.source(o, 0);
     if (axis.dilation == 1) {
       visit(o, distance);
@@ -90,7 +97,7 @@ PYCONV_INLINE double backward_data_element(const ConvProblem& p, const T* y, con
       for_each_reader(W, i.w, [&](int64_t ow, int64_t tw) {
         const int64_t output = (od * H.output + oh) * W.output + ow;
         const int64_t tap = (td * H.kernel + th) * W.kernel + tw;
-        for (int64_t f = 0; f < filters; ++f) {
+        PYCONV_ROLLED for (int64_t f = 0; f < filters; ++f) {
           sum.add(widen(y[ys.at(0, f, output)]) * widen(w[ws.at(f, 0, tap)]));
         }
       });
@@ -117,12 +124,12 @@ PYCONV_INLINE double backward_weight_element(const ConvProblem& p, const T* x, c
   y += ys.at(0, filter, 0);
 
   BlockedSum<decltype(widen(*x))> sum;
-  for (int64_t row = first.h; row < p.batch * ds.size() * hs.size(); row += step.h) {
+  PYCONV_ROLLED for (int64_t row = first.h; row < p.batch * ds.size() * hs.size(); row += step.h) {
     const auto [n, dd, dh] = unflatten(row, ds.size(), hs.size());
     const int64_t od = ds.begin + dd, oh = hs.begin + dh;
     const int64_t inputs = (D.source(od, t.d) * H.input + H.source(oh, t.h)) * W.input;
     const int64_t outputs = (od * H.output + oh) * W.output;
-    for (int64_t ow = os.begin + first.w; ow < os.end; ow += step.w) {
+    PYCONV_ROLLED for (int64_t ow = os.begin + first.w; ow < os.end; ow += step.w) {
       sum.add(widen(x[xs.at(n, 0, inputs + W.source(ow, t.w))]) *
               widen(y[ys.at(n, 0, outputs + ow)]));
     }

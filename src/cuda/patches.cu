@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const Arguments<I> a)
 }
 
 template <class Column, class T, class I>
-__global__ void __launch_bounds__(kThreads) gather_image(const Arguments<I> a) {
+__global__ void __launch_bounds__(kThreads, 4) gather_image(const Arguments<I> a) {
   constexpr int kSize = kPackSize<T>;
   const I index = I(blockIdx.x) * kThreads + threadIdx.x;
   if (index >= a.threads) return;

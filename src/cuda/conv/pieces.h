@@ -24,7 +24,8 @@ class Pieces {
   // The largest pieces for which fits(piece) holds, or else the smallest there are.
   template <class Fits>
   Pieces(const ConvProblem& p, Fits fits) : problem_(p), batch_(p.batch), rows_(whole_rows()) {
-    while (axis_ < kMaxAxes - 1 && whole_rows() == 1) ++axis_;
+    const auto is_flat = [](const Axis& axis) { return axis.input == 1 && axis.output == 1; };
+    while (axis_ < kMaxAxes - 1 && is_flat(p.window.axes[axis_])) ++axis_;
     rows_ = whole_rows();
     const auto shrink = [&](int64_t& size, int64_t whole) {
       while (size > 1 && !fits(largest())) {

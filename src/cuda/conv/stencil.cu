@@ -74,7 +74,7 @@ PYCONV_DEVICE int first_row(const Stencil& a, int strip, int length) {
 }
 
 template <class T, int kRun, bool kForward>
-__global__ void __launch_bounds__(kThreads) slide_over_image(const Stencil a) {
+__global__ void __launch_bounds__(kThreads, 6) slide_over_image(const Stencil a) {
   using W = Wide<T>;
   constexpr int kLength = kStrip<T>;
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
@@ -172,7 +172,7 @@ struct WeightStencil : Stencil {
 
 // Writes a slice's share of the gradient to `w`, which has the wide type.
 template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads) slide_over_weights(const WeightStencil a) {
+__global__ void __launch_bounds__(kThreads, 6) slide_over_weights(const WeightStencil a) {
   using W = Wide<T>;
   constexpr int kLength = kStrip<T>;
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;

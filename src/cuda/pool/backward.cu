@@ -80,7 +80,7 @@ struct Shares {
 };
 
 template <class P, bool kMean>
-__global__ void __launch_bounds__(kPoolThreads) pool_tiles(const Backward<P> a) {
+__global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> a) {
   using T = typename P::T;
   using I = typename P::I;
   using W = Wide<T>;
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(kPoolThreads) pool_tiles(const Backward<P> a) 
       }
       if constexpr (kMean) {
         if (!exists) continue;
-        const W scale = 1 / a.divisor(o);
+        const W scale = reciprocal(a.divisor(o));
         gradients.store(slot, Pack<W, kSize>::of([&](int j) { return dy[j] * scale; }));
       } else {
         ArgMax<T, kSize, I> best(first_pixel(a.window, o));
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kPoolThreads) pool_tiles(const Backward<P> a) 
               a.channels.cursor(a.data.indices, a.outputs, group, pack).load(output);
 #pragma unroll
           for (int j = 0; j < kSize; ++j)
-            best.pixels[j] = uint64_t(indices[j]) < a.inputs ? indices[j] : -1;
+            best.winners[j].place = uint64_t(indices[j]) < a.inputs ? indices[j] : -1;
         } else if (exists) {
           a.scan(a.channels.cursor(static_cast<const T*>(a.data.x), a.inputs, group, pack), o, lane,
                  best);
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kPoolThreads) pool_tiles(const Backward<P> a) 
         a.combine_lanes(best);
         if (!exists || lane != 0) continue;
         gradients.store(slot, dy);
-        winners.store(slot, Pack<I, kSize>::of([&](int j) { return best.pixels[j]; }));
+        winners.store(slot, Pack<I, kSize>::of([&](int j) { return best.winners[j].place; }));
       }
     }
     __syncthreads();

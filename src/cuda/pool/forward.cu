@@ -16,7 +16,7 @@ struct Forward : Pooling<P> {
 };
 
 template <class P, Result kResult>
-__global__ void __launch_bounds__(kPoolThreads) pool_windows(const Forward<P> a) {
+__global__ void __launch_bounds__(kPoolThreads, 3) pool_windows(const Forward<P> a) {
   using T = typename P::T;
   using I = typename P::I;
   const int lane = threadIdx.x & (a.lanes - 1), shift = __ffs(a.lanes) - 1;
@@ -34,8 +34,7 @@ __global__ void __launch_bounds__(kPoolThreads) pool_windows(const Forward<P> a)
     a.scan(x, o, lane, sum);
     sum.flush();
     a.combine_lanes(sum);
-    const Wide<T> divisor = a.divisor(o);
-    if (stores) y.store(output, sum.mean(divisor, 1 / divisor));
+    if (stores) y.store(output, sum.mean(Scale(a.divisor(o))));
   } else if constexpr (kResult == Result::kMaximum) {
     Maximum<T, P::kSize> maximum;
     a.scan(x, o, lane, maximum);
@@ -46,9 +45,9 @@ __global__ void __launch_bounds__(kPoolThreads) pool_windows(const Forward<P> a)
     a.scan(x, o, lane, best);
     a.combine_lanes(best);
     if (!stores) return;
-    y.store(output, Pack<T, P::kSize>::rounded([&](int j) { return best.values[j]; }));
+    y.store(output, Pack<T, P::kSize>::rounded([&](int j) { return best.winners[j].value; }));
     a.channels.cursor(a.data.indices, a.outputs, group, pack)
-        .store(output, Pack<int64_t, P::kSize>::of([&](int j) { return best.pixels[j]; }));
+        .store(output, Pack<int64_t, P::kSize>::of([&](int j) { return best.winners[j].place; }));
   }
 }
 

@@ -1,4 +1,5 @@
 // Chooses a pooling kernel.
+#include <algorithm>
 #include <array>
 #include <utility>
 
@@ -55,16 +56,24 @@ bool fits_int(const PoolProblem& p) {
   return fits_int(p.window) && __int128{p.batch + 8} * (p.channels + 8) * pixels < kIntLimit;
 }
 
+bool is_aligned(const PoolData& data) {
+  return is_aligned(data.x) && is_aligned(data.y) && is_aligned(data.indices) &&
+         is_aligned(data.dy) && is_aligned(data.dx);
+}
+
 bool has_whole_packs(const PoolProblem& p, const PoolData& data) {
   return p.order == Order::kChannelsLast && p.channels * size_of(p.dtype) % 16 == 0 &&
-         is_aligned(data.x) && is_aligned(data.y) && is_aligned(data.indices) &&
-         is_aligned(data.dy) && is_aligned(data.dx);
+         is_aligned(data);
 }
 
 void pool(const PoolProblem& problem, const PoolData& data, const Context& context) {
   PoolProblem p = problem;
   p.window = merge_whole_rows(p.window);
-  if (try_sweep(p, data, context) || try_pool_strips(p, data, context)) return;
+  if (try_sweep(p, data, context)) return;
+  const bool plain =
+      !data.indices && fits_int(p) && p.window.depth().kernel <= 16 &&
+      std::ranges::all_of(p.window.axes, [](const Axis& axis) { return axis.dilation == 1; });
+  if (plain && (try_pool_halves(p, data, context) || try_pool_strips(p, data, context))) return;
   (data.dx ? pool_any_backward : pool_any_forward)(p, data, context);
 }
 

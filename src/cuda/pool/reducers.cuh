@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "cuda/device/pack.cuh"
+#include "cuda/pool/divisor.cuh"
 
 namespace pyconv::cuda {
 
@@ -25,14 +25,8 @@ struct Sum {
 #pragma unroll
     for (int j = 0; j < kSize; ++j) values[j] += exchange(values[j]);
   }
-  // `scale` is 1 / divisor. The quotient is corrected once, to be exact wherever it can be.
-  PYCONV_DEVICE Pack<T, kSize> mean(W divisor, W scale) const {
-    return Pack<T, kSize>::rounded([&](int j) {
-      const W quotient = values[j] * scale;
-      if constexpr (sizeof(T) == 2) return quotient;
-      return isfinite(quotient) ? fma(fma(-quotient, divisor, values[j]), scale, quotient)
-                                : quotient;
-    });
+  PYCONV_DEVICE Pack<T, kSize> mean(const Scale<W>& scale) const {
+    return Pack<T, kSize>::rounded([&](int j) { return scale.template divide<T>(values[j]); });
   }
 };
 
@@ -49,6 +43,10 @@ struct BlockedSums : Sum<T, kSize> {
   PYCONV_DEVICE void flush() { Sum<T, kSize>::add(std::exchange(run, {})); }
 };
 
+// The larger, or NaN if either is.
+PYCONV_DEVICE float larger(float a, float b) { return ptx::max_nan(a, b); }
+PYCONV_DEVICE double larger(double a, double b) { return b > a || b != b ? b : a; }
+
 template <class T, int kSize>
 struct Maximum {
   using Values = Pack<T, kSize>;
@@ -58,10 +56,8 @@ struct Maximum {
   PYCONV_DEVICE static Word larger(Word a, Word b) {
     if constexpr (Values::kPaired) {
       return ptx::max_nan(T{}, a, b);
-    } else if constexpr (sizeof(T) == 8) {
-      return b > a || b != b ? b : a;
     } else {
-      return narrow<T>(ptx::max_nan(widen(a), widen(b)));
+      return narrow<T>(cuda::larger(widen(a), widen(b)));
     }
   }
   PYCONV_DEVICE void add(const Values& pack, int64_t = 0) {
@@ -78,34 +74,40 @@ struct Maximum {
   }
 };
 
-// The first of equal maxima, or the last NaN.
+// The first of equal maxima, or the last NaN, of those met in memory order.
+template <class W, class I = int>
+struct Winner {
+  W value;
+  I place;
+
+  PYCONV_DEVICE void meet(W other, I other_place) {
+    if ((other > value) | (other != other)) value = other, place = other_place;
+  }
+};
+
 template <class T, int kSize, class I>
 struct ArgMax {
   using W = Wide<T>;
-  W values[kSize];
-  I pixels[kSize];
+  Winner<W, I> winners[kSize];
 
   // `first` is the window's first pixel, which wins if all are minus infinity.
   PYCONV_DEVICE explicit ArgMax(I first) {
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) values[j] = -INFINITY, pixels[j] = first;
+    for (int j = 0; j < kSize; ++j) winners[j] = {-INFINITY, first};
   }
   PYCONV_DEVICE void add(const Pack<T, kSize>& pack, I pixel) {
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      const W value = pack[j];
-      if ((value > values[j]) | (value != value)) values[j] = value, pixels[j] = pixel;
-    }
+    for (int j = 0; j < kSize; ++j) winners[j].meet(pack[j], pixel);
   }
   template <class Exchange>
   PYCONV_DEVICE void merge(Exchange exchange) {
 #pragma unroll
     for (int j = 0; j < kSize; ++j) {
-      const W own = values[j], value = exchange(own);
-      const I pixel = exchange(pixels[j]);
-      const bool wins = value != value ? own == own || pixel > pixels[j]
-                                       : value > own || (value == own && pixel < pixels[j]);
-      if (wins) values[j] = value, pixels[j] = pixel;
+      const W own = winners[j].value, value = exchange(own);
+      const I pixel = exchange(winners[j].place);
+      const bool wins = value != value ? own == own || pixel > winners[j].place
+                                       : value > own || (value == own && pixel < winners[j].place);
+      if (wins) winners[j] = {value, pixel};
     }
   }
 };

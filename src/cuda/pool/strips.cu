@@ -1,9 +1,8 @@
 // Pooling with the common square windows, forward and backward, in few enough instructions to keep
 // up with memory.
 //
-// Layout   either order. Neighbouring threads take neighbouring columns, or channels; a forward
-// pass
-//          or a mean's gradient moves 16 bytes of channels at once where it can.
+// Layout   either order. Neighbouring threads take neighbouring columns, or channels. With 3 x 3
+//          windows, all but a maximum's gradient move 16 bytes of channels at once if they can.
 // Threads  each keeps one column of a strip of rows, works out its offsets once, and visits that
 //          place in several planes. It reduces each row once, for all the windows that share it. A
 //          tap in the padding reads the nearest pixel, which its window holds anyway.
@@ -26,6 +25,8 @@ struct Strip {
   // A strip is kLength windows; or for a gradient kLength cells, each a stride of the padded input.
   static constexpr int kLength = (kSize > 1 ? 4 : 8) / kStride;
   static constexpr int kReaders = ceil_div(kTaps, kStride);  // the windows that reach into a cell
+  // Knowing its budget of registers, the compiler spends it on loads in flight.
+  static constexpr int kResident = sizeof(Values) <= 4 && kTaps <= 3 ? 4 : 3;
 };
 
 struct Arguments {
@@ -33,8 +34,8 @@ struct Arguments {
   FastWindow<int> window;
   int inner, planes;  // as in device/channels.cuh
   int input_plane, output_plane;
-  bool exclude_padding, accumulate;
-  double divisor;
+  MeanDivisor divisor;
+  bool accumulate;
   // Digits of the thread index, from the lowest; the last is a run of `visits` planes.
   Divisor<int> lanes;
   Box<int> places;
@@ -53,17 +54,6 @@ struct Arguments {
     const int element = (lane_groups.take(index) * lanes + lane) * pack_size;
     return {
         at, element, {index * visits, element < inner ? min(index * visits + visits, planes) : 0}};
-  }
-  // What window o of an axis contributes to the divisor.
-  PYCONV_DEVICE int counted(const FastAxis<int>& axis, int o) const {
-    const int first = axis.source(o, 0);
-    if (divisor != 0) return 1;
-    return exclude_padding ? min(first + axis.kernel, axis.input) - max(first, 0)
-                           : min(axis.kernel, axis.input + axis.after - first);
-  }
-  template <class W>
-  PYCONV_DEVICE W divisor_for(int taps) const {
-    return divisor != 0 ? W(divisor) : W(taps);
   }
 };
 
@@ -85,8 +75,16 @@ PYCONV_DEVICE T* plane_of(const void* data, int offset) {
   return ptx::offset(static_cast<T*>(const_cast<void*>(data)), offset);
 }
 
+// Loads a column's rows, all before any is used.
+template <class Values, int kCount, class T>
+PYCONV_DEVICE void load_column(Values (&values)[kCount], const T* column,
+                               const Offsets<kCount>& rows) {
+#pragma unroll
+  for (int r = 0; r < kCount; ++r) values[r] = Values::load(ptx::offset(column, rows.at[r]));
+}
+
 template <class S, bool kMean>
-__global__ void __launch_bounds__(kThreads) pool_strips(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, S::kResident) pool_strips(const Arguments a) {
   using T = typename S::T;
   using W = Wide<T>;
   using Reducer = std::conditional_t<kMean, Sum<T, S::kSize>, Maximum<T, S::kSize>>;
@@ -95,14 +93,12 @@ __global__ void __launch_bounds__(kThreads) pool_strips(const Arguments a) {
   const auto [o, element, planes] = a.place(blockIdx.x * kThreads + threadIdx.x, S::kSize);
   const int oh = o.h * S::kLength, slice = H.input * X.input * a.inner;
   const Offsets<kRows> rows(H.source(oh, 0), H.input, X.input * a.inner);
-  const Offsets<S::kTaps> columns(X.source(o.w, 0), X.input, a.inner);
-  const Range<int> depths = D.taps_inside(o.d);
-  W divisors[S::kLength], scales[S::kLength];
+  const Range<int> depths = D.taps_inside(o.d), columns = X.taps_inside(o.w);
+  const int across = a.divisor.taps(0, D, o.d) * a.divisor.taps(2, X, o.w);
+  Scale<W> scales[S::kLength];
 #pragma unroll
-  for (int i = 0; i < S::kLength; ++i) {
-    divisors[i] = a.divisor_for<W>(a.counted(D, o.d) * a.counted(H, oh + i) * a.counted(X, o.w));
-    scales[i] = 1 / divisors[i];
-  }
+  for (int i = 0; i < S::kLength; ++i)
+    scales[i] = Scale(a.divisor.of<W>(across * a.divisor.taps(1, H, oh + i)));
 
 #pragma unroll 1
   for (int plane = planes.begin; plane < planes.end; ++plane) {
@@ -111,15 +107,12 @@ __global__ void __launch_bounds__(kThreads) pool_strips(const Arguments a) {
     for (int td = depths.begin; td < depths.end; ++td) {
       const T* x =
           plane_of<T>(a.data.x, plane * a.input_plane + D.source(o.d, td) * slice + element);
-      typename S::Values packs[S::kTaps][kRows];
+#pragma unroll 1
+      for (int t = columns.begin; t < columns.end; ++t) {
+        typename S::Values packs[kRows];
+        load_column(packs, ptx::offset(x, X.source(o.w, t) * a.inner), rows);
 #pragma unroll
-      for (int i = 0; i < S::kTaps * kRows; ++i) {
-        const int t = i / kRows, r = i % kRows;
-        packs[t][r] = S::Values::load(ptx::offset(ptx::offset(x, columns.at[t]), rows.at[r]));
-      }
-#pragma unroll
-      for (int i = 0; i < S::kTaps * kRows; ++i) {
-        if (!kMean || columns.has(i / kRows)) reduced[i % kRows].add(packs[i / kRows][i % kRows]);
+        for (int r = 0; r < kRows; ++r) reduced[r].add(packs[r]);
       }
     }
     T* y = plane_of<T>(
@@ -135,7 +128,7 @@ __global__ void __launch_bounds__(kThreads) pool_strips(const Arguments a) {
       for (int t = 1; t < S::kTaps; ++t) window.add(reduced[i * S::kStride + t]);
       typename S::Values result;
       if constexpr (kMean) {
-        result = window.mean(divisors[i], scales[i]);
+        result = window.mean(scales[i]);
       } else {
         result = window.values;
       }
@@ -165,7 +158,7 @@ PYCONV_DEVICE void store_column(const Arguments& a, typename S::T* dx,
 
 // A thread makes one column of dx.
 template <class S>
-__global__ void __launch_bounds__(kThreads) spread_means(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, S::kResident) spread_means(const Arguments a) {
   using T = typename S::T;
   using W = Wide<T>;
   constexpr int kWindows = S::kLength + S::kReaders - 1;
@@ -176,12 +169,11 @@ __global__ void __launch_bounds__(kThreads) spread_means(const Arguments a) {
   const Offsets<S::kLength * S::kStride> targets(H.source(cell, 0), H.input, X.input * a.inner);
   const Offsets<kWindows> rows(oh, H.output, X.output * a.inner);
   const Range<int> depths = D.outputs_covering(i.d), across = X.outputs_covering(i.w);
-  const Offsets<S::kReaders> columns(across.begin, X.output, a.inner);
-  W row_scales[kWindows], column_scales[S::kReaders];
+
+  W row_scales[kWindows];
 #pragma unroll
-  for (int r = 0; r < kWindows; ++r) row_scales[r] = 1 / a.divisor_for<W>(a.counted(H, oh + r));
-#pragma unroll
-  for (int c = 0; c < S::kReaders; ++c) column_scales[c] = 1 / W(a.counted(X, across.begin + c));
+  for (int r = 0; r < kWindows; ++r)
+    row_scales[r] = reciprocal(a.divisor.of<W>(a.divisor.taps(1, H, oh + r)));
 
 #pragma unroll 1
   for (int plane = planes.begin; plane < planes.end; ++plane) {
@@ -189,17 +181,16 @@ __global__ void __launch_bounds__(kThreads) spread_means(const Arguments a) {
 #pragma unroll 1
     for (int od = depths.begin; od < depths.end; ++od) {
       const T* dy = plane_of<T>(a.data.dy, plane * a.output_plane + od * slice + element);
-      typename S::Values packs[S::kReaders][kWindows];
+#pragma unroll 1
+      for (int ow = across.begin; ow < across.end; ++ow) {
+        typename S::Values packs[kWindows];
+        load_column(packs, ptx::offset(dy, ow * a.inner), rows);
+        // The rows take all of a divisor that is overridden.
+        const int taps = a.divisor.taps(0, D, od) * a.divisor.taps(2, X, ow);
+        const W scale = reciprocal<W>(a.divisor.is_overridden() ? 1 : taps);
 #pragma unroll
-      for (int k = 0; k < S::kReaders * kWindows; ++k) {
-        const int c = k / kWindows, r = k % kWindows;
-        packs[c][r] = S::Values::load(ptx::offset(ptx::offset(dy, columns.at[c]), rows.at[r]));
-      }
-      const W depth_scale = D.kernel == 1 ? 1 : 1 / W(a.counted(D, od));
-#pragma unroll
-      for (int k = 0; k < S::kReaders * kWindows * S::kSize; ++k) {
-        const int j = k % S::kSize, r = k / S::kSize % kWindows, c = k / S::kSize / kWindows;
-        if (c < across.size()) sums[r][j] += packs[c][r][j] * (column_scales[c] * depth_scale);
+        for (int k = 0; k < kWindows * S::kSize; ++k)
+          sums[k / S::kSize][k % S::kSize] += packs[k / S::kSize][k % S::kSize] * scale;
       }
     }
 #pragma unroll
@@ -220,78 +211,12 @@ __global__ void __launch_bounds__(kThreads) spread_means(const Arguments a) {
   }
 }
 
-// The first of equal maxima, or the last NaN.
-template <class W>
-struct Winner {
-  W value;
-  int place;
-
-  PYCONV_DEVICE void meet(W other, int other_place) {
-    if ((other > value) | (other != value)) value = other, place = other_place;
-  }
-};
-
-// Windows that tile the input, on the depth too. A thread takes a column of them.
-template <class S>
-__global__ void __launch_bounds__(kThreads) route_disjoint_maxima(const Arguments a) {
-  using T = typename S::T;
-  using W = Wide<T>;
-  constexpr int kRows = S::kLength * S::kTaps, kArea = S::kTaps * S::kTaps;
-  const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
-  const auto [o, element, planes] = a.place(blockIdx.x * kThreads + threadIdx.x, 1);
-  const int oh = o.h * S::kLength, slice = H.input * X.input * a.inner;
-  const Offsets<kRows> rows(H.source(oh, 0), H.input, X.input * a.inner);
-  const Offsets<S::kTaps> columns(X.source(o.w, 0), X.input, a.inner);
-  const Range<int> depths = D.taps_inside(o.d);
-  const int windows = o.d < D.output && o.w < X.output ? H.output - oh : 0;
-
-#pragma unroll 1
-  for (int plane = planes.begin; plane < planes.end; ++plane) {
-    const T* dy =
-        plane_of<T>(a.data.dy, plane * a.output_plane +
-                                   a.window.output_index(o.d, oh, o.w) * a.inner + element);
-    T gradients[S::kLength];
-    Winner<W> winners[S::kLength];
-#pragma unroll
-    for (int i = 0; i < S::kLength; ++i) {
-      gradients[i] = i < windows ? *ptx::offset(dy, i * X.output * a.inner) : T{};
-      winners[i] = {-INFINITY, depths.begin * slice + rows.at[i * S::kTaps] + columns.at[0]};
-    }
-    const int first = plane * a.input_plane + D.source(o.d, 0) * slice + element;
-#pragma unroll 1
-    for (int td = depths.begin; td < depths.end; ++td) {
-      const T* x = plane_of<T>(a.data.x, first + td * slice);
-      T values[kRows * S::kTaps];
-#pragma unroll
-      for (int k = 0; k < kRows * S::kTaps; ++k) {
-        values[k] = *ptx::offset(ptx::offset(x, columns.at[k % S::kTaps]), rows.at[k / S::kTaps]);
-      }
-#pragma unroll
-      for (int k = 0; k < kRows * S::kTaps; ++k) {
-        winners[k / kArea].meet(widen(values[k]),
-                                td * slice + columns.at[k % S::kTaps] + rows.at[k / S::kTaps]);
-      }
-    }
-#pragma unroll 1
-    for (int td = depths.begin; td < depths.end; ++td) {
-#pragma unroll
-      for (int t = 0; t < S::kTaps; ++t) {
-        if (!columns.has(t)) continue;
-        const int column = td * slice + columns.at[t];
-        store_column<S>(a, plane_of<T>(a.data.dx, first + column), rows, [&](int r, int) {
-          return winners[r / S::kTaps].place - column == rows.at[r] ? widen(gradients[r / S::kTaps])
-                                                                    : 0;
-        });
-      }
-    }
-  }
-}
-
 // Windows that overlap. A maximum is the best of its rows' maxima, so its gradient goes first to a
 // row, within the thread, and then along the row, through shared memory. The first threads of a
 // block only repeat the last of the block before, for their neighbours' sake.
 template <class S>
-__global__ void __launch_bounds__(kThreads) route_overlapping_maxima(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T) == 8))
+    route_overlapping_maxima(const Arguments a) {
   using T = typename S::T;
   using W = Wide<T>;
   constexpr int kBack = S::kReaders - 1, kWindows = S::kLength + kBack,
@@ -309,7 +234,7 @@ __global__ void __launch_bounds__(kThreads) route_overlapping_maxima(const Argum
   const auto [o, element, planes] = a.place(max(index, 0), 1);
   const int oh = o.h * S::kLength - kBack, top = H.source(oh, 0), left = X.source(o.w, 0);
   const Offsets<kRows> rows(top, H.input, X.input * a.inner);
-  const Offsets<S::kTaps> columns(left, X.input, a.inner);
+  const Offsets<S::kStride> columns(left, X.input, a.inner);
   const Offsets<kWindows> outputs(oh, H.output, X.output * a.inner);
   const Offsets<kOwn> targets(top + kFirstOwn, H.input, X.input * a.inner);
 
@@ -323,16 +248,17 @@ __global__ void __launch_bounds__(kThreads) route_overlapping_maxima(const Argum
       const T* dy =
           plane_of<T>(a.data.dy, plane * a.output_plane +
                                      a.window.output_index(o.d, 0, o.w) * a.inner + element);
-      T gradients[kWindows];
+      typename S::Values gradients[kWindows];
+      load_column(gradients, dy, outputs);
       Winner<W> best[kRows];
 #pragma unroll
-      for (int i = 0; i < kWindows; ++i) gradients[i] = *ptx::offset(dy, outputs.at[i]);
+      for (auto& row : best) row = {-INFINITY, columns.at[0]};
+#pragma unroll 1
+      for (int iw = max(left, 0); iw < min(left + S::kTaps, X.input); ++iw) {
+        typename S::Values values[kRows];
+        load_column(values, ptx::offset(x, iw * a.inner), rows);
 #pragma unroll
-      for (int k = 0; k < S::kTaps * kRows; ++k) {
-        const int t = k / kRows, r = k % kRows;
-        const W value = widen(*ptx::offset(ptx::offset(x, columns.at[t]), rows.at[r]));
-        if (t == 0) best[r] = {value, columns.at[0]};
-        if (t > 0) best[r].meet(value, columns.at[t]);
+        for (int r = 0; r < kRows; ++r) best[r].meet(values[r][0], iw * a.inner);
       }
 #pragma unroll
       for (int i = 0; i < kWindows; ++i) {
@@ -340,7 +266,7 @@ __global__ void __launch_bounds__(kThreads) route_overlapping_maxima(const Argum
         Winner<W> winner{best[first].value, rows.at[first]};
 #pragma unroll
         for (int r = first + 1; r < first + S::kTaps; ++r) winner.meet(best[r].value, rows.at[r]);
-        const W gradient = outputs.has(i) ? widen(gradients[i]) : 0;
+        const W gradient = outputs.has(i) ? gradients[i][0] : 0;
 #pragma unroll
         for (int r = 0; r < kOwn; ++r) {
           const int row = kFirstOwn + r;
@@ -387,9 +313,9 @@ bool run(const PoolProblem& p, const PoolData& data, const Context& context) {
               .planes = int(p.batch * p.channels / inner),
               .input_plane = int(p.window.inputs() * inner),
               .output_plane = int(p.window.outputs() * inner),
-              .exclude_padding = p.exclude_padding,
+              .divisor = p,
               .accumulate = p.accumulate,
-              .divisor = double(p.divisor),
+
               .lanes = packs,
               .places = {d.output, ceil_div(h.output, S::kLength), w.output}};
   void (*kernel)(Arguments) = p.op == PoolOp::kMax ? pool_strips<S, false> : pool_strips<S, true>;
@@ -401,8 +327,7 @@ bool run(const PoolProblem& p, const PoolData& data, const Context& context) {
     if (p.op == PoolOp::kMaxBackward) {
       a.places = {cells(d), ceil_div(cells(h), S::kLength), cells(w)};
       if constexpr (S::kReaders == 1) {
-        if (d.kernel != d.stride) return false;
-        kernel = route_disjoint_maxima<S>;
+        return false;
       } else {
         if (!d.is_identity()) return false;
         a.lanes = ceil_div(packs, ceil_div(packs, S::kReaders == 2 ? 32 : 16));
@@ -429,19 +354,16 @@ bool try_window(const PoolProblem& p, const PoolData& data, const Context& conte
   for (const Axis& axis : {p.window.height(), p.window.width()}) {
     if (axis.kernel != kTaps || axis.stride != kStride) return false;
   }
-  const bool packed = has_whole_packs(p, data) && p.op != PoolOp::kMaxBackward;
-  return (packed ? run<Strip<T, kPackSize<T>, kTaps, kStride>>
-                 : run<Strip<T, 1, kTaps, kStride>>)(p, data, context);
+  if constexpr (kTaps == 3) {
+    if (has_whole_packs(p, data) && p.op != PoolOp::kMaxBackward)
+      return run<Strip<T, kPackSize<T>, kTaps, kStride>>(p, data, context);
+  }
+  return run<Strip<T, 1, kTaps, kStride>>(p, data, context);
 }
 
 }  // namespace
 
 bool try_pool_strips(const PoolProblem& p, const PoolData& data, const Context& context) {
-  const auto dilated = [](const Axis& axis) { return axis.dilation > 1; };
-  if (data.indices || !fits_int(p) || p.window.depth().kernel > 16 ||
-      std::ranges::any_of(p.window.axes, dilated)) {
-    return false;
-  }
   bool done = false;
   with_float_type(p.dtype, [&]<class T>() {
     done = try_window<T, 2, 2>(p, data, context) || try_window<T, 3, 2>(p, data, context) ||

@@ -51,10 +51,10 @@ class Job {
   int parts() const { return lowering_.math == Math::kSplit ? 2 : 1; }
   int step_depth() const { return 8 * lowering_.chunk; }
   int64_t column_tiles() const {
-    return ceil_div(lowering_.columns(p_.pass), lowering_.tile.width);
+    return ceil_div(lowering_.columns(p_.pass), lowering_.tile_width);
   }
   int64_t weight_tiles() const {
-    return ceil_div(patch_size(), lowering_.tile.rows) * column_tiles() * lowering_.groups;
+    return ceil_div(patch_size(), kTileRows) * column_tiles() * lowering_.groups;
   }
 
   Folding unfolded_filters() const { return {{1, 1, 1}, lowering_.filters, true}; }
@@ -185,7 +185,8 @@ class Job {
                        .chunks = chunks,
                        .run = !weights_ && chunks % 8 == 0 && getenv("ORDER") ? 8 : chunks,
                        .by_phases = backward_,
-                       .through_l1 = getenv("CA") != nullptr};
+                       .through_l1 = getenv("CA") != nullptr,
+                       .mode = getenv("MODE") ? atoi(getenv("MODE")) : 0};
     int64_t pixels[kMaxAxes];
     for (int i = kMaxAxes - 1, stride = image.strides.position / lowering_.chunk, shift = 0; i >= 0;
          --i) {
@@ -250,8 +251,8 @@ class Job {
         p_,
         data};
     const int64_t blocks = column_tiles() * lowering_.groups * product.phases.volume() *
-                           ceil_div(product.patches.rows, lowering_.tile.rows);
-    architecture_.image_product(lowering_.math, lowering_.tile, blocks, product, context);
+                           ceil_div(product.patches.rows, kTileRows);
+    architecture_.image_product(lowering_.math, lowering_.tile_width, blocks, product, context);
   }
 
   void add_to_weights(const Piece& piece, const ConvData& data, const Scratch& scratch,
@@ -282,11 +283,11 @@ class Job {
                                 scratch.partials,
                                 !piece.is_first(),
                                 column_tiles(),
-                                ceil_div(patch_size(), lowering_.tile.rows),
+                                ceil_div(patch_size(), kTileRows),
                                 lowering_.groups,
                                 ceil_div(steps, scratch.slices)};
-    architecture_.weight_product(lowering_.math, lowering_.tile, weight_tiles() * scratch.slices,
-                                 product, context);
+    architecture_.weight_product(lowering_.math, lowering_.tile_width,
+                                 weight_tiles() * scratch.slices, product, context);
   }
 
   const ConvProblem& p_;

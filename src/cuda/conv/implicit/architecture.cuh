@@ -8,37 +8,31 @@ namespace pyconv::cuda::implicit {
 
 template <class Engine>
 void launch_tile(int64_t blocks, const ImageProduct& product, const Context& context) {
-  launch(image_product<Engine>, {blocks, Engine::kThreads, Engine::kStages * Engine::kStageBytes},
-         context, product);
+  launch(image_product<Engine>, {blocks, kThreads, kStages * Engine::kStageBytes}, context,
+         product);
 }
 
 template <class Engine>
 void launch_tile(int64_t blocks, const WeightProduct& product, const Context& context) {
-  launch(weight_product<Engine>, {blocks, Engine::kThreads, Engine::kStages * Engine::kStageBytes},
-         context, product);
+  launch(weight_product<Engine>, {blocks, kThreads, kStages * Engine::kStageBytes}, context,
+         product);
 }
 
 // Walks down from the widest tile to the one asked for.
-template <template <class> class Engine, int kNarrowest, int kWidth, class Product,
-          int kRows = kWarpgroup>
-void launch_product(Math math, TileSize tile, int64_t blocks, const Product& product,
+template <template <class> class Engine, int kNarrowest, int kWidth, class Product>
+void launch_product(Math math, int width, int64_t blocks, const Product& product,
                     const Context& context) {
   constexpr bool kWeights = std::is_same_v<Product, WeightProduct>;
-  if constexpr (kWidth == 128 && kRows == kWarpgroup) {
-    if (tile.rows > kRows)
-      return launch_product<Engine, kWidth, kWidth, Product, 2 * kRows>(math, tile, blocks, product,
-                                                                        context);
-  }
   if constexpr (kWidth > std::max(kNarrowest, kWeights ? kNarrowestWeightTile : 0)) {
-    if (tile.width < kWidth)
-      return launch_product<Engine, kNarrowest, kWidth / 2>(math, tile, blocks, product, context);
+    if (width < kWidth)
+      return launch_product<Engine, kNarrowest, kWidth / 2>(math, width, blocks, product, context);
   }
   const auto try_math = [&]<Math... kMath>() {
     (
         [&] {
           if constexpr (kWidth <= widest_tile(kMath)) {
             if (math == kMath)
-              launch_tile<Engine<Tile<kMath, kRows, kWidth, kWeights>>>(blocks, product, context);
+              launch_tile<Engine<Tile<kMath, kWidth, kWeights>>>(blocks, product, context);
           }
         }(),
         ...);

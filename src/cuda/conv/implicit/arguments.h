@@ -55,8 +55,9 @@ struct WeightProduct {
 
 struct Architecture {
   TileWidths widths;
-  void (*image_product)(Math, TileSize, int64_t blocks, const ImageProduct&, const Context&);
-  void (*weight_product)(Math, TileSize, int64_t blocks, const WeightProduct&, const Context&);
+  void (*image_product)(Math, int tile_width, int64_t blocks, const ImageProduct&, const Context&);
+  void (*weight_product)(Math, int tile_width, int64_t blocks, const WeightProduct&,
+                         const Context&);
 };
 
 extern const Architecture kSm80, kSm90;

@@ -66,7 +66,7 @@ __device__ __noinline__ T recompute(const ConvProblem& p, const ConvData& data, 
 template <class Engine>
 struct Outbox {
   using T = typename Engine::T;
-  static constexpr int kTileRows = Engine::kRows, kThreads = Engine::kThreads;
+
   static constexpr int kWidth = Engine::kWidth, kChunk = kPackSize<T>;
 
   Line rows[kTileRows], columns[kWidth];
@@ -89,7 +89,7 @@ struct Outbox {
       const auto bias = Pack<Wide<T>, 2>::load(biases + column);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const int row = Engine::own_rows() + Engine::row(i / 2, i % 2);
+        const int row = Engine::row(i / 2, i % 2);
         const Wide<T>* sums = engine.sums[i / 2] + 4 * block + 2 * (i % 2);
         probe += sums[0] * sums[1];
         auto pair = Pack<T, 2>::rounded([&](int j) { return sums[j] + bias[j]; });
@@ -188,7 +188,7 @@ struct Outbox {
 };
 
 template <class Engine>
-__global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
+__global__ void __launch_bounds__(kThreads, Engine::kResident)
     image_product(const __grid_constant__ ImageProduct a) {
   using T = typename Engine::T;
   const PatchMatrix& patches = a.patches;
@@ -197,7 +197,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
             group = a.groups.take(row_tile);
   const Point<int> which = a.phases.take(row_tile);
   const PatchMatrix::Phase phase = patches.phase(which);
-  const int own_row = row_tile * Engine::kRows + threadIdx.x,
+  const int own_row = row_tile * kTileRows + threadIdx.x,
             columns_left = a.result.folding.count() - first_column;
 
   // Eight lanes copy a row, and each warp the 32 rows that its lanes have worked out.
@@ -220,7 +220,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
   }
 
   Engine engine;
-  run_pipeline(engine, ceil_div(phase.columns, 8), [&](uint32_t stage, int step) {
+  run_pipeline(engine, patches.mode, ceil_div(phase.columns, 8), [&](uint32_t stage, int step) {
     int tap[kMaxAxes], chunk;
     const bool exists = 8 * step + lane % 8 < phase.columns;
     const PatchMatrix::Part column = patches.column(phase, 8 * step + lane % 8, tap, chunk);
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         ptx::copy_async<kThroughL1>(
-            stage + swizzled(threadIdx.x / 32 * 32 + 4 * i + lane / 8, lane % 8),
+            stage + swizzled(32 * warp_index() + 4 * i + lane / 8, lane % 8),
             chunk_at(patches.data, uint32_t(rows[i].offset) + column.offset),
             ((rows[i].word + column.word) & patches.guards) == wanted);
       }
@@ -244,7 +244,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
                    columns_left, exists);
   });
 
-  static_assert(sizeof(Outbox<Engine>) <= Engine::kStages * Engine::kStageBytes);
+  static_assert(sizeof(Outbox<Engine>) <= kStages * Engine::kStageBytes);
   auto& outbox = *reinterpret_cast<Outbox<Engine>*>(ptx::shared_memory());
   __syncthreads();
   outbox.rows[threadIdx.x] = row_line(a, which, own_row);

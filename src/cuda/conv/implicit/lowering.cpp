@@ -52,9 +52,9 @@ Lowering::Lowering(const ConvProblem& p, TileWidths widths)
     const int64_t phases =
         backward ? window.depth().stride * window.height().stride * window.width().stride : 1;
     const double pixels = 1.0 * p.batch * (backward ? window.inputs() : window.outputs());
-    const double row_tiles = p.pass == Pass::kBackwardWeight ? 1e6 : groups * pixels / kWarpgroup;
+    const double row_tiles = p.pass == Pass::kBackwardWeight ? 1e6 : groups * pixels / kTileRows;
     const auto [time, width] = best_width(p, math, widths, row_tiles, columns(p.pass));
-    tile = {kWarpgroup, width};
+    tile_width = width;
     const double steps = 1.0 * window.taps() / phases * source_channels(p.pass) / (8 * chunk);
     // Phases write channels-first results an element here and an element there.
     const bool scatters =
@@ -69,11 +69,11 @@ Lowering::Lowering(const ConvProblem& p, TileWidths widths)
   const double unfolded_time = estimate();
   // Folding x as a source means packing it, which pays only if it has very few channels.
   if (factor(d) * factor(h) * factor(w) > 1 && (backward || folding.channels < 2 * chunk)) {
-    const TileSize unfolded = tile;
+    const int unfolded_width = tile_width;
     folding.phases = {factor(d), factor(h), factor(w)};
-    if (estimate() > unfolded_time) folding.phases = {1, 1, 1}, tile = unfolded;
+    if (estimate() > unfolded_time) folding.phases = {1, 1, 1}, tile_width = unfolded_width;
   }
-  if (tile.width == 128 && getenv("TALL")) tile.rows *= 2;
+
   const bool pads_taps = fold(p.window).taps() * folding.phases.volume() > p.window.taps();
   needs_repair =
       math == Math::kSplit || (p.pass != Pass::kBackwardWeight && (merged > 1 || pads_taps));
@@ -104,7 +104,8 @@ Point<int> Lowering::shift(const Window& window) const {
 int choose_slices(const DeviceInfo& device, const Lowering& lowering, int64_t tiles, int64_t steps,
                   int64_t most) {
   constexpr int kStepsToStartAndFinish = 12;
-  const int64_t resident = device.multiprocessors * resident_blocks(lowering.math, lowering.tile);
+  const int64_t resident =
+      device.multiprocessors * resident_blocks(lowering.math, lowering.tile_width);
   std::pair<int64_t, int64_t> best{INT64_MAX, 1};
   for (int waves = 1; waves <= 4; ++waves) {
     const int64_t slices =

@@ -8,7 +8,7 @@
 // Layout   patches are gathered 16 bytes at a time from a channels-last image. An image that is not
 //          one, or whose channels do not fill such chunks, is packed first. Results are written in
 //          either order.
-// Threads  a block makes a tile, 128 rows for each four warps (tile.cuh).
+// Threads  a block of four warps makes a tile of 128 rows (tile.cuh).
 // Limits   a sample has under 2^31 elements, and a filter at most 8192 taps once each axis is
 //          rounded up to a power of two.
 // Wins     wherever a group has more than a few channels on either side.
@@ -32,24 +32,16 @@ namespace pyconv::cuda::implicit {
 // How products are formed. kSplit is full float32 accuracy from three TF32 products.
 enum class Math : uint8_t { kFloat64, kSplit, kTf32, kFloat16, kBFloat16 };
 
-inline constexpr int kWarpgroup = 128;  // threads, and rows of a tile for them
-inline constexpr int kRowBytes = 128;
+inline constexpr int kTileRows = 128, kThreads = 128, kRowBytes = 128, kStages = 3;
 inline constexpr int kNarrowestWeightTile = 32;
 
 // The widest tile whose accumulators fit in registers.
 constexpr int widest_tile(Math math) { return math <= Math::kSplit ? 64 : 128; }
 
-struct TileSize {
-  int rows, width;
-};
+// How many blocks with a tile of this width share a multiprocessor.
+constexpr int resident_blocks(Math math, int width) { return width < widest_tile(math) ? 3 : 2; }
 
-// How many blocks with this tile share a multiprocessor.
-constexpr int resident_blocks(Math math, TileSize tile) {
-  return tile.rows > kWarpgroup ? 1 : tile.width < widest_tile(math) ? 3 : 2;
-}
-
-// The tile widths that an architecture's kernels have: the powers of two in this range. A tile of
-// width 128 may have two warpgroups, and the rest have one.
+// The tile widths that an architecture's kernels have: the powers of two in this range.
 struct TileWidths {
   int narrowest, widest;
 };
@@ -85,7 +77,7 @@ struct Lowering {
   int groups, merged;  // after merging; and how many went into each
   Folding folding;
   int filters;  // in a group
-  TileSize tile;
+  int tile_width;
   bool needs_repair;
 
   Lowering(const ConvProblem&, TileWidths);

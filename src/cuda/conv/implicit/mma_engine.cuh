@@ -10,7 +10,7 @@ struct MmaEngine : Tile {
   using T = typename Tile::T;
   using Tile::kWidth, Tile::sums;
 
-  PYCONV_DEVICE static void synchronise() { __syncthreads(); }
+  PYCONV_DEVICE static void publish() {}
 
   template <class Meanwhile>
   PYCONV_DEVICE void multiply(const std::byte* stage, Meanwhile meanwhile) {
@@ -64,7 +64,6 @@ struct MmaEngine : Tile {
   // A thread reads two neighbouring depths at once. The order of depths is free, so long as both
   // operands agree.
   PYCONV_DEVICE void multiply_doubles(const std::byte* stage) {
-    static_assert(Tile::kRows == kWarpgroup);
     const int quad = lane_index() / 4, warp = warp_index();
 #pragma unroll
     for (int step = 0; step < 2; ++step) {

@@ -27,6 +27,7 @@ struct PatchMatrix {
   PatchAxis axes[kMaxAxes];
   Divisor<int> run;  // the chunks that a tap takes before the next has its turn
   bool by_phases, through_l1;
+  int mode;
   Box<int> pixels;  // of one sample, and one phase
   int rows;
   uint32_t guards;

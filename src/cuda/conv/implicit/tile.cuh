@@ -16,40 +16,32 @@
 namespace pyconv::cuda::implicit {
 
 PYCONV_DEVICE int lane_index() { return threadIdx.x % 32; }
-PYCONV_DEVICE int warp_index() { return threadIdx.x / 32 % 4; }  // within its warpgroup
+PYCONV_DEVICE int warp_index() { return threadIdx.x / 32; }
 PYCONV_DEVICE int swizzled(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
 
 PYCONV_DEVICE const void* chunk_at(const void* base, int offset) {
   return ptx::offset(static_cast<const uint4*>(base), offset);
 }
 
-template <Math kMathKind, int kTileRows, int kTileWidth, bool kIsWeightProduct>
+template <Math kMathKind, int kTileWidth, bool kIsWeightProduct>
 struct Tile {
   static constexpr Math kMath = kMathKind;
   using T = std::conditional_t<
       kMath == Math::kFloat64, double,
       std::conditional_t<kMath == Math::kFloat16, Float16,
                          std::conditional_t<kMath == Math::kBFloat16, BFloat16, float>>>;
-  static constexpr int kRows = kTileRows, kThreads = kRows, kWidth = kTileWidth,
-                       kDepth = kRowBytes / sizeof(T);
+  static constexpr int kWidth = kTileWidth, kDepth = kRowBytes / sizeof(T);
   static constexpr bool kAcrossA = kIsWeightProduct, kAcrossB = kIsWeightProduct && sizeof(T) == 2;
   static constexpr int kPanelBytes = kDepth * kRowBytes;
-  static constexpr int kABytes = kRows * kRowBytes;
+  static constexpr int kABytes = kTileRows * kRowBytes;
   static constexpr int kBBytes = (kAcrossB ? round_up(kWidth, kDepth) : kWidth) * kRowBytes;
   static constexpr int kStageBytes = kABytes + kBBytes * (kMath == Math::kSplit ? 2 : 1);
-  static constexpr int kResident = resident_blocks(kMath, {kRows, kWidth});
-  static constexpr int kStages = kResident == 1 ? 4 : 3;
-
-  // A warpgroup's first row in the tile, and where its patches start in a stage.
-  PYCONV_DEVICE static int own_rows() {
-    return kRows > kWarpgroup ? threadIdx.x / kWarpgroup * kWarpgroup : 0;
-  }
-  PYCONV_DEVICE static int own_patches() { return own_rows() * kRowBytes; }
+  static constexpr int kResident = resident_blocks(kMath, kWidth);
 
   // [slab][4 * block of 8 columns + 2 * half + column]
   Wide<T> sums[2][kWidth / 2] = {};
 
-  // The warpgroup's row and column for an accumulator. Patches that run across the depth are read
+  // The tile's row and column for an accumulator. Patches that run across the depth are read
   // 16 bytes at a time if they cannot be transposed, which permutes the rows.
   PYCONV_DEVICE static int row(int slab, int half) {
     const int warp = warp_index(), quad = lane_index() / 4;
@@ -67,7 +59,7 @@ struct Tile {
   // This warp's patches for the `step`th 32 bytes of depth, as mma wants them.
   PYCONV_DEVICE static void load_a(const std::byte* stage, int step, uint32_t (&a)[2][4]) {
     const int lane = lane_index(), warp = warp_index();
-    stage += own_patches();
+
     const uint32_t address = ptx::shared_address(stage);
     if constexpr (kAcrossA && sizeof(T) == 4) {
 #pragma unroll
@@ -120,10 +112,9 @@ struct Tile {
 };
 
 // Runs `steps` stages through the engine. load(stage, step) starts the copies that fill one.
-// Where blocks share a multiprocessor, one keeps the tensor cores busy while another finishes.
+// Another block on the multiprocessor keeps the tensor cores busy while this one loads or finishes.
 template <class Engine, class Load>
-PYCONV_DEVICE void run_pipeline(Engine& engine, int steps, Load load) {
-  constexpr int kStages = Engine::kStages;
+PYCONV_DEVICE void run_pipeline(Engine& engine, int mode, int steps, Load load) {
   std::byte* const memory = ptx::shared_memory();
   const auto fill = [&](int slot, int step) {
     if (step < steps) load(ptx::shared_address(memory) + slot * Engine::kStageBytes, step);
@@ -131,11 +122,19 @@ PYCONV_DEVICE void run_pipeline(Engine& engine, int steps, Load load) {
   };
 #pragma unroll 1
   for (int slot = 0; slot < kStages - 1; ++slot) fill(slot, slot);
+  ptx::wait_for_copies<kStages - 2>();
+  if (mode == 1) engine.publish();
 #pragma unroll 1
   for (int step = 0, slot = 0, free = kStages - 1; step < steps; ++step) {
     ptx::wait_for_copies<kStages - 2>();
-    engine.synchronise();
-    engine.multiply(memory + slot * Engine::kStageBytes, [&] { fill(free, step + kStages - 1); });
+    __syncthreads();
+    engine.multiply(memory + slot * Engine::kStageBytes, [&] {
+      if (mode == 1) {
+        ptx::wait_for_copies<0>();
+        engine.publish();
+      }
+      fill(free, step + kStages - 1);
+    });
     free = slot;
     slot = slot == kStages - 1 ? 0 : slot + 1;
   }

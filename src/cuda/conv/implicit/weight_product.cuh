@@ -7,17 +7,16 @@
 namespace pyconv::cuda::implicit {
 
 template <class Engine>
-__global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
+__global__ void __launch_bounds__(kThreads, Engine::kResident)
     weight_product(const WeightProduct a) {
   using T = typename Engine::T;
   using W = Wide<T>;
-  constexpr int kChunk = kPackSize<T>, kPanels = kWarpgroup / Engine::kDepth;
+  constexpr int kChunk = kPackSize<T>, kPanels = kTileRows / Engine::kDepth;
   constexpr int kWarpDepth = Engine::kDepth / 4;  // the pixels that a warp copies in each step
   const PatchMatrix& patches = a.patches;
   int slice = blockIdx.x;
   const int first_filter = a.column_tiles.take(slice) * Engine::kWidth;
-  const int first_row = a.row_tiles.take(slice) * Engine::kRows + Engine::own_rows(),
-            group = a.groups.take(slice);
+  const int first_row = a.row_tiles.take(slice) * kTileRows, group = a.groups.take(slice);
   const PatchMatrix::Phase phase = patches.phase({});
   const int lane = lane_index(), filters_left = a.filters - first_filter;
 
@@ -35,7 +34,7 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
   const int steps = min(a.slice_steps, ceil_div(patches.rows, Engine::kDepth) - first_step);
   const DenseMatrix& y = a.gradient;
   Engine engine;
-  run_pipeline(engine, steps, [&](uint32_t stage, int step) {
+  run_pipeline(engine, patches.mode, steps, [&](uint32_t stage, int step) {
     const int first_pixel = (first_step + step) * Engine::kDepth,
               warp_depth = warp_index() * kWarpDepth;
     const int own_pixel = first_pixel + warp_depth + lane % kWarpDepth;
@@ -49,20 +48,16 @@ __global__ void __launch_bounds__(Engine::kThreads, Engine::kResident)
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool inside = ((word + columns[panel].word) & patches.guards) == patches.guards;
-        const uint32_t to = target + Engine::own_patches() + panel * Engine::kPanelBytes;
-        const void* from = chunk_at(patches.data, offset + columns[panel].offset);
-        if (patches.through_l1)
-          ptx::copy_async<true>(to, from, inside && 8 * panel < chunks_left);
-        else
-          ptx::copy_async(to, from, inside && 8 * panel < chunks_left);
+        ptx::copy_async(target + panel * Engine::kPanelBytes,
+                        chunk_at(patches.data, offset + columns[panel].offset),
+                        inside && 8 * panel < chunks_left);
       }
       if constexpr (Engine::kAcrossB) {
         const int pixel = first_pixel + depth;
         const int start = pixel * y.row_stride + group * y.group_stride + first_filter / kChunk;
 #pragma unroll
-        for (int turn = 0; turn < Engine::kBBytes / Engine::kPanelBytes;
-             turn += Engine::kRows / kWarpgroup) {
-          const int panel = turn + Engine::own_rows() / kWarpgroup, chunk = 8 * panel + lane % 8;
+        for (int panel = 0; panel < Engine::kBBytes / Engine::kPanelBytes; ++panel) {
+          const int chunk = 8 * panel + lane % 8;
           if (chunk * kChunk >= Engine::kWidth) break;
           ptx::copy_async(target + Engine::kABytes + panel * Engine::kPanelBytes,
                           chunk_at(y.data, start + chunk),

@@ -12,21 +12,16 @@ struct WgmmaEngine : Tile {
   using T = typename Tile::T;
   using Tile::kWidth, Tile::sums;
 
-  PYCONV_DEVICE static void synchronise() {
-    ptx::fence_shared_for_wgmma();
-    __syncthreads();
-  }
+  PYCONV_DEVICE static void publish() { ptx::fence_shared_for_wgmma(); }
 
   // meanwhile() runs while the tensor cores work.
   template <class Meanwhile>
   PYCONV_DEVICE void multiply(const std::byte* stage, Meanwhile meanwhile) {
-    const uint64_t start = ptx::matrix_descriptor(ptx::shared_address(stage), Tile::kPanelBytes);
-    const uint64_t b = start + Tile::kABytes / 16;
+    const uint64_t a = ptx::matrix_descriptor(ptx::shared_address(stage), Tile::kPanelBytes);
+    const uint64_t b = a + Tile::kABytes / 16;
     constexpr int kStep = (Tile::kAcrossB ? 16 * kRowBytes : 32) / 16;
 
     if constexpr (sizeof(T) == 2) {
-      const uint64_t a =
-          start + __shfl_sync(~0u, Tile::own_patches() / 16, 0);  // shown to be uniform
       overlap(sums, meanwhile, [&](int slab, int step) {
         ptx::wgmma<Tile::kAcrossB>(T{}, sums[slab], a + slab * 64 * kRowBytes / 16 + step * kStep,
                                    b + step * kStep);
