@@ -36,8 +36,7 @@ set_source_files_properties(src/core/api.cpp PROPERTIES
 target_link_options(pyconv PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
-install(TARGETS pyconv LIBRARY DESTINATION pyconv)
-install(DIRECTORY include DESTINATION pyconv)
+include(cmake/package.cmake)
 
 option(PYCONV_PYTHON "Build the Python bindings" ON)
 if(PYCONV_PYTHON)

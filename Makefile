@@ -25,8 +25,9 @@ lint: $(VENV)/with-test
 	$(BIN)/pip install --quiet --group lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint pyconv
-	@$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp %.cu %.cuh,$(SOURCES))
+	$(BIN)/cython-lint pyconv examples tests
+	@$(BIN)/clang-format --dry-run --Werror $(filter %.h %.cpp %.cu %.cuh,$(SOURCES)) \
+		$(shell find examples tests -name "*.c")
 	$(BIN)/mypy
 
 wheel: $(VENV)/created

@@ -1,8 +1,9 @@
 """Convolution, pooling, patches and broadcast multiply, with their gradients, on CPUs and GPUs."""
 
+from pyconv import _capi as _capi  # for other extensions
 from pyconv import _core, cuda, nn, optim
 from pyconv._array import to_device
-from pyconv._config import get_include, show_config
+from pyconv._config import get_cmake_dir, get_include, show_config
 from pyconv._core import get_num_threads, set_num_threads
 from pyconv._device import DeviceArray
 from pyconv._errors import CudaError, UnsupportedError
@@ -41,6 +42,7 @@ __all__ = [
     "conv_transpose_backward",
     "cuda",
     "explain",
+    "get_cmake_dir",
     "get_include",
     "get_num_threads",
     "im2col",

@@ -1,70 +1,11 @@
 # The C declarations that the bindings use.
 
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, uint32_t, uint64_t
+
+from pyconv.capi_types cimport *  # no-cython-lint
 
 
 cdef extern from "pyconv/pyconv.h" nogil:
-    ctypedef int32_t pyconv_status
-    ctypedef int32_t pyconv_op
-    enum:
-        PYCONV_OK
-        PYCONV_CPU
-        PYCONV_CUDA
-        PYCONV_INT
-        PYCONV_FLOAT
-        PYCONV_BFLOAT
-        PYCONV_MAX_POOL_BACKWARD
-        PYCONV_ADD
-        PYCONV_EVERY_AXIS
-        PYCONV_PADDING_EXPLICIT
-        PYCONV_PADDING_SAME
-        PYCONV_PADDING_FULL
-        PYCONV_PRECISION_FULL
-        PYCONV_PRECISION_TF32
-
-    ctypedef struct pyconv_device:
-        int32_t type, id
-
-    ctypedef struct pyconv_dtype:
-        uint8_t code, bits
-        uint16_t lanes
-
-    ctypedef struct pyconv_tensor:
-        void* data
-        pyconv_device device
-        int32_t ndim
-        pyconv_dtype dtype
-        const int64_t* shape
-        const int64_t* strides
-        uint64_t byte_offset
-
-    ctypedef struct pyconv_axes:
-        int64_t count
-        int64_t values[4]
-
-    ctypedef struct pyconv_options:
-        size_t struct_size
-        pyconv_axes kernel_size, stride, dilation, padding_before, padding_after
-        pyconv_axes output_padding, output_size
-        int32_t padding_rule, channels_last
-        int64_t groups
-        int32_t precision, has_workspace_limit
-        uint64_t workspace_limit
-        const char* algorithm
-        int32_t ceil_mode, exclude_padding
-        int64_t divisor_override
-        int32_t has_axis, axis
-        uint64_t accumulate
-
-    ctypedef struct pyconv_execution:
-        size_t struct_size
-        void* stream
-        void* workspace
-        size_t workspace_size
-
-    ctypedef struct pyconv_plan:
-        pass
-
     const char* pyconv_last_error()
     const char* pyconv_algorithm_name(pyconv_op, int32_t device_type, int32_t index)
     pyconv_status pyconv_plan_create(

@@ -11,6 +11,11 @@ def get_include() -> str:
     return str(Path(_core.__file__).parent / "include")
 
 
+def get_cmake_dir() -> str:
+    """The folder that holds pyconv's CMake package, for ``pyconv_DIR``."""
+    return str(Path(_core.__file__).parent / "cmake")
+
+
 def show_config() -> None:
     """Prints the version, instruction set and threads, and the GPUs or why there is none."""
     print(f"pyconv {_core.version()}")
