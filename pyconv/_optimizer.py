@@ -41,6 +41,10 @@ class Optimizer:
 
     def __init__(self, params: Parameters, defaults: Group, ignored: Mapping[str, Any]) -> None:
         name = type(self).__name__
+        if not isinstance(params, Iterable):
+            raise TypeError(
+                f"{name}: params is a {type(params).__name__}; give a model's parameters()"
+            )
         given: list[Any] = list(params)
         if not given:
             raise ValueError(f"{name}: params is empty; give a model's parameters()")

@@ -56,6 +56,13 @@ def test_a_resumed_run_is_bit_identical(device, dtype, path):
     assert bits(resumed) == bits(whole)
 
 
+def test_a_loss_and_numpy_scalars_are_saved_as_numbers(device, path):
+    model = nn.Linear(2, 2)
+    loss, _ = nn.mse_loss(put(np.full(3, 0.5, np.float32), device), 0)
+    nn.save(model, path, {"history": [loss], "epoch": np.int64(3)})
+    assert nn.load(model, path) == {"history": [0.25], "epoch": 3}
+
+
 def test_each_part_can_have_its_own_file(path):
     run, other = train(fresh(), range(2)), fresh()
     for name in "optimizer", "model":

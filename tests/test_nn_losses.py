@@ -103,3 +103,9 @@ def test_ignoring_every_label_gives_no_gradient(device):
 def test_a_bad_target_is_named(name, target, error, message):
     with pytest.raises(error, match=f"{name}: .*{message}"):
         getattr(nn, name)(np.ones((4, 3)), target)
+
+
+def test_labels_may_be_byte_swapped():
+    loss, gradient = nn.cross_entropy(np.zeros((1, 2)), np.array([1], ">i4"))
+    assert float(loss) == pytest.approx(np.log(2))
+    assert gradient.tolist() == [[0.5, -0.5]]

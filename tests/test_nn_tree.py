@@ -272,6 +272,11 @@ def test_a_copy_trains_like_its_original(clone, device, rng):
     np.testing.assert_equal(twin[0].state_dict(), model.state_dict())
 
 
+@pytest.mark.parametrize("dtype", [np.float64, "float64", "torch.float64"])
+def test_to_takes_a_type_in_place_of_a_device(dtype):
+    assert nn.Linear(2, 2).to(dtype).weight.value.dtype == np.float64
+
+
 def test_state_dicts_are_copies_and_take_pytorchs_tensors(device):
     import torch
 

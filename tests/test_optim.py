@@ -174,6 +174,7 @@ def test_an_optimizer_touches_only_its_own_parameters(device):
     [
         (lambda p: optim.SGD([]), ValueError, "SGD: params is empty"),
         (lambda p: optim.SGD([p.value]), TypeError, "params has a ndarray"),
+        (lambda p: optim.SGD(nn.Linear(1, 1)), TypeError, "SGD: params is a Linear"),
         (lambda p: optim.SGD([p, p]), ValueError, "twice"),
         (lambda p: optim.SGD([p], lr=-1), ValueError, "lr is -1"),
         (lambda p: optim.SGD([p], nesterov=True), ValueError, "nesterov needs"),

@@ -108,10 +108,17 @@ def _encoded(metadata: Mapping[str, Any]) -> dict[str, str]:
     header = {key: value for key, value in metadata.items() if isinstance(value, str)}
     if others := {key: value for key, value in metadata.items() if key not in header}:
         try:
-            header[_JSON_KEY] = json.dumps(others)
+            header[_JSON_KEY] = json.dumps(others, default=_plain)
         except TypeError as error:
             raise TypeError(f"save: metadata must be plain values: {error}") from None
     return header | {_VERSION_KEY: str(_FORMAT_VERSION)}
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar or an array with no axes, such as a loss, as a Python number."""
+    if getattr(value, "shape", None) != ():
+        raise TypeError(f"it has a {type(value).__name__}")
+    return host_copy(value).item()
 
 
 def _read(subject: str, path: str | os.PathLike[str]) -> tuple[dict[str, Array], dict[str, Any]]:

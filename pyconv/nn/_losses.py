@@ -125,7 +125,7 @@ def _one_hot(logits: Array, target: Any) -> tuple[Array, Array]:
     """Labels as probabilities shaped like the logits, and how many of them count."""
     classes, device = logits.shape[1], device_of(logits)
     labels = as_array(target)
-    if "int" not in str(labels.dtype):
+    if "int" not in getattr(labels.dtype, "name", str(labels.dtype)):
         raise TypeError(
             f"cross_entropy: target is {labels.dtype} of shape {tuple(labels.shape)}; give int64 "
             f"labels, or probabilities of shape {tuple(logits.shape)}"
