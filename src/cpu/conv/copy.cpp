@@ -22,6 +22,14 @@ PYCONV_INLINE void for_each_piece(int64_t count, Visit visit) {
   }
 }
 
+// The first kCount lanes of a vector, which is repeated if it has fewer.
+template <int kCount, class V>
+PYCONV_INLINE auto resize(V values) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+    return __builtin_shufflevector(values, values, (kLane % (sizeof(V) / sizeof values[0]))...);
+  }(std::make_index_sequence<kCount>());
+}
+
 // Exchanges the off-diagonal kBlock x kBlock squares, then the same within each square.
 template <int kBlock, class V, int kCount, size_t... kLane>
 PYCONV_INLINE void transpose(V (&rows)[kCount], std::index_sequence<kLane...> lanes) {
@@ -41,17 +49,28 @@ template <class From, class To, int kCount = kLanes<From>>
 struct Matrix {
   using V = Lanes<Wide<From>, kCount>;
   using Narrower = Matrix<From, To, kCount / 2>;
-  static constexpr bool kHasNarrower = std::is_same_v<From, To> && sizeof(V) > 16;
+  static constexpr bool kHasNarrower = sizeof(V) > 16;
 
   PYCONV_INLINE static V read(const From* from) {
     V values;
-    if constexpr (sizeof(From) == 2) values = load(from);
-    if constexpr (sizeof(From) > 2) std::memcpy(&values, from, sizeof values);
+    if constexpr (sizeof(From) == 2) {
+      Lanes<uint16_t, kCount> bits;
+      std::memcpy(&bits, from, sizeof bits);
+      const auto whole = resize<kLanes<From>>(bits);
+      values = resize<kCount>(load(reinterpret_cast<const From*>(&whole)));
+    } else {
+      std::memcpy(&values, from, sizeof values);
+    }
     return values;
   }
   PYCONV_INLINE static void write(To* to, V values) {
-    if constexpr (sizeof(To) == 2) store(to, values);
-    if constexpr (sizeof(To) > 2) std::memcpy(to, &values, sizeof values);
+    if constexpr (sizeof(To) == 2) {
+      To whole[kLanes<To>];
+      store(whole, resize<kLanes<To>>(values));
+      std::memcpy(to, whole, kCount * sizeof(To));
+    } else {
+      std::memcpy(to, &values, sizeof values);
+    }
   }
   // Every kStep-th element, without touching any beyond the last.
   template <int kStep>

@@ -45,9 +45,14 @@ const char* thin_reluctance(const ConvProblem& p) {
   const bool backward = p.pass == Pass::kBackwardData;
   const int64_t made = backward ? p.group_channels() : p.group_filters();
   if (2 * made > lanes(p)) return "a group makes enough channels to fill a vector";
-  const int64_t line =
-      p.pass == Pass::kBackwardWeight ? p.window.width().output : p.window.outputs();
-  return line >= lanes(p) ? nullptr : "the image is too small to fill a vector";
+  if (p.pass != Pass::kBackwardWeight) {
+    const int64_t line = backward ? p.window.inputs() : p.window.outputs();
+    return line >= lanes(p) ? nullptr : "the image is too small to fill a vector";
+  }
+  // In steps of the implicit product, which takes one for each column.
+  const int64_t width = p.window.width().output;
+  const double steps = made * (1.25 * (width / lanes(p)) + 3 * (width % lanes(p)));
+  return steps < width ? nullptr : "too much of a row is left over from whole vectors";
 }
 
 }  // namespace

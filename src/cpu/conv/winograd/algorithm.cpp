@@ -3,6 +3,7 @@
 // Limits   at most 5 taps a phase. A transform spreads a NaN over its tile, so a result that is not
 //          finite everywhere is thrown away, and the pass is run again as an implicit product.
 // Wins     when there are enough channels and tiles to pay for the transforms.
+#include <cmath>
 #include <numeric>
 
 #include "cpu/conv/passes.h"
@@ -44,9 +45,16 @@ const char* reluctance(const ConvProblem& p) {
   const auto per_point = [&](Order order, int64_t step, bool written) {
     return 9 + (order == Order::kChannelsLast ? 0 : step > 2 - written ? 1.25 * lanes : 2);
   };
-  const double transforms =
-      channels * per_point(p.x_order, width.stride * width.dilation, backward) +
-      filters * per_point(p.y_order, width.dilation, p.pass == Pass::kForward);
+  // Backward-weight transforms each image again for every block of the other's channels.
+  const double block =
+      0.75 * std::sqrt(winograd::Memory<float>::kSize * lanes / kLanes<float> / tiles.points());
+  const auto repeats = [&](int64_t others) {
+    return p.pass == Pass::kBackwardWeight ? std::max(1.0, others / block) : 1.0;
+  };
+  const double transforms = channels * repeats(p.group_filters()) *
+                                per_point(p.x_order, width.stride * width.dilation, backward) +
+                            filters * repeats(p.group_channels()) *
+                                per_point(p.y_order, width.dilation, p.pass == Pass::kForward);
   const double terms = weights * tiles.taps()[kDepth];
   const double fast = tiles.phases() * tiles.points() *
                       (volume(tiles.total()) * (0.52 * terms + transforms) + 12 * terms);
