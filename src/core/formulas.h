@@ -15,7 +15,6 @@ namespace pyconv::formulas {
 struct Defaults {
   static constexpr std::string_view kMapped = "d", kSummed = "";
   static constexpr bool kTakesIntegers = false;
-  static constexpr bool kTakesMaximum = false;  // "summed" results are maxima instead
 };
 
 struct Arithmetic : Defaults {

@@ -14,11 +14,6 @@ PYCONV_DEVICE uint64_t matrix_descriptor(uint32_t address, uint32_t panel_bytes)
          kSwizzle128 << 62;
 }
 
-// Lets matrix instructions see what this thread has written to shared memory.
-PYCONV_DEVICE void fence_shared_for_wgmma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 PYCONV_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 PYCONV_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -46,27 +41,31 @@ PYCONV_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory
     ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// 16-bit operands both come from shared memory, with rows along K or, if transposed, across it.
-#define PYCONV_WGMMA_16_BIT(N, T, type, i0, i1, i2)                                              \
-  template <bool kTransposed>                                                                    \
-  PYCONV_DEVICE void wgmma(T, float (&d)[N / 2], uint64_t a, uint64_t b) {                       \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                 \
-                 " {" PYCONV_NAMES_##N "}, %" #i0 ", %" #i1 ", 1, 1, 1, %" #i2 ", %" #i2 ";"     \
-                 : PYCONV_OPERANDS_##N : "l"(a), "l"(b), "n"(int{kTransposed}));                 \
+// `a` comes from registers, laid out as for mma, and the rows of `b` run along K. The i are the
+// numbers of the operands that follow the accumulators.
+#define PYCONV_WGMMA_FROM_REGISTERS(N, T, k_and_types, tail, i0, i1, i2, i3, i4, i5)               \
+  PYCONV_DEVICE void wgmma(T, float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool add) {   \
+    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #i5 ", 0;"                                 \
+                 " wgmma.mma_async.sync.aligned.m64n" #N k_and_types " {" PYCONV_NAMES_##N "},"    \
+                 " {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", add, 1, 1" tail "; }"       \
+                 : PYCONV_OPERANDS_##N                                                             \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}));             \
   }
 
-// For TF32, `a` comes from registers, laid out as for mma. The i are the numbers of the operands
-// that follow the accumulators.
-#define PYCONV_WGMMA(N, i0, i1, i2, i3, i4, i5)                                                  \
-  PYCONV_WGMMA_16_BIT(N, Float16, "f16", i0, i1, i2)                                             \
-  PYCONV_WGMMA_16_BIT(N, BFloat16, "bf16", i0, i1, i2)                                           \
-  PYCONV_DEVICE void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool add) {    \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #i5 ", 0;"                               \
-                 " wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" PYCONV_NAMES_##N   \
-                 "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", add, 1, 1; }"           \
-                 : PYCONV_OPERANDS_##N                                                           \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}));           \
+// Both come from shared memory, with rows that run across K.
+#define PYCONV_WGMMA_TRANSPOSED(N, T, k_and_types, i0, i1, ...)                                    \
+  PYCONV_DEVICE void wgmma_transposed(T, float (&d)[N / 2], uint64_t a, uint64_t b) {              \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N k_and_types " {" PYCONV_NAMES_##N "},"     \
+                 " %" #i0 ", %" #i1 ", 1, 1, 1, 1, 1;"                                             \
+                 : PYCONV_OPERANDS_##N : "l"(a), "l"(b));                                          \
   }
+
+#define PYCONV_WGMMA(N, ...)                                                                       \
+  PYCONV_WGMMA_FROM_REGISTERS(N, float, "k8.f32.tf32.tf32", "", __VA_ARGS__)                       \
+  PYCONV_WGMMA_FROM_REGISTERS(N, Float16, "k16.f32.f16.f16", ", 0", __VA_ARGS__)                   \
+  PYCONV_WGMMA_FROM_REGISTERS(N, BFloat16, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__)                \
+  PYCONV_WGMMA_TRANSPOSED(N, Float16, "k16.f32.f16.f16", __VA_ARGS__)                              \
+  PYCONV_WGMMA_TRANSPOSED(N, BFloat16, "k16.f32.bf16.bf16", __VA_ARGS__)
 
 PYCONV_WGMMA(16, 8, 9, 10, 11, 12, 13)
 PYCONV_WGMMA(32, 16, 17, 18, 19, 20, 21)

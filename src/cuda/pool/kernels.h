@@ -16,6 +16,7 @@ bool has_whole_packs(const PoolProblem&, const PoolData&);
 // false, having done nothing, if the window is not one that it has a kernel for.
 bool try_pool_halves(const PoolProblem&, const PoolData&, const Context&);
 bool try_pool_strips(const PoolProblem&, const PoolData&, const Context&);
+bool try_pool_columns(const PoolProblem&, const PoolData&, const Context&);
 
 void pool_any_forward(const PoolProblem&, const PoolData&, const Context&);
 void pool_any_backward(const PoolProblem&, const PoolData&, const Context&);

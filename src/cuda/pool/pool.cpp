@@ -73,7 +73,9 @@ void pool(const PoolProblem& problem, const PoolData& data, const Context& conte
   const bool plain =
       !data.indices && fits_int(p) && p.window.depth().kernel <= 16 &&
       std::ranges::all_of(p.window.axes, [](const Axis& axis) { return axis.dilation == 1; });
-  if (plain && (try_pool_halves(p, data, context) || try_pool_strips(p, data, context))) return;
+  for (const auto attempt : {try_pool_halves, try_pool_strips, try_pool_columns}) {
+    if (plain && attempt(p, data, context)) return;
+  }
   (data.dx ? pool_any_backward : pool_any_forward)(p, data, context);
 }
 

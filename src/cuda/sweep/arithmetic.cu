@@ -13,9 +13,9 @@ void add_partials(DType dtype, bool packed, const Walk& walk, const Context& con
   launch_formula<AddPartials>(dtype, packed, walk, context);
 }
 
-std::span<const SweepKernels> arithmetic_kernels() {
-  static constexpr SweepKernels kKernels[] = {PYCONV_ARITHMETIC_FORMULAS(PYCONV_SWEEP_KERNELS)};
-  return kKernels;
+std::span<const SweepLauncher> arithmetic_launchers() {
+  static constexpr SweepLauncher kLaunchers[] = {PYCONV_ARITHMETIC_FORMULAS(PYCONV_SWEEP_LAUNCHER)};
+  return kLaunchers;
 }
 
 }  // namespace pyconv::cuda

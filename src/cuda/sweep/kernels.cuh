@@ -89,21 +89,9 @@ struct Sweeper {
     }
   }
 
-  PYCONV_DEVICE static W combine(W a, W b) {
-    if constexpr (F::kTakesMaximum) return a > b || a != a ? a : b;
-    return a + b;
-  }
-  PYCONV_DEVICE static W neutral() {
-    if constexpr (F::kTakesMaximum) return -INFINITY;
-    return 0;
-  }
-
   struct Sums {
-    W values[kSize][kSummed + 1];
+    W values[kSize][kSummed + 1] = {};
 
-    PYCONV_DEVICE Sums() {
-      update([](W&, int, int) { return neutral(); });
-    }
     template <class Update>
     PYCONV_DEVICE void update(Update update) {
 #pragma unroll
@@ -128,7 +116,7 @@ struct Sweeper {
       W results[kSize][kMapped + kSummed];
 #pragma unroll
       for (int j = 0; j < kSize; ++j) F::apply(inputs[b][j], results[j], constants);
-      sums.update([&](W sum, int j, int i) { return combine(sum, results[j][kMapped + i]); });
+      sums.update([&](W sum, int j, int i) { return sum + results[j][kMapped + i]; });
       static_for<kMapped>([&]<int kResult>() {
         constexpr int kIndex = kInputs + kResult;
         using P = Pack<Type<kIndex>, kSize>;
@@ -213,21 +201,21 @@ __global__ void __launch_bounds__(kSweepThreads, 1) map_and_sum(const Walk walk)
       S::advance(walk, places, indices, walk.kept_rank, walk.rank);
       S::apply(walk, places, run);
     }
-    total.update([&](W sum, int j, int i) { return S::combine(sum, run.values[j][i]); });
+    total.update([&](W sum, int j, int i) { return sum + run.values[j][i]; });
   }
 
   // Combine within the pack if it lies along a summed axis, then across lanes, then across warps.
   const int width = innermost ? 1 : kSize;
   if (innermost) {
     total.update([&](W sum, int j, int i) {
-      if (j > 0) total.values[0][i] = S::combine(total.values[0][i], sum);
+      if (j > 0) total.values[0][i] += sum;
       return sum;
     });
   }
   const int nearest = innermost ? 1 : fast_lanes, reach = nearest * walk.summed_lanes;
   for (int distance = nearest; distance < min(reach, 32); distance *= 2) {
     total.update([&](W sum, int j, int) {
-      return j < width ? S::combine(sum, __shfl_xor_sync(~0u, sum, distance)) : sum;
+      return j < width ? sum + __shfl_xor_sync(~0u, sum, distance) : sum;
     });
   }
   if (const int hop = max(nearest, 32); reach > hop) {
@@ -235,28 +223,36 @@ __global__ void __launch_bounds__(kSweepThreads, 1) map_and_sum(const Walk walk)
     total.update([&](W sum, int j, int i) { return shared[i][j][threadIdx.x] = sum; });
     __syncthreads();
     for (int other = hop; lane == 0 && other < reach; other += hop) {
-      total.update(
-          [&](W sum, int j, int i) { return S::combine(sum, shared[i][j][threadIdx.x + other]); });
+      total.update([&](W sum, int j, int i) { return sum + shared[i][j][threadIdx.x + other]; });
     }
   }
 
   if (lane != 0 || kept >= walk.kept) return;
   static_for<S::kSummed>([&]<int kResult>() {
     constexpr int kIndex = S::kInputs + S::kMapped + kResult;
-    using Result = typename S::template Type<kIndex>;
+    const auto store = [&]<class Result>(Result* target, int step, bool in_one_pack,
+                                         bool accumulate) {
+      W sums[kSize];
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      if (j >= width) break;
-      W sum = total.values[j][kResult];
-      if (walk.partials) {
-        static_cast<W*>(walk.partials)[(kResult * walk.slices + slice) * walk.kept + kept + j] =
-            sum;
-        continue;
+      for (int j = 0; j < kSize; ++j) {
+        sums[j] = total.values[j][kResult];
+        if (accumulate && j < width) sums[j] += widen(target[j * step]);
       }
-      Result* target =
-          static_cast<Result*>(walk.data[kIndex]) + base.offsets[kIndex] + j * walk.steps[kIndex];
-      if (walk.accumulate >> (S::kMapped + kResult) & 1) sum = S::combine(sum, widen(*target));
-      *target = narrow<Result>(sum);
+      if (in_one_pack)
+        return Pack<Result, kSize>::rounded([&](int j) { return sums[j]; }).store(target);
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) {
+        if (j < width) target[j * step] = narrow<Result>(sums[j]);
+      }
+    };
+    if (walk.partials) {
+      store(static_cast<W*>(walk.partials) + ((kResult * walk.slices + slice) * walk.kept + kept),
+            1, !innermost, false);
+    } else {
+      store(
+          static_cast<typename S::template Type<kIndex>*>(walk.data[kIndex]) + base.offsets[kIndex],
+          walk.steps[kIndex], !innermost && walk.access[kIndex] == Access::kVector,
+          walk.accumulate >> (S::kMapped + kResult) & 1);
     }
   });
 }
@@ -286,7 +282,6 @@ void launch_formula(DType dtype, bool packed, const Walk& walk, const Context& c
   }
 }
 
-#define PYCONV_SWEEP_KERNELS(name, F) \
-  {launch_formula<F>, F::kTakesMaximum ? take_maximum_of_partials : add_partials},
+#define PYCONV_SWEEP_LAUNCHER(name, F) launch_formula<F>,
 
 }  // namespace pyconv::cuda

@@ -83,10 +83,9 @@ Lanes choose_lanes(const Sweep& sweep, int pack, size_t scratch_size) {
   return {int(kThreads / lanes), int(lanes), int(slices)};
 }
 
-void run(const Sweep&, SweepKernels, void* const* operands, size_t scratch_size, const Context&);
+void run(const Sweep&, SweepLauncher, void* const* operands, size_t scratch_size, const Context&);
 
-void finish_sums(const Sweep& sweep, const Walk& walk, SweepLauncher launcher,
-                 const Context& context) {
+void finish_sums(const Sweep& sweep, const Walk& walk, const Context& context) {
   const int first = sweep.formula->inputs.size(), end = operand_count(*sweep.formula);
   auto* partials = static_cast<std::byte*>(walk.partials);
   for (int result = end - sweep.formula->summed.size(); result < end; ++result) {
@@ -102,7 +101,7 @@ void finish_sums(const Sweep& sweep, const Walk& walk, SweepLauncher launcher,
       finish.strides[0][last] = finish.strides[0][last - 1] / sweep.shape[axis];
       finish.strides[1][last] = sweep.strides[result][axis];
     }
-    run(finish, {launcher}, std::array<void*, 2>{partials, walk.data[result]}.data(), 0, context);
+    run(finish, add_partials, std::array<void*, 2>{partials, walk.data[result]}.data(), 0, context);
     partials += size_t(walk.slices) * walk.kept * size_of(wide_type(sweep.dtype));
   }
 }
@@ -150,11 +149,11 @@ int axis_to_split(const Sweep& sweep) {
   return fits ? -1 : widest;
 }
 
-void run_halves(Sweep sweep, int axis, SweepKernels kernels, void* const* operands,
+void run_halves(Sweep sweep, int axis, SweepLauncher launcher, void* const* operands,
                 size_t scratch_size, const Context& context) {
   const int64_t size = sweep.shape[axis], half = size > 64 ? size / 64 * 32 : size / 2;
   sweep.shape[axis] = half;
-  run(sweep, kernels, operands, scratch_size, context);
+  run(sweep, launcher, operands, scratch_size, context);
 
   void* rest[kMaxOperands];
   for (int i = 0; i < operand_count(*sweep.formula); ++i) {
@@ -163,13 +162,13 @@ void run_halves(Sweep sweep, int axis, SweepKernels kernels, void* const* operan
   }
   sweep.shape[axis] = size - half;
   if (sweep.summed[axis]) sweep.accumulate |= ~0u << sweep.formula->mapped.size();
-  run(sweep, kernels, rest, scratch_size, context);
+  run(sweep, launcher, rest, scratch_size, context);
 }
 
-void run(const Sweep& sweep, SweepKernels kernels, void* const* operands, size_t scratch_size,
+void run(const Sweep& sweep, SweepLauncher launcher, void* const* operands, size_t scratch_size,
          const Context& context) {
   if (const int axis = axis_to_split(sweep); axis >= 0) {
-    return run_halves(sweep, axis, kernels, operands, scratch_size, context);
+    return run_halves(sweep, axis, launcher, operands, scratch_size, context);
   }
   const Formula& formula = *sweep.formula;
   Walk walk = make_walk(sweep, operands);
@@ -185,10 +184,10 @@ void run(const Sweep& sweep, SweepKernels kernels, void* const* operands, size_t
     const int count = walk.kept;
     if (packed && (count % pack == 0 || count > 1 << 18)) {
       walk.kept -= count % pack;
-      kernels.main(sweep.dtype, true, walk, context);
+      launcher(sweep.dtype, true, walk, context);
       walk.first = std::exchange(walk.kept, count);
     }
-    if (walk.first < count) kernels.main(sweep.dtype, false, walk, context);
+    if (walk.first < count) launcher(sweep.dtype, false, walk, context);
     return;
   }
 
@@ -200,8 +199,8 @@ void run(const Sweep& sweep, SweepKernels kernels, void* const* operands, size_t
                                lanes.summed * (walk.sums_innermost ? pack : 1));
   walk.slices = ceil_div(walk.summed, walk.slice_length);
   walk.partials = walk.slices > 1 ? context.scratch : nullptr;
-  kernels.main(sweep.dtype, packed, walk, context);
-  if (walk.partials) finish_sums(sweep, walk, kernels.finish, context);
+  launcher(sweep.dtype, packed, walk, context);
+  if (walk.partials) finish_sums(sweep, walk, context);
 }
 
 }  // namespace
@@ -213,9 +212,9 @@ size_t sweep_scratch_size(const Sweep& sweep, size_t limit) {
 }
 
 void sweep(const Sweep& sweep, void* const* operands, size_t scratch_size, const Context& context) {
-  const auto arithmetic = arithmetic_kernels();
+  const auto arithmetic = arithmetic_launchers();
   const size_t id = sweep.formula->id;
-  run(sweep, id < arithmetic.size() ? arithmetic[id] : training_kernels()[id - arithmetic.size()],
+  run(sweep, id < arithmetic.size() ? arithmetic[id] : training_launchers()[id - arithmetic.size()],
       operands, scratch_size, context);
 }
 
@@ -225,7 +224,7 @@ void sum_partials(int device, const Layout& partials, const void* partial_data,
   Sweep sweep =
       make_sweep(kFinish, result.dtype, device, partials.shape, std::array{&partials, &result});
   sweep.accumulate = accumulate;
-  run(sweep, {add_partials}, std::array{const_cast<void*>(partial_data), result_data}.data(), 0,
+  run(sweep, add_partials, std::array{const_cast<void*>(partial_data), result_data}.data(), 0,
       context);
 }
 

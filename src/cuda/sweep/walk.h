@@ -43,15 +43,9 @@ struct Walk {
 // Launches the kernel of the sweep's formula and type, for packs of 16 bytes or of one element.
 using SweepLauncher = void (*)(DType, bool packed, const Walk&, const Context&);
 
-// The kernels of a formula. The second combines the partial sums of the first.
-struct SweepKernels {
-  SweepLauncher main, finish;
-};
-
 // By formula, in the order of their lists.
-std::span<const SweepKernels> arithmetic_kernels(), training_kernels();
-
+std::span<const SweepLauncher> arithmetic_launchers(), training_launchers();
+// Sums values of the wide type.
 void add_partials(DType, bool packed, const Walk&, const Context&);
-void take_maximum_of_partials(DType, bool packed, const Walk&, const Context&);
 
 }  // namespace pyconv::cuda

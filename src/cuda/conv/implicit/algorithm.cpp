@@ -151,6 +151,36 @@ class Job {
 
   // ---- Describing a piece ----
 
+  int64_t pixels_per_phase(const Axis& a) const {
+    return backward_ ? ceil_div(a.input, a.stride) : a.output;
+  }
+  int64_t taps_per_phase(const Axis& a) const {
+    return backward_ ? ceil_div(a.kernel, TapAxis(a).period()) : a.kernel;
+  }
+
+  // Reuses patches if every phase can, and if that means less traffic in shared memory.
+  Reuse choose_reuse(const Window& folded) const {
+    const auto& [d, h, w] = folded.axes;
+    const TapAxis taps(w);
+    const int64_t uses = w.kernel / taps.period(), line = pixels_per_phase(w);
+    if (uses < 2 || w.kernel % taps.period() != 0 || uses * taps.spacing() > Reuse::kMostRows ||
+        getenv("PLAIN"))
+      return {};
+    Reuse reuse{int(uses), backward_ ? 1 : int{taps.period()}, taps.spacing()};
+    const int64_t lines = kTileRows % line == 0 || line % kTileRows == 0
+                              ? ceil_div(kTileRows, line)
+                              : ceil_div(kTileRows - 1, line) + 1;
+    reuse.rows = kTileRows + lines * reuse.extra();
+
+    const int64_t chunks = taps_per_phase(d) * taps_per_phase(h) * taps_per_phase(w) *
+                           lowering_.source_channels(p_.pass) / lowering_.chunk;
+    const int rest_of_step =
+        kTileRows / 2 + lowering_.tile_width * (lowering_.math <= Math::kSplit ? 8 : 2);
+    const int64_t with = ceil_div(chunks / uses, 8) * (uses * rest_of_step + reuse.rows);
+    const int64_t without = ceil_div(chunks, 8) * (rest_of_step + kTileRows);
+    return reuse.rows <= Reuse::kMostRows && with < without ? reuse : Reuse{};
+  }
+
   ImageView view(const Piece& piece, const ConvData& data, bool x) const {
     const Strides strides = x ? p_.x_strides() : p_.y_strides();
     const int64_t offset = strides.at(piece.sample, 0, x ? piece.first_input : piece.first_output);
@@ -173,8 +203,8 @@ class Job {
     return {buffer, Strides::of(Order::kChannelsLast, channels, size.volume()), from.batch, size};
   }
 
-  PatchMatrix patches(const Piece& piece, const ConvData& data, const Scratch& scratch,
-                      const Context& context) const {
+  PatchMatrix patches(const Piece& piece, const Reuse& reuse, const ConvData& data,
+                      const Scratch& scratch, const Context& context) const {
     const ImageView image =
         channels_last(piece, data, !backward_, backward_ ? scratch.y : scratch.x, context);
     const Window window = lowering_.fold(piece.window);
@@ -183,16 +213,15 @@ class Job {
                        .sample_stride = int(image.strides.outer / lowering_.chunk),
                        .group_stride = chunks,
                        .chunks = chunks,
-                       .run = !weights_ && chunks % 8 == 0 && getenv("ORDER") ? 8 : chunks,
                        .by_phases = backward_,
-                       .through_l1 = getenv("CA") != nullptr,
-                       .mode = getenv("MODE") ? atoi(getenv("MODE")) : 0};
+                       .uses = reuse.uses};
     int64_t pixels[kMaxAxes];
     for (int i = kMaxAxes - 1, stride = image.strides.position / lowering_.chunk, shift = 0; i >= 0;
          --i) {
       const Axis& a = window.axes[i];
       const TapAxis phases(a);
-      const int64_t taps = backward_ ? ceil_div(a.kernel, phases.period()) : a.kernel;
+      const bool is_width = i == kMaxAxes - 1;
+      const int64_t taps = taps_per_phase(a) / (is_width ? reuse.uses : 1);
       matrix.axes[i] = {.length = int(backward_ ? a.output : a.input),
                         .stride = stride,
                         .row_step = int(backward_ ? 1 : a.stride),
@@ -202,7 +231,7 @@ class Job {
                         .guard = int(std::bit_ceil(uint64_t(taps))),
                         .shift = shift,
                         .phases = phases};
-      pixels[i] = backward_ ? ceil_div(a.input, a.stride) : a.output;
+      pixels[i] = pixels_per_phase(a) + (is_width ? reuse.extra() : 0);
       matrix.guards |= matrix.axes[i].guard * 0x10001u << shift;
       shift += std::bit_width(unsigned(matrix.axes[i].guard));
       stride *= matrix.axes[i].length;
@@ -215,12 +244,17 @@ class Job {
   Destination destination(const Piece& piece, const ConvData& data) const {
     const ImageView to = view(piece, data, backward_);
     const auto& [d, h, w] = piece.window.axes;
+    const Window folded = lowering_.fold(piece.window);
+    const Box<int> pixels{pixels_per_phase(folded.depth()), pixels_per_phase(folded.height()),
+                          pixels_per_phase(folded.width())};
     Destination result{
         const_cast<void*>(to.data),
         int(to.strides.outer),
         int(to.strides.channel),
         int(to.strides.position),
         to.size,
+        pixels,
+        int(piece.batch * pixels.volume()),
         backward_ ? Point<int>{int(d.stride), int(h.stride), int(w.stride)} : Point<int>{1, 1, 1},
         backward_ ? lowering_.shift(piece.window) : Point<int>{},
         backward_ ? lowering_.folding : unfolded_filters(),
@@ -238,10 +272,12 @@ class Job {
   void make_image(const Piece& piece, const ConvData& data, const Scratch& scratch,
                   const Context& context) const {
     const Window window = lowering_.fold(piece.window);
+    const Reuse reuse = choose_reuse(window);
     const int row = patch_size() / lowering_.chunk, group = row * lowering_.columns(p_.pass);
     const ImageProduct product{
-        patches(piece, data, scratch, context),
+        patches(piece, reuse, data, scratch, context),
         {scratch.weights ? scratch.weights : data.w, row, group, group * lowering_.groups},
+        reuse,
         box_of<int>(window, &Axis::kernel),
         destination(piece, data),
         column_tiles(),
@@ -251,7 +287,7 @@ class Job {
         p_,
         data};
     const int64_t blocks = column_tiles() * lowering_.groups * product.phases.volume() *
-                           ceil_div(product.patches.rows, kTileRows);
+                           ceil_div(product.result.rows, kTileRows);
     architecture_.image_product(lowering_.math, lowering_.tile_width, blocks, product, context);
   }
 
@@ -275,7 +311,7 @@ class Job {
       sample_chunks = y.size.volume() / lowering_.chunk;
       sample_stride = y.strides.outer / lowering_.chunk;
     }
-    const WeightProduct product{patches(piece, data, scratch, context),
+    const WeightProduct product{patches(piece, {}, data, scratch, context),
                                 gradient,
                                 sample_chunks,
                                 sample_stride,

@@ -8,14 +8,13 @@ namespace pyconv::cuda::implicit {
 
 template <class Engine>
 void launch_tile(int64_t blocks, const ImageProduct& product, const Context& context) {
-  launch(image_product<Engine>, {blocks, kThreads, kStages * Engine::kStageBytes}, context,
-         product);
+  constexpr int kBytes = Engine::kStagesBytes + Reuse::kMostRows * sizeof(PatchMatrix::Part);
+  launch(image_product<Engine>, {blocks, kThreads, kBytes}, context, product);
 }
 
 template <class Engine>
 void launch_tile(int64_t blocks, const WeightProduct& product, const Context& context) {
-  launch(weight_product<Engine>, {blocks, kThreads, kStages * Engine::kStageBytes}, context,
-         product);
+  launch(weight_product<Engine>, {blocks, kThreads, Engine::kStagesBytes}, context, product);
 }
 
 // Walks down from the widest tile to the one asked for.

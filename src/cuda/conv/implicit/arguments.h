@@ -17,7 +17,8 @@ struct DenseMatrix {
 struct Destination {
   void* data;
   int sample_stride, channel_stride, pixel_stride;
-  Box<int> size;
+  Box<int> size, pixels;  // of the image; and of one of its phases
+  int rows;
   Point<int> step, shift;  // pixel q of phase r is at q * step + r - shift
   Folding folding;
   const void* bias;
@@ -26,10 +27,23 @@ struct Destination {
   bool in_chunks;  // 16 bytes along the innermost axis are always aligned, and all there or none
 };
 
+// A pixel's next tap along the width is some neighbour's present one. So a tile can fetch its
+// patches once, for a few extra pixels at the end of each line, and use them for several taps.
+struct Reuse {
+  static constexpr int kMostRows = kTileRows * kStages / 2;  // two fetches fit where three did
+
+  int uses = 1;
+  int tap_step = 1, shift = 0;  // from one use to the next, in taps and in pixels
+  int rows = kTileRows;         // the most that a tile fetches
+
+  PYCONV_INLINE int extra() const { return (uses - 1) * shift; }
+};
+
 // Forward and backward-data.
 struct ImageProduct {
   PatchMatrix patches;
   DenseMatrix weights;  // a row for each column of the product
+  Reuse reuse;
   Box<int> kernel;
   Destination result;
   Divisor<int> column_tiles, groups;  // digits of the block index, with the phase and the row tile

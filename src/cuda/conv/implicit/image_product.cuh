@@ -18,15 +18,15 @@ struct alignas(8) Line {
 
 PYCONV_DEVICE Line row_line(const ImageProduct& a, Point<int> phase, int index) {
   const Destination& to = a.result;
-  bool exists = index < a.patches.rows;
-  const Point<int> q = a.patches.pixels.take(index);
+  bool exists = index < to.rows;
+  const Point<int> q = to.pixels.take(index);
   uint32_t edges = Line::kNoColumn;
   const auto place = [&](int q, int count, int step, int phase, int shift, int size, int bit) {
     edges |= (q == 0) << bit | (q == count - 1) << (bit + 1);
     exists &= q * step + phase - shift < size;
     return q * step + phase - shift;
   };
-  const Box<int>& grid = a.patches.pixels;
+  const Box<int>& grid = to.pixels;
   const int pixel =
       to.size.flat({place(q.d, grid.d, to.step.d, phase.d, to.shift.d, to.size.d, 0),
                     place(q.h, grid.h, to.step.h, phase.h, to.shift.h, to.size.h, 2),
@@ -40,7 +40,7 @@ PYCONV_DEVICE Line column_line(const ImageProduct& a, int channel, Point<int> r,
   const auto missing = [](int r, int phases, int count, int shift, int size) {
     return (r < shift) | (phases > 1 && (count - 1) * phases + r - shift >= size) << 1;
   };
-  const Box<int>&grid = a.patches.pixels, &phases = to.folding.phases;
+  const Box<int>&grid = to.pixels, &phases = to.folding.phases;
   return {channel * to.channel_stride + to.size.flat(r) * to.pixel_stride,
           Line::kNoRow | (exists ? 0 : Line::kNoColumn) |
               missing(r.d, phases.d, grid.d, to.shift.d, to.size.d) |
@@ -200,15 +200,21 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   const int own_row = row_tile * kTileRows + threadIdx.x,
             columns_left = a.result.folding.count() - first_column;
 
-  // Eight lanes copy a row, and each warp the 32 rows that its lanes have worked out.
-  const int lane = lane_index();
-  const PatchMatrix::Part own = patches.row(phase, own_row, own_row < patches.rows);
-  PatchMatrix::Part rows[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    rows[i] = {__shfl_sync(~0u, own.offset, 4 * i + lane / 8) + group * patches.group_stride,
-               __shfl_sync(~0u, own.word, 4 * i + lane / 8)};
+  // The rows to fetch: each line of pixels, and its extra ones.
+  const auto line_of = [&](int row) {
+    return a.result.pixels.w.quotient(row_tile * kTileRows + row);
+  };
+  const int first_line = line_of(0),
+            first_fetched = row_tile * kTileRows + first_line * a.reuse.extra();
+  auto* const rows =
+      reinterpret_cast<PatchMatrix::Part*>(ptx::shared_memory() + Engine::kStagesBytes);
+#pragma unroll 1
+  for (int r = threadIdx.x; r < a.reuse.rows; r += kThreads) {
+    rows[r] = patches.row(phase, first_fetched + r, first_fetched + r < patches.rows);
   }
+  Engine engine;
+  engine.place_pixels([&](int row) { return row + (line_of(row) - first_line) * a.reuse.extra(); });
+
   // Where the phase's taps are in a row of weights.
   int weight_offset = group * a.weights.group_stride + first_column * a.weights.row_stride,
       tap_strides[kMaxAxes];
@@ -219,32 +225,41 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
     tap_strides[i] = patches.by_phases ? -patches.axes[i].phases.period() * stride : stride;
   }
 
-  Engine engine;
-  run_pipeline(engine, patches.mode, ceil_div(phase.columns, 8), [&](uint32_t stage, int step) {
-    int tap[kMaxAxes], chunk;
-    const bool exists = 8 * step + lane % 8 < phase.columns;
-    const PatchMatrix::Part column = patches.column(phase, 8 * step + lane % 8, tap, chunk);
-    const uint32_t wanted = exists ? patches.guards : ~0u;
-    const auto copy_a = [&]<bool kThroughL1>() {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        ptx::copy_async<kThroughL1>(
-            stage + swizzled(32 * warp_index() + 4 * i + lane / 8, lane % 8),
-            chunk_at(patches.data, uint32_t(rows[i].offset) + column.offset),
-            ((rows[i].word + column.word) & patches.guards) == wanted);
-      }
-    };
-    if (patches.through_l1)
-      copy_a.template operator()<true>();
-    else
-      copy_a.template operator()<false>();
-    Engine::copy_b(stage, a.weights,
-                   weight_offset + tap[0] * tap_strides[0] + tap[1] * tap_strides[1] +
-                       tap[2] * tap_strides[2] + chunk,
-                   columns_left, exists);
-  });
+  __syncthreads();
 
-  static_assert(sizeof(Outbox<Engine>) <= kStages * Engine::kStageBytes);
+  // Eight lanes copy a row.
+  int weights = 0;
+  bool exists = false;
+  run_pipeline(
+      engine, a.reuse, ceil_div(phase.columns, 8) * a.reuse.uses,
+      [&](Stage stage, const auto& ring) {
+        if (ring.use == 0) {
+          const int index = 8 * ring.fetch + threadIdx.x % 8, first = threadIdx.x / 8;
+          int tap[kMaxAxes], chunk;
+          const PatchMatrix::Part column = patches.column(phase, index, tap, chunk);
+          exists = index < phase.columns;
+          weights = weight_offset + tap[0] * tap_strides[0] + tap[1] * tap_strides[1] +
+                    tap[2] * tap_strides[2] + chunk;
+          const uint32_t wanted = exists ? patches.guards : ~0u,
+                         offset = column.offset + group * patches.group_stride;
+          const uint32_t target = ptx::shared_address(stage.a) + swizzled(first, threadIdx.x % 8);
+          const auto copy = [&](int r, PatchMatrix::Part row) {
+            ptx::copy_async(target + r * kRowBytes, chunk_at(patches.data, row.offset + offset),
+                            ((row.word + column.word) & patches.guards) == wanted);
+          };
+          PatchMatrix::Part own[kTileRows / 16];
+#pragma unroll
+          for (int i = 0; i < kTileRows / 16; ++i) own[i] = rows[first + 16 * i];
+#pragma unroll
+          for (int i = 0; i < kTileRows / 16; ++i) copy(16 * i, own[i]);
+#pragma unroll 1
+          for (int r = kTileRows; first + r < a.reuse.rows; r += 16) copy(r, rows[first + r]);
+        }
+        Engine::copy_b(stage.b, a.weights, weights + ring.use * a.reuse.tap_step * tap_strides[2],
+                       columns_left, exists);
+      });
+
+  static_assert(sizeof(Outbox<Engine>) <= Engine::kStagesBytes);
   auto& outbox = *reinterpret_cast<Outbox<Engine>*>(ptx::shared_memory());
   __syncthreads();
   outbox.rows[threadIdx.x] = row_line(a, which, own_row);

@@ -10,10 +10,8 @@ struct MmaEngine : Tile {
   using T = typename Tile::T;
   using Tile::kWidth, Tile::sums;
 
-  PYCONV_DEVICE static void publish() {}
-
   template <class Meanwhile>
-  PYCONV_DEVICE void multiply(const std::byte* stage, Meanwhile meanwhile) {
+  PYCONV_DEVICE void multiply(Stage stage, Meanwhile meanwhile) {
     meanwhile();
     if constexpr (sizeof(T) == 8) {
       multiply_doubles(stage);
@@ -34,15 +32,15 @@ struct MmaEngine : Tile {
                     : swizzled(8 * chunk + lane % 8, 2 * step + lane / 8 % 2)));
   }
 
-  PYCONV_DEVICE void multiply_step(const std::byte* stage, int step) {
+  PYCONV_DEVICE void multiply_step(Stage stage, int step) {
     constexpr bool kSplit = Tile::kMath == Math::kSplit;
     uint32_t a[2][4], a_low[2][4], b[4], b_low[4];
     Tile::load_a(stage, step, a);
     if constexpr (sizeof(T) == 4) Tile::round_a(a, a_low);
 #pragma unroll
     for (int pair = 0; pair < kWidth / 16; ++pair) {
-      load_b(stage + Tile::kABytes, step, pair, b);
-      if constexpr (kSplit) load_b(stage + Tile::kABytes + Tile::kBBytes, step, pair, b_low);
+      load_b(stage.b, step, pair, b);
+      if constexpr (kSplit) load_b(stage.b + Tile::kBBytes, step, pair, b_low);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const int slab = i % 2, half = i / 2 * 2;
@@ -63,7 +61,7 @@ struct MmaEngine : Tile {
 
   // A thread reads two neighbouring depths at once. The order of depths is free, so long as both
   // operands agree.
-  PYCONV_DEVICE void multiply_doubles(const std::byte* stage) {
+  PYCONV_DEVICE void multiply_doubles(Stage stage) {
     const int quad = lane_index() / 4, warp = warp_index();
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
@@ -73,18 +71,18 @@ struct MmaEngine : Tile {
       for (int i = 0; i < 4; ++i) {
         const int slab = i / 2, j = i % 2;
         if constexpr (Tile::kAcrossA) {
-          const auto rows = Pack<double>::load(stage + (2 * warp + slab) * Tile::kPanelBytes +
+          const auto rows = Pack<double>::load(stage.a + (2 * warp + slab) * Tile::kPanelBytes +
                                                swizzled(2 * chunk + j, quad));
           a[slab][2 * j] = rows[0], a[slab][2 * j + 1] = rows[1];
         } else {
-          const auto depths = Pack<double>::load(stage + swizzled(Tile::row(slab, j), chunk));
+          const auto depths = Pack<double>::load(
+              stage.a + swizzled(Tile::patch_rows[slab][j] + stage.shift, chunk));
           a[slab][j] = depths[0], a[slab][j + 2] = depths[1];
         }
       }
 #pragma unroll
       for (int block = 0; block < kWidth / 8; ++block) {
-        const auto b =
-            Pack<double>::load(stage + Tile::kABytes + swizzled(8 * block + quad, chunk));
+        const auto b = Pack<double>::load(stage.b + swizzled(8 * block + quad, chunk));
         ptx::mma(sums[0] + 4 * block, a[0], b[0], b[1]);
         ptx::mma(sums[1] + 4 * block, a[1], b[0], b[1]);
       }

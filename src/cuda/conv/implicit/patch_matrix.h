@@ -23,16 +23,15 @@ struct PatchAxis {
 struct PatchMatrix {
   const void* data;
   int sample_stride, group_stride;  // in chunks
-  int chunks;                       // of one tap
+  Divisor<int> chunks;              // of one tap
   PatchAxis axes[kMaxAxes];
-  Divisor<int> run;  // the chunks that a tap takes before the next has its turn
-  bool by_phases, through_l1;
-  int mode;
-  Box<int> pixels;  // of one sample, and one phase
+  bool by_phases;
+  Divisor<int> uses;  // a column stands for this many taps along the width: see Reuse
+  Box<int> pixels;    // of one sample, and one phase
   int rows;
   uint32_t guards;
 
-  struct Part {
+  struct alignas(8) Part {
     int offset;
     uint32_t word;
   };
@@ -51,6 +50,7 @@ struct PatchMatrix {
       const PatchAxis& axis = axes[i];
       phase.runs[i] =
           by_phases ? axis.phases.readers(index[i]) : TapRun{axis.origin, 0, axis.taps[0]};
+      if (by_phases && i == kMaxAxes - 1) phase.runs[i].count = uses.quotient(phase.runs[i].count);
       phase.counts[i] = axis.taps[phase.runs[i].count != axis.taps[0]];
       phase.columns *= phase.runs[i].count;
     }
@@ -76,15 +76,14 @@ struct PatchMatrix {
 
   // Also gives the column's tap, and its chunk within the tap.
   PYCONV_INLINE Part column(const Phase& phase, int index, int (&tap)[kMaxAxes], int& chunk) const {
-    chunk = run.take(index);
-    uint32_t offset = 0, word = 0;
+    chunk = chunks.take(index);
+    uint32_t offset = chunk, word = 0;
     for (int i = kMaxAxes - 1; i >= 0; --i) {
-      tap[i] = phase.counts[i].take(index);
+      tap[i] = i > 0 ? phase.counts[i].take(index) : index;
       offset += uint32_t(tap[i]) * axes[i].tap_step * axes[i].stride;
       word += uint32_t(tap[i]) * (1u - 0x10000u) << axes[i].shift;
     }
-    chunk += index * run;
-    return {int(offset + chunk), word};
+    return {int(offset), word};
   }
 };
 

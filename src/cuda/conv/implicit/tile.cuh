@@ -17,11 +17,19 @@ namespace pyconv::cuda::implicit {
 
 PYCONV_DEVICE int lane_index() { return threadIdx.x % 32; }
 PYCONV_DEVICE int warp_index() { return threadIdx.x / 32; }
-PYCONV_DEVICE int swizzled(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
+PYCONV_DEVICE int swizzled(int row, int chunk) {
+  return row * kRowBytes + (chunk ^ (row & 7)) * 16;
+}
 
 PYCONV_DEVICE const void* chunk_at(const void* base, int offset) {
   return ptx::offset(static_cast<const uint4*>(base), offset);
 }
+
+// Where the operands of a step are. Pixel r's patch is `shift` rows on from its usual place.
+struct Stage {
+  const std::byte *a, *b;
+  int shift;
+};
 
 template <Math kMathKind, int kTileWidth, bool kIsWeightProduct>
 struct Tile {
@@ -35,11 +43,24 @@ struct Tile {
   static constexpr int kPanelBytes = kDepth * kRowBytes;
   static constexpr int kABytes = kTileRows * kRowBytes;
   static constexpr int kBBytes = (kAcrossB ? round_up(kWidth, kDepth) : kWidth) * kRowBytes;
-  static constexpr int kStageBytes = kABytes + kBBytes * (kMath == Math::kSplit ? 2 : 1);
+  static constexpr int kBStageBytes = kBBytes * (kMath == Math::kSplit ? 2 : 1);
+  static constexpr int kStagesBytes = kStages * (kABytes + kBStageBytes);  // all patches come first
   static constexpr int kResident = resident_blocks(kMath, kWidth);
 
   // [slab][4 * block of 8 columns + 2 * half + column]
   Wide<T> sums[2][kWidth / 2] = {};
+  // The rows of a stage whose patches this thread reads in an image product.
+  int patch_rows[2][2];
+
+  template <class Place>
+  PYCONV_DEVICE void place_pixels(Place place) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int slab = i / 2, half = i % 2;
+      patch_rows[slab][half] = place(
+          sizeof(T) == 8 ? row(slab, half) : 64 * slab + 16 * warp_index() + lane_index() % 16);
+    }
+  }
 
   // The tile's row and column for an accumulator. Patches that run across the depth are read
   // 16 bytes at a time if they cannot be transposed, which permutes the rows.
@@ -57,14 +78,14 @@ struct Tile {
   }
 
   // This warp's patches for the `step`th 32 bytes of depth, as mma wants them.
-  PYCONV_DEVICE static void load_a(const std::byte* stage, int step, uint32_t (&a)[2][4]) {
+  PYCONV_DEVICE void load_a(Stage stage, int step, uint32_t (&a)[2][4]) const {
     const int lane = lane_index(), warp = warp_index();
 
-    const uint32_t address = ptx::shared_address(stage);
+    const uint32_t address = ptx::shared_address(stage.a);
     if constexpr (kAcrossA && sizeof(T) == 4) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        const auto rows = Pack<uint32_t>::load(stage + warp * kPanelBytes +
+        const auto rows = Pack<uint32_t>::load(stage.a + warp * kPanelBytes +
                                                swizzled(8 * step + lane % 4 * 2 + i, lane / 4));
 #pragma unroll
         for (int j = 0; j < 4; ++j) a[j / 2][2 * i + j % 2] = rows[j];
@@ -77,7 +98,7 @@ struct Tile {
             address + (kAcrossA
                            ? slab * kPanelBytes + swizzled(16 * step + lane / 16 * 8 + lane % 8,
                                                            2 * warp + lane / 8 % 2)
-                           : swizzled(64 * slab + 16 * warp + lane % 16, 2 * step + lane / 16)));
+                           : swizzled(patch_rows[slab][0] + stage.shift, 2 * step + lane / 16)));
       }
     }
   }
@@ -94,10 +115,10 @@ struct Tile {
 
   // Starts copying this thread's share of a dense operand whose rows run along the depth: chunk
   // `offset` of each row, with `rows` of them left from the tile's first.
-  PYCONV_DEVICE static void copy_b(uint32_t stage, const DenseMatrix& b, int offset, int rows,
-                                   bool exists) {
+  PYCONV_DEVICE static void copy_b(const std::byte* stage, const DenseMatrix& b, int offset,
+                                   int rows, bool exists) {
     const int first = threadIdx.x / 8;
-    const uint32_t target = stage + kABytes + swizzled(first, threadIdx.x % 8);
+    const uint32_t target = ptx::shared_address(stage) + swizzled(first, threadIdx.x % 8);
 #pragma unroll
     for (int r = 0; r < kWidth; r += kThreads / 8) {
       const bool valid = exists && first + r < rows;
@@ -111,32 +132,47 @@ struct Tile {
   }
 };
 
-// Runs `steps` stages through the engine. load(stage, step) starts the copies that fill one.
+// Steps through the stages. The patches of one fetch serve several steps.
+template <class Engine>
+struct Ring {
+  int step = 0, fetch = 0, use = 0;
+  int a = 0, b = 0;  // offsets
+
+  PYCONV_DEVICE Stage stage(const Reuse& reuse) const {
+    const std::byte* memory = ptx::shared_memory();
+    return {memory + a, memory + kStages * Engine::kABytes + b, use * reuse.shift};
+  }
+  PYCONV_DEVICE void advance(const Reuse& reuse) {
+    const auto next = [](int offset, int size, int end) {
+      return offset + size == end ? 0 : offset + size;
+    };
+    ++step;
+    b = next(b, Engine::kBStageBytes, kStages * Engine::kBStageBytes);
+    if (++use < reuse.uses) return;
+    use = 0;
+    ++fetch;
+    a = next(a, (reuse.uses > 1 ? Reuse::kMostRows : kTileRows) * kRowBytes,
+             kStages * Engine::kABytes);
+  }
+};
+
+// Runs `steps` stages through the engine. load(stage, ring) starts the copies that fill one.
 // Another block on the multiprocessor keeps the tensor cores busy while this one loads or finishes.
 template <class Engine, class Load>
-PYCONV_DEVICE void run_pipeline(Engine& engine, int mode, int steps, Load load) {
-  std::byte* const memory = ptx::shared_memory();
-  const auto fill = [&](int slot, int step) {
-    if (step < steps) load(ptx::shared_address(memory) + slot * Engine::kStageBytes, step);
+PYCONV_DEVICE void run_pipeline(Engine& engine, const Reuse& reuse, int steps, Load load) {
+  Ring<Engine> writer, reader;
+  const auto fill = [&] {
+    if (writer.step < steps) load(writer.stage(reuse), writer);
     ptx::commit_copies();
+    writer.advance(reuse);
   };
 #pragma unroll 1
-  for (int slot = 0; slot < kStages - 1; ++slot) fill(slot, slot);
-  ptx::wait_for_copies<kStages - 2>();
-  if (mode == 1) engine.publish();
+  while (writer.step < kStages - 1) fill();
 #pragma unroll 1
-  for (int step = 0, slot = 0, free = kStages - 1; step < steps; ++step) {
+  for (; reader.step < steps; reader.advance(reuse)) {
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();
-    engine.multiply(memory + slot * Engine::kStageBytes, [&] {
-      if (mode == 1) {
-        ptx::wait_for_copies<0>();
-        engine.publish();
-      }
-      fill(free, step + kStages - 1);
-    });
-    free = slot;
-    slot = slot == kStages - 1 ? 0 : slot + 1;
+    engine.multiply(reader.stage(reuse), fill);
   }
 }
 

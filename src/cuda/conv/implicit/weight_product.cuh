@@ -34,21 +34,26 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   const int steps = min(a.slice_steps, ceil_div(patches.rows, Engine::kDepth) - first_step);
   const DenseMatrix& y = a.gradient;
   Engine engine;
-  run_pipeline(engine, patches.mode, steps, [&](uint32_t stage, int step) {
-    const int first_pixel = (first_step + step) * Engine::kDepth,
+  PatchMatrix::Part own{};  // the lanes work out a pixel each, which lasts the warp several steps
+  run_pipeline(engine, Reuse{}, steps, [&](Stage stage, const auto& ring) {
+    const int first_pixel = (first_step + ring.step) * Engine::kDepth,
               warp_depth = warp_index() * kWarpDepth;
-    const int own_pixel = first_pixel + warp_depth + lane % kWarpDepth;
-    const PatchMatrix::Part own = patches.row(phase, own_pixel, own_pixel < patches.rows);
+    const int first_lane = ring.step * kWarpDepth & 31;
+    if (first_lane == 0) {
+      const int pixel =
+          first_pixel + lane / kWarpDepth * Engine::kDepth + warp_depth + lane % kWarpDepth;
+      own = patches.row(phase, pixel, pixel < patches.rows);
+    }
 #pragma unroll
     for (int i = 0; i < kWarpDepth; i += 4) {
       const int depth = warp_depth + i + lane / 8;
-      const uint32_t offset = __shfl_sync(~0u, own.offset, i + lane / 8);
-      const uint32_t word = __shfl_sync(~0u, own.word, i + lane / 8);
-      const uint32_t target = stage + swizzled(Engine::panel_row(depth), lane % 8);
+      const uint32_t offset = __shfl_sync(~0u, own.offset, first_lane + i + lane / 8);
+      const uint32_t word = __shfl_sync(~0u, own.word, first_lane + i + lane / 8);
+      const int place = swizzled(Engine::panel_row(depth), lane % 8);
 #pragma unroll
       for (int panel = 0; panel < kPanels; ++panel) {
         const bool inside = ((word + columns[panel].word) & patches.guards) == patches.guards;
-        ptx::copy_async(target + panel * Engine::kPanelBytes,
+        ptx::copy_async(ptx::shared_address(stage.a) + place + panel * Engine::kPanelBytes,
                         chunk_at(patches.data, offset + columns[panel].offset),
                         inside && 8 * panel < chunks_left);
       }
@@ -59,7 +64,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
         for (int panel = 0; panel < Engine::kBBytes / Engine::kPanelBytes; ++panel) {
           const int chunk = 8 * panel + lane % 8;
           if (chunk * kChunk >= Engine::kWidth) break;
-          ptx::copy_async(target + Engine::kABytes + panel * Engine::kPanelBytes,
+          ptx::copy_async(ptx::shared_address(stage.b) + place + panel * Engine::kPanelBytes,
                           chunk_at(y.data, start + chunk),
                           pixel < patches.rows && chunk * kChunk < filters_left);
         }
@@ -70,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
       const bool exists = sample * kChunk < patches.rows;
       const int chunk = a.sample_chunks.take(sample);
       Engine::copy_b(
-          stage, y,
+          stage.b, y,
           group * y.group_stride + first_filter * y.row_stride + sample * a.sample_stride + chunk,
           filters_left, exists);
     }
