@@ -8,7 +8,9 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/operations.md", "docs/arrays.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/operations.md", "docs/arrays.md", "docs/pytorch.md"]
+)
 def test_examples_run(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
     assert blocks

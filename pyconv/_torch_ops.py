@@ -1,0 +1,328 @@
+"""The operators ``torch.ops.pyconv.*``: each one's kernel, fake kernel and gradient.
+
+An operator takes tensors and then settings. Every gradient is made of these operators again, so it
+can be differentiated in turn. A result that was not asked for is an empty tensor.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import pyconv
+
+ops: Any = torch.ops.pyconv
+
+# `padding` has a before and an after for each axis, unless `padding_rule` names it instead.
+_WINDOW = "int[] stride, int[] padding, str padding_rule, int[] dilation"
+_CONV = (
+    "bool transposed, int[] output_padding, SymInt[]? output_size, int groups, str padding_mode, "
+    f"str? precision, float workspace_mb, str? algorithm, {_WINDOW}"
+)
+_MAX_POOL = f"int[] kernel_size, bool ceil_mode, {_WINDOW}"
+# `size` is the spatial shape of the image, so that an operator and its adjoint share settings.
+_AVG_POOL = (
+    "SymInt[] size, int[] kernel_size, bool ceil_mode, bool count_include_pad, "
+    f"int? divisor_override, {_WINDOW}"
+)
+_PATCHES = f"SymInt[] size, int[] kernel_size, bool channels_last, {_WINDOW}"
+
+
+# ---- Settings as keywords ----
+
+
+def _window(stride: list[int], padding: list[int], rule: str, dilation: list[int]) -> Any:
+    pairs = list(zip(padding[::2], padding[1::2], strict=True))
+    return {"stride": stride, "padding": rule or pairs, "dilation": dilation}
+
+
+def _conv_call(transposed: bool, *settings: Any) -> tuple[Any, Any, Any]:
+    """The forward function, the backward function, and their keywords."""
+    extra, size, groups, mode, precision, workspace_mb, algorithm, *window = settings
+    if precision is None:
+        cudnn: Any = torch.backends.cudnn
+        precision = "tf32" if cudnn.conv.fp32_precision == "tf32" else "full"
+    keywords = _window(*window)
+    keywords.update(groups=groups, precision=precision)
+    keywords.update(workspace_mb=workspace_mb, algorithm=algorithm)
+    if not transposed:
+        return pyconv.conv, pyconv.conv_backward, keywords | {"padding_mode": mode}
+    keywords.update(output_padding=extra if any(extra) else 0, output_size=size)
+    return pyconv.conv_transpose, pyconv.conv_transpose_backward, keywords
+
+
+def _max_pool_keywords(kernel_size: list[int], ceil_mode: bool, *window: Any) -> Any:
+    return _window(*window) | {"kernel_size": kernel_size, "ceil_mode": ceil_mode}
+
+
+def _avg_pool_keywords(
+    kernel_size: list[int], ceil_mode: bool, count_pad: bool, divisor: int | None, *window: Any
+) -> Any:
+    counting = {"count_include_pad": count_pad, "divisor_override": divisor}
+    return _max_pool_keywords(kernel_size, ceil_mode, *window) | counting
+
+
+def _patch_keywords(kernel_size: list[int], channels_last: bool, *window: Any) -> Any:
+    return _window(*window) | {"kernel_size": kernel_size, "channels_last": channels_last}
+
+
+# ---- Results. A compiler relies on the real and the fake kernel giving the same strides. ----
+
+
+def _is_last(x: Tensor) -> bool:
+    """Whether x is in channels-last memory, as results made from it will be."""
+    return x.dim() > 2 and x.stride(1) == 1 and x.shape[1] > 1 and not x.is_contiguous()
+
+
+def _empty(model: Tensor, shape: Sequence[Any], dtype: torch.dtype | None = None) -> Tensor:
+    order = list(range(len(shape)))
+    if len(shape) > 2 and _is_last(model):
+        order.append(order.pop(1))
+    return torch.empty_permuted(shape, order, dtype=dtype or model.dtype, device=model.device)
+
+
+def _result(model: Tensor, result: Tensor | None) -> Tensor:
+    """`result`, laid out as by `_empty`: a copy if the core chose another memory order."""
+    if result is None:
+        return model.new_empty(0)
+    if (result.movedim(1, -1) if result.dim() > 2 and _is_last(model) else result).is_contiguous():
+        return result
+    return _empty(model, result.shape, result.dtype).copy_(result)
+
+
+def _planned(function: Any, x: Tensor, *others: Tensor | None, **keywords: Any) -> Tensor:
+    """A fake result, whose shape the core works out. Of the sizes, the batch stays symbolic."""
+    shapes = [(1, *x.shape[1:]), *(other.shape for other in others if other is not None)]
+    arrays = [np.broadcast_to(np.float32(0), [int(n) for n in shape]) for shape in shapes]
+    if keywords.get("output_size"):
+        keywords["output_size"] = [int(n) for n in keywords["output_size"]]
+    keywords.pop("algorithm", None)  # it may be the GPU's, and these arrays are on the host
+    return _empty(x, (x.shape[0], *pyconv.explain(function, *arrays, **keywords).output_shape[1:]))
+
+
+def _define(
+    name: str, schema: str, kernel: Any, fake: Any, gradient: Callable[..., Any], saved: int
+) -> None:
+    """`gradient` takes (needs, result gradients, arguments); the first `saved` are kept for it."""
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[:saved])
+        ctx.rest = [None if isinstance(value, Tensor) else value for value in inputs[saved:]]
+
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs, results = ctx.needs_input_grad, ()
+        if any(grad is not None for grad in grads):
+            results = gradient(needs, grads, *ctx.saved_tensors, *ctx.rest)
+        return *results, *[None] * (len(needs) - len(results))
+
+    name = f"pyconv::{name}"
+    torch.library.define(name, schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(name, ("cpu", "cuda"), kernel)
+    torch.library.register_fake(name, fake)
+    torch.library.register_autograd(name, backward, setup_context=setup_context)
+
+
+# ---- Convolution and multiply, which are linear in each of two operands ----
+
+
+def _chosen(needs: Sequence[bool], values: Sequence[Any]) -> list[Any]:
+    return [value if needed else None for needed, value in zip(needs, values, strict=True)]
+
+
+def _second_gradients(
+    forward: Callable[[Tensor, Tensor], Tensor],
+    backward: Callable[[Tensor, Tensor, list[bool]], Sequence[Tensor]],
+    needs: Sequence[bool],
+    operands: tuple[Tensor, Tensor],
+    grads: Sequence[Any],
+) -> tuple[Any, ...]:
+    """The gradients of (dy, a, b), given those of the (da, db) that `backward` made from them."""
+    (a, b), (dda, ddb) = operands, grads[:2]
+    pairs = [pair for pair in ((dda, b), (a, ddb)) if pair[0] is not None and pair[1] is not None]
+    ddy = reduce(torch.add, [forward(*pair) for pair in pairs]) if needs[0] and pairs else None
+    wanted = [needs[1] and ddb is not None, needs[2] and dda is not None]
+    if not any(wanted):
+        return (ddy,)
+    gradients = backward(a if dda is None else dda, b if ddb is None else ddb, wanted)
+    return ddy, *_chosen(wanted, gradients[:2])
+
+
+def _conv(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    forward, _, keywords = _conv_call(*settings)
+    # As in PyTorch, channels-last weights make a channels-last result too.
+    return _result(w if _is_last(w) else x, forward(x, w, bias, **keywords))
+
+
+def _fake_conv(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+    forward, _, keywords = _conv_call(*settings)
+    return _empty(w if _is_last(w) else x, _planned(forward, x, w, bias, **keywords).shape)
+
+
+def _conv_gradient(needs: Any, grads: Any, x: Tensor, w: Tensor, _: None, *settings: Any) -> Any:
+    return _chosen(needs[:3], ops.conv_backward(grads[0], x, w, needs[:3], *settings))
+
+
+def _conv_backward(dy: Tensor, x: Tensor, w: Tensor, needs: list[bool], *settings: Any) -> Any:
+    _, backward, keywords = _conv_call(*settings)
+    names = filter(None, _chosen(needs, ("x", "w", "bias")))
+    return tuple(map(_result, (x, w, dy), backward(dy, x, w, needs=names, **keywords)))
+
+
+def _fake_conv_backward(dy: Tensor, x: Tensor, w: Tensor, needs: list[bool], *_: Any) -> Any:
+    shapes = _chosen(needs, (x.shape, w.shape, dy.shape[1:2]))
+    return tuple(map(_empty, (x, w, dy), [shape or (0,) for shape in shapes]))
+
+
+def _conv_backward_gradient(
+    needs: Any, grads: Any, dy: Tensor, x: Tensor, w: Tensor, made: list[bool], *settings: Any
+) -> Any:
+    grads = _chosen(made, grads)
+    ddy, *others = _second_gradients(
+        lambda x, w: ops.conv(x, w, None, *settings),
+        lambda x, w, wanted: ops.conv_backward(dy, x, w, [*wanted, False], *settings),
+        needs, (x, w), grads,
+    )  # fmt: skip
+    if needs[0] and grads[2] is not None:
+        spread = grads[2].reshape(-1, *[1] * (dy.dim() - 2)).expand_as(dy)
+        ddy = spread if ddy is None else ddy + spread
+    return ddy, *others
+
+
+def _larger(x: Tensor, y: Tensor) -> Tensor:
+    return y if y.numel() > x.numel() else x
+
+
+def _multiply(x: Tensor, y: Tensor, axis: int | None) -> Tensor:
+    return _result(_larger(x, y), pyconv.multiply(x, y, axis=axis))
+
+
+def _fake_multiply(x: Tensor, y: Tensor, axis: int | None) -> Tensor:
+    short, long = sorted([x.shape, y.shape], key=len)
+    if axis is not None and axis >= 0:
+        short = torch.Size((*short, *[1] * len(long))[: len(long) - axis])
+    return _empty(_larger(x, y), torch.broadcast_shapes(short, long))  # type: ignore[no-untyped-call]
+
+
+def _multiply_gradient(needs: Any, grads: Any, x: Tensor, y: Tensor, axis: int | None) -> Any:
+    return _chosen(needs[:2], ops.multiply_backward(grads[0], x, y, needs[:2], axis))
+
+
+def _multiply_backward(dz: Tensor, x: Tensor, y: Tensor, needs: list[bool], axis: Any) -> Any:
+    names = filter(None, _chosen(needs, ("x", "y")))
+    return tuple(map(_result, (x, y), pyconv.multiply_backward(dz, x, y, axis=axis, needs=names)))
+
+
+def _fake_multiply_backward(dz: Tensor, x: Tensor, y: Tensor, needs: list[bool], _: Any) -> Any:
+    return _empty(x, x.shape if needs[0] else (0,)), _empty(y, y.shape if needs[1] else (0,))
+
+
+def _multiply_backward_gradient(
+    needs: Any, grads: Any, dz: Tensor, x: Tensor, y: Tensor, made: list[bool], axis: int | None
+) -> Any:
+    return _second_gradients(
+        lambda x, y: ops.multiply(x, y, axis),
+        lambda x, y, wanted: ops.multiply_backward(dz, x, y, wanted, axis),
+        needs, (x, y), _chosen(made, grads),
+    )  # fmt: skip
+
+
+# ---- Max pooling, whose gradient finds the maxima again rather than keep their indices ----
+
+
+def _max_pool(x: Tensor, with_indices: bool, *settings: Any) -> Any:
+    y = pyconv.max_pool(x, return_indices=with_indices, **_max_pool_keywords(*settings))
+    if with_indices:
+        return _result(x, y[0]), _result(x, y[1])
+    return _result(x, y), x.new_empty(0, dtype=torch.int64)
+
+
+def _fake_max_pool(x: Tensor, with_indices: bool, *settings: Any) -> Any:
+    y = _planned(pyconv.max_pool, x, **_max_pool_keywords(*settings))
+    return y, _empty(x, y.shape if with_indices else (0,), torch.int64)
+
+
+def _max_pool_gradient(needs: Any, grads: Any, x: Tensor, _: bool, *settings: Any) -> Any:
+    return (ops.max_pool_backward(grads[0], x, *settings),)
+
+
+def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
+    return _result(x, pyconv.max_pool_backward(dy, x, **_max_pool_keywords(*settings)))
+
+
+def _fake_max_pool_backward(dy: Tensor, x: Tensor, *_: Any) -> Tensor:
+    return _empty(x, x.shape)
+
+
+def _max_pool_backward_gradient(needs: Any, grads: Any, _: Any, x: Tensor, *settings: Any) -> Any:
+    indices = ops.max_pool(x.detach(), True, *settings)[1]
+    return (grads[0].flatten(2).gather(2, indices.flatten(2)).reshape(indices.shape),)
+
+
+# ---- Average pooling and patches, which are linear: the gradient of each is its adjoint ----
+
+
+def _avg_pool(x: Tensor, _: list[int], *settings: Any) -> Tensor:
+    return _result(x, pyconv.avg_pool(x, **_avg_pool_keywords(*settings)))
+
+
+def _fake_avg_pool(x: Tensor, _: list[int], *settings: Any) -> Tensor:
+    return _planned(pyconv.avg_pool, x, **_avg_pool_keywords(*settings))
+
+
+def _avg_pool_backward(dy: Tensor, size: list[int], *settings: Any) -> Tensor:
+    shape = (*dy.shape[:2], *size)
+    return _result(dy, pyconv.avg_pool_backward(dy, shape, **_avg_pool_keywords(*settings)))
+
+
+def _fake_avg_pool_backward(dy: Tensor, size: list[int], *_: Any) -> Tensor:
+    return _empty(dy, (*dy.shape[:2], *size))
+
+
+def _im2col(x: Tensor, _: list[int], *settings: Any) -> Tensor:
+    return _result(x, pyconv.im2col(x, **_patch_keywords(*settings)))
+
+
+def _fake_im2col(x: Tensor, _: list[int], *settings: Any) -> Tensor:
+    return _planned(pyconv.im2col, x, **_patch_keywords(*settings))
+
+
+def _col2im(cols: Tensor, size: list[int], *settings: Any) -> Tensor:
+    return _result(cols, pyconv.col2im(cols, size, **_patch_keywords(*settings)))
+
+
+def _fake_col2im(cols: Tensor, size: list[int], *settings: Any) -> Tensor:
+    return _planned(pyconv.col2im, cols, output_size=size, **_patch_keywords(*settings))
+
+
+def _adjoint(name: str) -> Callable[..., Any]:
+    return lambda needs, grads, _, *settings: (getattr(ops, name)(grads[0], *settings),)
+
+
+# fmt: off
+_define("conv", f"(Tensor x, Tensor w, Tensor? bias, {_CONV}) -> Tensor",
+        _conv, _fake_conv, _conv_gradient, saved=2)
+_define("conv_backward",
+        f"(Tensor dy, Tensor x, Tensor w, bool[] needs, {_CONV}) -> (Tensor, Tensor, Tensor)",
+        _conv_backward, _fake_conv_backward, _conv_backward_gradient, saved=3)
+_define("multiply", "(Tensor x, Tensor y, int? axis) -> Tensor",
+        _multiply, _fake_multiply, _multiply_gradient, saved=2)
+_define("multiply_backward",
+        "(Tensor dz, Tensor x, Tensor y, bool[] needs, int? axis) -> (Tensor, Tensor)",
+        _multiply_backward, _fake_multiply_backward, _multiply_backward_gradient, saved=3)
+_define("max_pool", f"(Tensor x, bool with_indices, {_MAX_POOL}) -> (Tensor, Tensor)",
+        _max_pool, _fake_max_pool, _max_pool_gradient, saved=1)
+_define("max_pool_backward", f"(Tensor dy, Tensor x, {_MAX_POOL}) -> Tensor",
+        _max_pool_backward, _fake_max_pool_backward, _max_pool_backward_gradient, saved=2)
+_define("avg_pool", f"(Tensor x, {_AVG_POOL}) -> Tensor",
+        _avg_pool, _fake_avg_pool, _adjoint("avg_pool_backward"), saved=0)
+_define("avg_pool_backward", f"(Tensor dy, {_AVG_POOL}) -> Tensor",
+        _avg_pool_backward, _fake_avg_pool_backward, _adjoint("avg_pool"), saved=0)
+_define("im2col", f"(Tensor x, {_PATCHES}) -> Tensor",
+        _im2col, _fake_im2col, _adjoint("col2im"), saved=0)
+_define("col2im", f"(Tensor cols, {_PATCHES}) -> Tensor",
+        _col2im, _fake_col2im, _adjoint("im2col"), saved=0)
+# fmt: on

@@ -1,0 +1,260 @@
+"""pyconv's functions as differentiable PyTorch operations, and `accelerate` for whole models.
+
+Arguments mean what they do in the `pyconv` function of the same name. There is no ``out=`` or
+``stream=``: work goes on PyTorch's current stream.
+"""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pyconv._torch_ops import ops
+from pyconv.functional import Padding, Precision, Sizes
+
+__all__ = [
+    "accelerate",
+    "avg_pool",
+    "col2im",
+    "conv",
+    "conv_transpose",
+    "im2col",
+    "max_pool",
+    "multiply",
+]
+
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+def _per_axis(value: Any, axes: int) -> list[Any]:
+    """As in PyTorch, a sequence of one stands for every axis."""
+    values = list(value) if isinstance(value, (tuple, list, range)) else [value]
+    return values * axes if len(values) == 1 else values
+
+
+def _window(axes: int, stride: Sizes, padding: Padding, dilation: Sizes) -> tuple[Any, ...]:
+    rule = padding if isinstance(padding, str) else ""
+    pairs = [_per_axis(entry, 2) for entry in _per_axis(0 if rule else padding, axes)]
+    if any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"padding is {padding}; each entry must be an int or (before, after)")
+    pads = [pad for pair in pairs for pad in pair]
+    return _per_axis(stride, axes), pads, rule, _per_axis(dilation, axes)
+
+
+def _autocast(x: Any) -> Any:
+    """x in the type that autocast gives the operands of PyTorch's own convolutions."""
+    if x is None or not x.is_floating_point() or x.dtype == torch.float64 or not _is_autocast(x):
+        return x
+    return x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def _is_autocast(x: Tensor) -> bool:
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
+def _first(x: Tensor, channels_last: bool) -> Tensor:
+    return x.movedim(-1, 1) if channels_last else x
+
+
+def _restored(y: Tensor, channels_last: bool) -> Tensor:
+    return y.movedim(1, -1) if channels_last else y
+
+
+# The formatter would give each of these many keywords a line of its own.
+# fmt: off
+
+def conv(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, stride: Sizes = 1, padding: Padding = 0,
+    dilation: Sizes = 1, groups: int = 1, padding_mode: str = "zeros",
+    precision: Precision | None = "full", workspace_mb: float = 4096, algorithm: str | None = None,
+    channels_last: bool = False,
+) -> Tensor:
+    """Cross-correlates x ``(N, C_in, *spatial)`` with w ``(C_out, C_in / groups, *kernel)``.
+
+    ``precision=None`` follows PyTorch's TF32 setting for cuDNN's convolutions.
+    """
+    y = ops.conv(
+        _first(_autocast(x), channels_last), _autocast(w), _autocast(bias), False, [0], None,
+        groups, padding_mode, precision, workspace_mb, algorithm,
+        *_window(w.dim() - 2, stride, padding, dilation))
+    return _restored(y, channels_last)
+
+
+def conv_transpose(
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, stride: Sizes = 1, padding: Padding = 0,
+    output_padding: Sizes = 0, output_size: Sizes | None = None, dilation: Sizes = 1,
+    groups: int = 1, precision: Precision | None = "full", workspace_mb: float = 4096,
+    algorithm: str | None = None, channels_last: bool = False,
+) -> Tensor:
+    """The adjoint of `conv`: x is ``(N, C_in, *spatial)``, w ``(C_in, C_out / groups, *k)``."""
+    axes = w.dim() - 2
+    y = ops.conv(
+        _first(_autocast(x), channels_last), _autocast(w), _autocast(bias), True,
+        _per_axis(output_padding, axes),
+        None if output_size is None else _per_axis(output_size, axes), groups, "zeros", precision,
+        workspace_mb, algorithm, *_window(axes, stride, padding, dilation))
+    return _restored(y, channels_last)
+
+
+def max_pool(
+    x: Tensor, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, return_indices: bool = False,
+    channels_last: bool = False,
+) -> Any:
+    """The maximum of each window of x ``(N, C, *spatial)``, or ``(maxima, indices)``."""
+    axes = x.dim() - 2
+    y, indices = ops.max_pool(
+        _first(x, channels_last), return_indices, _per_axis(kernel_size, axes), ceil_mode,
+        *_window(axes, kernel_size if stride is None else stride, padding, dilation))
+    y = _restored(y, channels_last)
+    return (y, _restored(indices, channels_last)) if return_indices else y
+
+
+def avg_pool(
+    x: Tensor, kernel_size: Sizes, *, stride: Sizes | None = None, padding: Padding = 0,
+    dilation: Sizes = 1, ceil_mode: bool = False, count_include_pad: bool = True,
+    divisor_override: int | None = None, channels_last: bool = False,
+) -> Tensor:
+    """The mean of each window of x ``(N, C, *spatial)``, as ``(N, C, *output)``."""
+    x, axes = _first(x, channels_last), x.dim() - 2
+    y = ops.avg_pool(
+        x, x.shape[2:], _per_axis(kernel_size, axes), ceil_mode, count_include_pad,
+        divisor_override,
+        *_window(axes, kernel_size if stride is None else stride, padding, dilation))
+    return _restored(y, channels_last)
+
+
+def im2col(
+    x: Tensor, kernel_size: Sizes, *, stride: Sizes = 1, padding: Padding = 0, dilation: Sizes = 1,
+    channels_last: bool = False,
+) -> Tensor:
+    """The L patches of x ``(N, C, *spatial)``, as columns ``(N, C * prod(kernel_size), L)``."""
+    size = x.shape[1:-1] if channels_last else x.shape[2:]
+    cols: Tensor = ops.im2col(
+        x, size, _per_axis(kernel_size, len(size)), channels_last,
+        *_window(len(size), stride, padding, dilation))
+    return cols
+
+
+def col2im(
+    cols: Tensor, output_size: Sequence[int], kernel_size: Sizes, *, stride: Sizes = 1,
+    padding: Padding = 0, dilation: Sizes = 1, channels_last: bool = False,
+) -> Tensor:
+    """The adjoint of `im2col`: sums cols ``(N, C * taps, L)`` into ``(N, C, *output_size)``."""
+    x: Tensor = ops.col2im(
+        cols, output_size, _per_axis(kernel_size, len(output_size)), channels_last,
+        *_window(len(output_size), stride, padding, dilation))
+    return x
+
+# fmt: on
+
+
+def multiply(x: Tensor | float, y: Tensor | float, *, axis: int | None = None) -> Tensor:
+    """``x * y``, in the shape to which they broadcast; ``axis=1`` lines ``(C,)`` up with channels.
+
+    One factor may be a number. Under autocast, the narrower of two types is widened.
+    """
+    model = x if isinstance(x, Tensor) else y
+    if not isinstance(model, Tensor):
+        raise TypeError(f"multiply: x is {x!r} and y is {y!r}; at least one must be a tensor")
+    a, b = (
+        factor
+        if isinstance(factor, Tensor)
+        else model.new_full((), factor, dtype=(model.new_empty(0) * factor).dtype)
+        for factor in (x, y)
+    )
+    if a.dtype != b.dtype and _is_autocast(model):
+        dtype = torch.promote_types(a.dtype, b.dtype)
+        a, b = a.to(dtype), b.to(dtype)
+    z: Tensor = ops.multiply(a, b, axis)
+    return z
+
+
+# ---- Modules. Each mixin goes in front of PyTorch's class, whose attributes it reads. ----
+
+
+class _Accelerated:
+    _axes: int
+
+    def forward(self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not input.is_floating_point():
+            return super().forward(input, *args, **kwargs)  # type: ignore[misc]
+        if input.dim() == self._axes + 2:
+            return self._batched(input, *args, **kwargs)
+        if input.dim() != self._axes + 1:
+            raise ValueError(
+                f"{type(self).__name__}: input has shape {tuple(input.shape)}; it must have "
+                f"{self._axes + 2} axes, or {self._axes + 1} without a batch"
+            )
+        y = self._batched(input[None], *args, **kwargs)
+        return (y[0][0], y[1][0]) if isinstance(y, tuple) else y[0]
+
+
+# fmt: off
+
+class _Conv(_Accelerated):
+    def _batched(self: Any, x: Tensor) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0
+        return conv(
+            x, self.weight, self.bias, stride=self.stride, padding=padding, dilation=self.dilation,
+            groups=self.groups, precision=None)
+
+
+class _ConvTranspose(_Accelerated):
+    def _batched(self: Any, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        return conv_transpose(
+            x, self.weight, self.bias, stride=self.stride, padding=self.padding,
+            output_padding=self.output_padding if output_size is None else 0,
+            output_size=None if output_size is None else output_size[-self._axes:],
+            dilation=self.dilation, groups=self.groups, precision=None)
+
+
+class _MaxPool(_Accelerated):
+    def _batched(self: Any, x: Tensor) -> Any:
+        return max_pool(
+            x, self.kernel_size, stride=self.stride, padding=self.padding, dilation=self.dilation,
+            ceil_mode=self.ceil_mode, return_indices=self.return_indices)
+
+
+class _AvgPool(_Accelerated):
+    def _batched(self: Any, x: Tensor) -> Tensor:
+        return avg_pool(
+            x, self.kernel_size, stride=self.stride, padding=self.padding, ceil_mode=self.ceil_mode,
+            count_include_pad=self.count_include_pad,
+            divisor_override=getattr(self, "divisor_override", None))
+
+# fmt: on
+
+
+def _subclass(mixin: type, axes: int) -> tuple[type, type]:
+    """PyTorch's class and ours, which gets a name in this module so that it can be pickled."""
+    theirs = getattr(nn, f"{mixin.__name__[1:]}{axes}d")
+    name = f"Pyconv{theirs.__name__}"
+    ours = globals()[name] = type(name, (mixin, theirs), {"_axes": axes, "__module__": __name__})
+    return theirs, ours
+
+
+_SUBCLASSES = dict(
+    _subclass(mixin, axes)
+    for mixin in (_Conv, _ConvTranspose, _MaxPool, _AvgPool)
+    for axes in (1, 2, 3)
+)
+
+
+def accelerate(module: _Module) -> _Module:
+    """Moves a model's convolution and pooling modules onto pyconv, in place, and returns it.
+
+    Each ``Conv``, ``ConvTranspose``, ``MaxPool`` and ``AvgPool`` module becomes an instance of a
+    subclass, and keeps its parameters, hooks and ``state_dict``. Modules that are already of a
+    subclass may compute anything, so they are left alone.
+    """
+    if not isinstance(module, nn.Module):
+        raise TypeError(f"accelerate: module is a {type(module).__name__}; give a torch.nn.Module")
+    for part in module.modules():
+        if type(part) in _SUBCLASSES:
+            part.__class__ = _SUBCLASSES[type(part)]
+    return module
