@@ -1,11 +1,14 @@
 """The operators ``torch.ops.pyconv.*``: each one's kernel, fake kernel and gradient.
 
-An operator takes tensors and then settings. Every gradient is made of these operators again, so it
-can be differentiated in turn. A result that was not asked for is an empty tensor.
+Every gradient is made of these operators again, so it can be differentiated in turn. A result that
+was not asked for is an empty tensor. A function's keywords travel as one string, `settings`,
+because the time that torch.library spends on a call grows quickly with the number of arguments.
 """
 
+import ast
+import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -16,57 +19,45 @@ import pyconv
 
 ops: Any = torch.ops.pyconv
 
-# `padding` has a before and an after for each axis, unless `padding_rule` names it instead.
-_WINDOW = "int[] stride, int[] padding, str padding_rule, int[] dilation"
-_CONV = (
-    "bool transposed, int[] output_padding, SymInt[]? output_size, int groups, str padding_mode, "
-    f"str? precision, float workspace_mb, str? algorithm, {_WINDOW}"
-)
-_MAX_POOL = f"int[] kernel_size, bool ceil_mode, {_WINDOW}"
-# `size` is the spatial shape of the image, so that an operator and its adjoint share settings.
-_AVG_POOL = (
-    "SymInt[] size, int[] kernel_size, bool ceil_mode, bool count_include_pad, "
-    f"int? divisor_override, {_WINDOW}"
-)
-_PATCHES = f"SymInt[] size, int[] kernel_size, bool channels_last, {_WINDOW}"
+
+# ---- Settings ----
 
 
-# ---- Settings as keywords ----
+def _literal(name: str, value: Any) -> Any:
+    if value is None or isinstance(value, (str, bool)):
+        return value
+    if isinstance(value, (tuple, list, range)):
+        items = tuple([_literal(name, item) for item in value])
+        # As in PyTorch, a sequence of one number stands for every axis.
+        return items[0] if len(items) == 1 and isinstance(items[0], int) else items
+    if isinstance(value, float) and value >= 0:
+        return min(float(value), 1e18)  # infinity has no literal
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"pyconv.torch: {name} has {value!r}; give integers") from None
 
 
-def _window(stride: list[int], padding: list[int], rule: str, dilation: list[int]) -> Any:
-    pairs = list(zip(padding[::2], padding[1::2], strict=True))
-    return {"stride": stride, "padding": rule or pairs, "dilation": dilation}
+def as_settings(**keywords: Any) -> str:
+    """Under torch.compile this is a constant: `operator.index` pins any symbolic integer."""
+    return repr(tuple([(name, _literal(name, value)) for name, value in keywords.items()]))
 
 
-def _conv_call(transposed: bool, *settings: Any) -> tuple[Any, Any, Any]:
+@lru_cache(maxsize=1024)
+def _keywords(settings: str) -> dict[str, Any]:
+    return dict(ast.literal_eval(settings))
+
+
+def _conv_call(transposed: bool, settings: str) -> tuple[Any, Any, dict[str, Any]]:
     """The forward function, the backward function, and their keywords."""
-    extra, size, groups, mode, precision, workspace_mb, algorithm, *window = settings
-    if precision is None:
+    keywords = _keywords(settings)
+    if keywords["precision"] is None:
         cudnn: Any = torch.backends.cudnn
         precision = "tf32" if cudnn.conv.fp32_precision == "tf32" else "full"
-    keywords = _window(*window)
-    keywords.update(groups=groups, precision=precision)
-    keywords.update(workspace_mb=workspace_mb, algorithm=algorithm)
-    if not transposed:
-        return pyconv.conv, pyconv.conv_backward, keywords | {"padding_mode": mode}
-    keywords.update(output_padding=extra if any(extra) else 0, output_size=size)
-    return pyconv.conv_transpose, pyconv.conv_transpose_backward, keywords
-
-
-def _max_pool_keywords(kernel_size: list[int], ceil_mode: bool, *window: Any) -> Any:
-    return _window(*window) | {"kernel_size": kernel_size, "ceil_mode": ceil_mode}
-
-
-def _avg_pool_keywords(
-    kernel_size: list[int], ceil_mode: bool, count_pad: bool, divisor: int | None, *window: Any
-) -> Any:
-    counting = {"count_include_pad": count_pad, "divisor_override": divisor}
-    return _max_pool_keywords(kernel_size, ceil_mode, *window) | counting
-
-
-def _patch_keywords(kernel_size: list[int], channels_last: bool, *window: Any) -> Any:
-    return _window(*window) | {"kernel_size": kernel_size, "channels_last": channels_last}
+        keywords = keywords | {"precision": precision}
+    if transposed:
+        return pyconv.conv_transpose, pyconv.conv_transpose_backward, keywords
+    return pyconv.conv, pyconv.conv_backward, keywords
 
 
 # ---- Results. A compiler relies on the real and the fake kernel giving the same strides. ----
@@ -97,8 +88,6 @@ def _planned(function: Any, x: Tensor, *others: Tensor | None, **keywords: Any) 
     """A fake result, whose shape the core works out. Of the sizes, the batch stays symbolic."""
     shapes = [(1, *x.shape[1:]), *(other.shape for other in others if other is not None)]
     arrays = [np.broadcast_to(np.float32(0), [int(n) for n in shape]) for shape in shapes]
-    if keywords.get("output_size"):
-        keywords["output_size"] = [int(n) for n in keywords["output_size"]]
     keywords.pop("algorithm", None)  # it may be the GPU's, and these arrays are on the host
     return _empty(x, (x.shape[0], *pyconv.explain(function, *arrays, **keywords).output_shape[1:]))
 
@@ -233,74 +222,78 @@ def _multiply_backward_gradient(
 # ---- Max pooling, whose gradient finds the maxima again rather than keep their indices ----
 
 
-def _max_pool(x: Tensor, with_indices: bool, *settings: Any) -> Any:
-    y = pyconv.max_pool(x, return_indices=with_indices, **_max_pool_keywords(*settings))
+def _max_pool(x: Tensor, with_indices: bool, settings: str) -> Any:
+    y = pyconv.max_pool(x, return_indices=with_indices, **_keywords(settings))
     if with_indices:
         return _result(x, y[0]), _result(x, y[1])
     return _result(x, y), x.new_empty(0, dtype=torch.int64)
 
 
-def _fake_max_pool(x: Tensor, with_indices: bool, *settings: Any) -> Any:
-    y = _planned(pyconv.max_pool, x, **_max_pool_keywords(*settings))
+def _fake_max_pool(x: Tensor, with_indices: bool, settings: str) -> Any:
+    y = _planned(pyconv.max_pool, x, **_keywords(settings))
     return y, _empty(x, y.shape if with_indices else (0,), torch.int64)
 
 
-def _max_pool_gradient(needs: Any, grads: Any, x: Tensor, _: bool, *settings: Any) -> Any:
-    return (ops.max_pool_backward(grads[0], x, *settings),)
+def _max_pool_gradient(needs: Any, grads: Any, x: Tensor, _: bool, settings: str) -> Any:
+    return (ops.max_pool_backward(grads[0], x, settings),)
 
 
-def _max_pool_backward(dy: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    return _result(x, pyconv.max_pool_backward(dy, x, **_max_pool_keywords(*settings)))
+def _max_pool_backward(dy: Tensor, x: Tensor, settings: str) -> Tensor:
+    return _result(x, pyconv.max_pool_backward(dy, x, **_keywords(settings)))
 
 
-def _fake_max_pool_backward(dy: Tensor, x: Tensor, *_: Any) -> Tensor:
+def _fake_max_pool_backward(dy: Tensor, x: Tensor, _: str) -> Tensor:
     return _empty(x, x.shape)
 
 
-def _max_pool_backward_gradient(needs: Any, grads: Any, _: Any, x: Tensor, *settings: Any) -> Any:
-    indices = ops.max_pool(x.detach(), True, *settings)[1]
+def _max_pool_backward_gradient(needs: Any, grads: Any, _: Any, x: Tensor, settings: str) -> Any:
+    indices = ops.max_pool(x.detach(), True, settings)[1]
     return (grads[0].flatten(2).gather(2, indices.flatten(2)).reshape(indices.shape),)
 
 
 # ---- Average pooling and patches, which are linear: the gradient of each is its adjoint ----
+# `size` is the spatial shape of the image, so that an operator and its adjoint take the same.
 
 
-def _avg_pool(x: Tensor, _: list[int], *settings: Any) -> Tensor:
-    return _result(x, pyconv.avg_pool(x, **_avg_pool_keywords(*settings)))
+def _avg_pool(x: Tensor, _: list[int], settings: str) -> Tensor:
+    return _result(x, pyconv.avg_pool(x, **_keywords(settings)))
 
 
-def _fake_avg_pool(x: Tensor, _: list[int], *settings: Any) -> Tensor:
-    return _planned(pyconv.avg_pool, x, **_avg_pool_keywords(*settings))
+def _fake_avg_pool(x: Tensor, _: list[int], settings: str) -> Tensor:
+    return _planned(pyconv.avg_pool, x, **_keywords(settings))
 
 
-def _avg_pool_backward(dy: Tensor, size: list[int], *settings: Any) -> Tensor:
+def _avg_pool_backward(dy: Tensor, size: list[int], settings: str) -> Tensor:
     shape = (*dy.shape[:2], *size)
-    return _result(dy, pyconv.avg_pool_backward(dy, shape, **_avg_pool_keywords(*settings)))
+    return _result(dy, pyconv.avg_pool_backward(dy, shape, **_keywords(settings)))
 
 
-def _fake_avg_pool_backward(dy: Tensor, size: list[int], *_: Any) -> Tensor:
+def _fake_avg_pool_backward(dy: Tensor, size: list[int], _: str) -> Tensor:
     return _empty(dy, (*dy.shape[:2], *size))
 
 
-def _im2col(x: Tensor, _: list[int], *settings: Any) -> Tensor:
-    return _result(x, pyconv.im2col(x, **_patch_keywords(*settings)))
+def _im2col(x: Tensor, _: list[int], settings: str) -> Tensor:
+    return _result(x, pyconv.im2col(x, **_keywords(settings)))
 
 
-def _fake_im2col(x: Tensor, _: list[int], *settings: Any) -> Tensor:
-    return _planned(pyconv.im2col, x, **_patch_keywords(*settings))
+def _fake_im2col(x: Tensor, _: list[int], settings: str) -> Tensor:
+    return _planned(pyconv.im2col, x, **_keywords(settings))
 
 
-def _col2im(cols: Tensor, size: list[int], *settings: Any) -> Tensor:
-    return _result(cols, pyconv.col2im(cols, size, **_patch_keywords(*settings)))
+def _col2im(cols: Tensor, size: list[int], settings: str) -> Tensor:
+    return _result(cols, pyconv.col2im(cols, size, **_keywords(settings)))
 
 
-def _fake_col2im(cols: Tensor, size: list[int], *settings: Any) -> Tensor:
-    return _planned(pyconv.col2im, cols, output_size=size, **_patch_keywords(*settings))
+def _fake_col2im(cols: Tensor, size: list[int], settings: str) -> Tensor:
+    return _planned(pyconv.col2im, cols, output_size=[int(n) for n in size], **_keywords(settings))
 
 
 def _adjoint(name: str) -> Callable[..., Any]:
     return lambda needs, grads, _, *settings: (getattr(ops, name)(grads[0], *settings),)
 
+
+_CONV = "bool transposed, str settings"
+_LINEAR = "(Tensor x, SymInt[] size, str settings) -> Tensor"
 
 # fmt: off
 _define("conv", f"(Tensor x, Tensor w, Tensor? bias, {_CONV}) -> Tensor",
@@ -313,16 +306,13 @@ _define("multiply", "(Tensor x, Tensor y, int? axis) -> Tensor",
 _define("multiply_backward",
         "(Tensor dz, Tensor x, Tensor y, bool[] needs, int? axis) -> (Tensor, Tensor)",
         _multiply_backward, _fake_multiply_backward, _multiply_backward_gradient, saved=3)
-_define("max_pool", f"(Tensor x, bool with_indices, {_MAX_POOL}) -> (Tensor, Tensor)",
+_define("max_pool", "(Tensor x, bool with_indices, str settings) -> (Tensor, Tensor)",
         _max_pool, _fake_max_pool, _max_pool_gradient, saved=1)
-_define("max_pool_backward", f"(Tensor dy, Tensor x, {_MAX_POOL}) -> Tensor",
+_define("max_pool_backward", "(Tensor dy, Tensor x, str settings) -> Tensor",
         _max_pool_backward, _fake_max_pool_backward, _max_pool_backward_gradient, saved=2)
-_define("avg_pool", f"(Tensor x, {_AVG_POOL}) -> Tensor",
-        _avg_pool, _fake_avg_pool, _adjoint("avg_pool_backward"), saved=0)
-_define("avg_pool_backward", f"(Tensor dy, {_AVG_POOL}) -> Tensor",
+_define("avg_pool", _LINEAR, _avg_pool, _fake_avg_pool, _adjoint("avg_pool_backward"), saved=0)
+_define("avg_pool_backward", _LINEAR,
         _avg_pool_backward, _fake_avg_pool_backward, _adjoint("avg_pool"), saved=0)
-_define("im2col", f"(Tensor x, {_PATCHES}) -> Tensor",
-        _im2col, _fake_im2col, _adjoint("col2im"), saved=0)
-_define("col2im", f"(Tensor cols, {_PATCHES}) -> Tensor",
-        _col2im, _fake_col2im, _adjoint("im2col"), saved=0)
+_define("im2col", _LINEAR, _im2col, _fake_im2col, _adjoint("col2im"), saved=0)
+_define("col2im", _LINEAR, _col2im, _fake_col2im, _adjoint("im2col"), saved=0)
 # fmt: on

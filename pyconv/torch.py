@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pyconv._torch_ops import ops
+from pyconv._torch_ops import as_settings, ops
 from pyconv.functional import Padding, Precision, Sizes
 
 __all__ = [
@@ -25,21 +25,24 @@ __all__ = [
 ]
 
 _Module = TypeVar("_Module", bound=nn.Module)
+_forward_ad: Any = torch.autograd.forward_ad  # which has no annotations
 
 
-def _per_axis(value: Any, axes: int) -> list[Any]:
-    """As in PyTorch, a sequence of one stands for every axis."""
-    values = list(value) if isinstance(value, (tuple, list, range)) else [value]
-    return values * axes if len(values) == 1 else values
+def _call(operator: Any, *arguments: Any) -> Any:
+    """Refuses forward-mode derivatives, which PyTorch would silently take to be zero."""
+    if not torch.compiler.is_compiling():
+        for x in arguments:
+            if isinstance(x, Tensor) and _forward_ad.unpack_dual(x).tangent is not None:
+                raise NotImplementedError(f"{operator} has no forward mode; use reverse mode")
+    return operator.default(*arguments)
 
 
-def _window(axes: int, stride: Sizes, padding: Padding, dilation: Sizes) -> tuple[Any, ...]:
-    rule = padding if isinstance(padding, str) else ""
-    pairs = [_per_axis(entry, 2) for entry in _per_axis(0 if rule else padding, axes)]
-    if any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"padding is {padding}; each entry must be an int or (before, after)")
-    pads = [pad for pair in pairs for pad in pair]
-    return _per_axis(stride, axes), pads, rule, _per_axis(dilation, axes)
+def _convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, transposed: bool, channels_last: bool, settings: str
+) -> Tensor:
+    x = _first(_autocast(x), channels_last)
+    y = _call(ops.conv, x, _autocast(w), _autocast(bias), transposed, settings)
+    return _restored(y, channels_last)
 
 
 def _autocast(x: Any) -> Any:
@@ -74,11 +77,9 @@ def conv(
 
     ``precision=None`` follows PyTorch's TF32 setting for cuDNN's convolutions.
     """
-    y = ops.conv(
-        _first(_autocast(x), channels_last), _autocast(w), _autocast(bias), False, [0], None,
-        groups, padding_mode, precision, workspace_mb, algorithm,
-        *_window(w.dim() - 2, stride, padding, dilation))
-    return _restored(y, channels_last)
+    return _convolve(x, w, bias, False, channels_last, as_settings(
+        stride=stride, padding=padding, dilation=dilation, groups=groups, padding_mode=padding_mode,
+        precision=precision, workspace_mb=workspace_mb, algorithm=algorithm))
 
 
 def conv_transpose(
@@ -88,13 +89,10 @@ def conv_transpose(
     algorithm: str | None = None, channels_last: bool = False,
 ) -> Tensor:
     """The adjoint of `conv`: x is ``(N, C_in, *spatial)``, w ``(C_in, C_out / groups, *k)``."""
-    axes = w.dim() - 2
-    y = ops.conv(
-        _first(_autocast(x), channels_last), _autocast(w), _autocast(bias), True,
-        _per_axis(output_padding, axes),
-        None if output_size is None else _per_axis(output_size, axes), groups, "zeros", precision,
-        workspace_mb, algorithm, *_window(axes, stride, padding, dilation))
-    return _restored(y, channels_last)
+    return _convolve(x, w, bias, True, channels_last, as_settings(
+        stride=stride, padding=padding, output_padding=output_padding, output_size=output_size,
+        dilation=dilation, groups=groups, precision=precision, workspace_mb=workspace_mb,
+        algorithm=algorithm))
 
 
 def max_pool(
@@ -103,10 +101,9 @@ def max_pool(
     channels_last: bool = False,
 ) -> Any:
     """The maximum of each window of x ``(N, C, *spatial)``, or ``(maxima, indices)``."""
-    axes = x.dim() - 2
-    y, indices = ops.max_pool(
-        _first(x, channels_last), return_indices, _per_axis(kernel_size, axes), ceil_mode,
-        *_window(axes, kernel_size if stride is None else stride, padding, dilation))
+    y, indices = _call(ops.max_pool, _first(x, channels_last), return_indices, as_settings(
+        kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
+        ceil_mode=ceil_mode))
     y = _restored(y, channels_last)
     return (y, _restored(indices, channels_last)) if return_indices else y
 
@@ -117,11 +114,11 @@ def avg_pool(
     divisor_override: int | None = None, channels_last: bool = False,
 ) -> Tensor:
     """The mean of each window of x ``(N, C, *spatial)``, as ``(N, C, *output)``."""
-    x, axes = _first(x, channels_last), x.dim() - 2
-    y = ops.avg_pool(
-        x, x.shape[2:], _per_axis(kernel_size, axes), ceil_mode, count_include_pad,
-        divisor_override,
-        *_window(axes, kernel_size if stride is None else stride, padding, dilation))
+    x = _first(x, channels_last)
+    y = _call(ops.avg_pool, x, x.shape[2:], as_settings(
+        kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
+        ceil_mode=ceil_mode, count_include_pad=count_include_pad,
+        divisor_override=divisor_override))
     return _restored(y, channels_last)
 
 
@@ -131,9 +128,9 @@ def im2col(
 ) -> Tensor:
     """The L patches of x ``(N, C, *spatial)``, as columns ``(N, C * prod(kernel_size), L)``."""
     size = x.shape[1:-1] if channels_last else x.shape[2:]
-    cols: Tensor = ops.im2col(
-        x, size, _per_axis(kernel_size, len(size)), channels_last,
-        *_window(len(size), stride, padding, dilation))
+    cols: Tensor = _call(ops.im2col, x, size, as_settings(
+        kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
+        channels_last=channels_last))
     return cols
 
 
@@ -142,9 +139,9 @@ def col2im(
     padding: Padding = 0, dilation: Sizes = 1, channels_last: bool = False,
 ) -> Tensor:
     """The adjoint of `im2col`: sums cols ``(N, C * taps, L)`` into ``(N, C, *output_size)``."""
-    x: Tensor = ops.col2im(
-        cols, output_size, _per_axis(kernel_size, len(output_size)), channels_last,
-        *_window(len(output_size), stride, padding, dilation))
+    x: Tensor = _call(ops.col2im, cols, output_size, as_settings(
+        kernel_size=kernel_size, stride=stride, padding=padding, dilation=dilation,
+        channels_last=channels_last))
     return x
 
 # fmt: on
@@ -167,7 +164,7 @@ def multiply(x: Tensor | float, y: Tensor | float, *, axis: int | None = None) -
     if a.dtype != b.dtype and _is_autocast(model):
         dtype = torch.promote_types(a.dtype, b.dtype)
         a, b = a.to(dtype), b.to(dtype)
-    z: Tensor = ops.multiply(a, b, axis)
+    z: Tensor = _call(ops.multiply, a, b, axis)
     return z
 
 

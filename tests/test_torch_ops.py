@@ -34,7 +34,9 @@ CASES = {
     ),
     "conv-same-last": (
         [(2, 6, 2), (3, 2, 3)],
-        lambda x, w: ours.conv(x, w, padding="same", dilation=2, channels_last=True),
+        lambda x, w: ours.conv(
+            x, w, padding="same", dilation=2, workspace_mb=0.5, channels_last=True
+        ),
         lambda x, w: last(functional.conv1d(first(x), w, padding=2, dilation=2)),
     ),
     "conv_transpose": (
@@ -181,6 +183,15 @@ def test_a_compiled_model_takes_any_batch(device):
     assert_same_model(compiled, model, torch.randn(5, 2, 4, 10, device=device))
 
 
+def test_a_compiled_window_can_depend_on_a_dynamic_size(device):
+    pool = torch.compile(
+        lambda x: ours.avg_pool(x, x.shape[2:]), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    for length in (4, 5):
+        x = torch.randn(2, 3, length, device=device)
+        assert_close(pool(x), x.mean(2, keepdim=True))
+
+
 def test_inductor(device):
     def block(x, w):
         return ours.max_pool(ours.conv(x, w, padding=1), 2)
@@ -285,12 +296,16 @@ def test_errors():
     x = torch.ones(1, 2, 4, 4)
     with pytest.raises(ValueError, match="conv: stride"):
         ours.conv(x, x, stride=(1, 1, 1))
-    with pytest.raises(ValueError, match="padding is"):
+    with pytest.raises(ValueError, match="avg_pool: padding is"):
         ours.avg_pool(x, 2, padding=[(1, 1, 1), 0])
+    with pytest.raises(TypeError, match="dilation has nan"):
+        ours.conv(x, x, dilation=(1, float("nan")), workspace_mb=float("inf"))
     with pytest.raises(TypeError, match="conv: w has type float64"):
         ours.conv(x, x.double())
     with pytest.raises(TypeError, match="multiply: y has type float32"):
         ours.multiply(x.int(), 0.5)
+    with pytest.raises(NotImplementedError, match="avg_pool has no forward mode"):
+        torch.func.jvp(lambda x: ours.avg_pool(x, 2), (x,), (x,))
     with pytest.raises(ValueError, match=r"input has shape \(4, 4\)"):
         ours.accelerate(nn.MaxPool2d(2))(x[0, 0])
     with pytest.raises(TypeError, match=r"give a torch\.nn\.Module"):
