@@ -102,3 +102,20 @@ def test_one_chunk_of_millions_of_terms(algorithm, rng):
     windows = np.lib.stride_tricks.sliding_window_view(x[0, 0].astype(FLOAT64), dy.shape[2:])
     want = np.einsum("abij,ij->ab", windows, dy[0, 0].astype(FLOAT64))
     assert_close(got[0, 0], want, "dw", TOLERANCE[FLOAT32])
+
+
+@pytest.mark.parametrize("algorithm", ["thin", "winograd", "implicit_gemm"])
+@pytest.mark.parametrize("op", ["conv", "conv_transpose"])
+def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, rng):
+    function, backward = getattr(pyconv, op), getattr(pyconv, f"{op}_backward")
+    x, w = gaussian(rng, (1, 136, 70, 45), FLOAT32), gaussian(rng, (136, 136, 4, 3), FLOAT32)
+    keywords = {"stride": (2, 1), "algorithm": algorithm}
+    before, results = pyconv.get_num_threads(), []
+    try:
+        for threads in (1, 3, 23):
+            pyconv.set_num_threads(threads)
+            y = function(x, w, **keywords)
+            results.append([a.tobytes() for a in (y, *backward(y, x, w, **keywords)[:2])])
+    finally:
+        pyconv.set_num_threads(before)
+    assert results[0] == results[1] == results[2]

@@ -29,7 +29,12 @@ class Lines {
     plan();
   }
 
-  void run() const {
+  void run() {
+    balance([&] { return p_.groups * boxes_.count(); }, [&] { return nanoseconds<W>(products()); },
+            [&] {
+              return positions(boxes_.size) > kPanelWidth<W> &&
+                     stencil_.halve_positions(boxes_, kOnes);
+            });
     const int64_t count = boxes_.count();
     parallel_items(p_.groups * count, nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
       Box cells = boxes_[i % count];

@@ -44,6 +44,8 @@ class Panels {
 
   void run(const Context& context) {
     if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
+    balance([&] { return groups_ * boxes_.count(); }, [&] { return nanoseconds<W>(products()); },
+            [&] { return cells() > 48 && stencil_.halve_positions(boxes_, stencil_.phases()); });
     const int64_t count = boxes_.count();
     parallel_items(groups_ * count, nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
       // Neighbouring groups share cache lines if channels come last.

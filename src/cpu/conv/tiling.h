@@ -32,6 +32,14 @@ void parallel_items(int64_t count, double cost, const Body& body) {
   });
 }
 
+// Goes on cutting the work until the threads can share it evenly, or cut() returns false. A cut may
+// change which item makes a result, but not how, since no result may depend on the thread count.
+template <class Items, class Cost, class Cut>
+void balance(Items items, Cost nanoseconds_each, Cut cut) {
+  const int threads = pyconv_get_num_threads();
+  while (items() < 4 * threads && items() % threads && nanoseconds_each() > 20e3 && cut());
+}
+
 // Calls body.operator()<W>() with the type in which `dtype` is computed.
 template <class Body>
 decltype(auto) with_wide_type(DType dtype, Body body) {

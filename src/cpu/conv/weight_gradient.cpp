@@ -118,7 +118,11 @@ class WeightGradient {
     };
     while (too_few() && volume(boxes_.total) >= 1024 * chunks_.count() && chunks_.split());
     while (boxes_.count() < chunks_.count() && fewer_outputs(0));
-    while (too_few() && (fewer_filters(64) || fewer_channels(96) || fewer_filters(0)));
+    const auto smaller_block = [&] {
+      return fewer_filters(64) || fewer_channels(96) || fewer_filters(0);
+    };
+    while (too_few() && smaller_block());
+    balance(items, [&] { return nanoseconds<W>(products()); }, smaller_block);
   }
 
   // ---- One item ----

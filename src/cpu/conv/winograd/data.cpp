@@ -37,6 +37,8 @@ class DataPass {
 
   bool run(const Context& context) {
     if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
+    balance([&] { return items(); }, [&] { return nanoseconds<W>(products()); },
+            [&] { return positions(boxes_.size) > 24 && tiles_.halve(boxes_); });
     std::atomic<bool> finite = true;
     const int64_t boxes = boxes_.count();
     parallel_items(items(), nanoseconds<W>(products()), [&](int64_t item, std::byte* tile) {

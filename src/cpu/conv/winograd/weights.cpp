@@ -85,6 +85,8 @@ class WeightPass {
             too_large(panel_stride(boxes_.size, blocks_.size[kOuter])) ||
             boxes_.count() < chunks_.count()) &&
            tiles_.halve(boxes_));
+    balance([&] { return items(); }, [&] { return nanoseconds<W>(products()); },
+            [&] { return smaller_block(32); });
   }
 
   bool make(const Context& context, int64_t chunk, int64_t group, int64_t phase, const Box& block,
