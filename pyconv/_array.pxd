@@ -14,6 +14,7 @@ cdef class Operand:
     cdef object array  # the caller's, or a new one
     cdef object memory  # keeps the tensor's memory alive, if `array` does not
     cdef Library library
+    cdef Operand previous  # of the same call
     cdef bint writable
     cdef bint is_copy  # `memory` is an ndarray that stands in for `array`
     cdef pyconv_tensor tensor
@@ -24,9 +25,12 @@ cdef class Operand:
 
 cdef class Library:
     cdef bint shows_stream
+    cdef int made_key  # the type of the last new ndarray, as a key and as a dtype
+    cdef object made_dtype
 
     cdef int view(self, Operand operand) except -1
     cdef object empty(self, Operand model, const pyconv_tensor* layout)
+    cdef void* address_of(self, object array) except? NULL
     cdef void* current_stream(self, int device) except? NULL
     cdef bint allocates_workspace(self) noexcept
 
@@ -34,4 +38,3 @@ cdef class Library:
 cdef Operand array_operand(object array)
 cdef Operand numbers_operand(object numbers, int key, Operand model)
 cdef Operand shape_operand(tuple shape)
-cdef Operand new_operand(Operand model, const pyconv_tensor* layout)

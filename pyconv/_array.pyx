@@ -7,8 +7,10 @@ argument's names in front.
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
+from cpython.object cimport PyObject, PyObject_CallFunctionObjArgs, PyObject_CallMethodObjArgs
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t, uintptr_t
+from libc.string cimport memcmp
 
 from pyconv cimport _c as c
 from pyconv._c cimport check, pyconv_tensor
@@ -35,12 +37,13 @@ cdef int check_rank(Py_ssize_t rank) except -1:
 
 @cython.final
 @cython.no_gc
+@cython.freelist(16)
 cdef class Operand:
     """An argument or a result of one call."""
 
     cdef int adopt(self, const pyconv_tensor* tensor) except -1:
         """Copies a DLPack tensor, with explicit strides and no offset."""
-        cdef int rank = tensor.ndim
+        cdef int axis, rank = tensor.ndim
         cdef int64_t step = 1
         check_rank(rank)
         for axis in reversed(range(rank)):
@@ -65,12 +68,18 @@ cdef class Library:
         raise NotImplementedError
 
     cdef object empty(self, Operand model, const pyconv_tensor* layout):
+        """An uninitialised array of `model`'s kind, with the dense `layout`."""
         if layout.device.type == c.PYCONV_CUDA:
             return empty_on_gpu(layout)
-        key = key_of(layout)
-        if key not in NUMPY_TYPES:
-            NUMPY_TYPES[key] = _dtypes.numpy_type(key)
-        return new_ndarray(NUMPY_TYPES[key], layout, NULL)
+        if key_of(layout) != self.made_key:
+            self.made_dtype, self.made_key = _dtypes.numpy_type(key_of(layout)), key_of(layout)
+        return new_ndarray(<cnp.dtype>self.made_dtype, layout, NULL)
+
+    cdef void* address_of(self, object array) except? NULL:
+        """The first element of an array that `empty` made."""
+        if type(array) is DeviceArray:
+            return cnp.PyArray_DATA((<DeviceArray>array).phantom)
+        return cnp.PyArray_DATA(<cnp.ndarray>array)
 
     cdef void* current_stream(self, int device) except? NULL:
         """The stream in whose order this library's arrays are ready, and are freed."""
@@ -79,10 +88,6 @@ cdef class Library:
     cdef bint allocates_workspace(self) noexcept:
         """Whether GPU scratch should come from `empty` too, and not from the core."""
         return False
-
-
-cdef dict NUMPY_TYPES = {}
-cdef dict NUMPY_KEYS = {}
 
 
 cdef int view_ndarray(Operand operand, cnp.ndarray array, int key) except -1:
@@ -95,6 +100,9 @@ cdef int view_ndarray(Operand operand, cnp.ndarray array, int key) except -1:
 cdef class Host(Library):
     """NumPy arrays, and whatever else NumPy can view: buffers, and objects with `__array__`."""
 
+    cdef object seen_dtype  # the type of the last array viewed, as a dtype and as a key
+    cdef int seen_key
+
     cdef int view(self, Operand operand) except -1:
         if not cnp.PyArray_Check(operand.array):
             operand.memory = np.asarray(operand.array)
@@ -105,10 +113,9 @@ cdef class Host(Library):
             operand.memory = array = array.astype(array.dtype.newbyteorder("="))
             operand.is_copy = True
         dtype = <object>cnp.PyArray_DESCR(array)
-        key = NUMPY_KEYS.get(dtype)
-        if key is None:
-            key = NUMPY_KEYS[dtype] = _dtypes.key_of(dtype)
-        return view_ndarray(operand, array, key)
+        if dtype is not self.seen_dtype:
+            self.seen_key, self.seen_dtype = _dtypes.key_of(dtype), dtype
+        return view_ndarray(operand, array, self.seen_key)
 
 
 cdef class Own(Library):
@@ -166,17 +173,27 @@ cdef class CudaInterfaceProducer(Library):
         return operand.adopt(&tensor)
 
 
-cdef class Torch(Library):
-    """PyTorch tensors, through DLPack's C exchange interface."""
+cdef bint same_layout(const pyconv_tensor* a, const pyconv_tensor* b) noexcept:
+    return (key_of(a) == key_of(b) and a.ndim == b.ndim
+            and not memcmp(a.shape, b.shape, a.ndim * sizeof(int64_t))
+            and not memcmp(a.strides, b.strides, a.ndim * sizeof(int64_t)))
 
-    cdef object torch
+
+cdef class Torch(Library):
+    """PyTorch tensors, through DLPack's C exchange interface.
+
+    What every call needs of PyTorch goes through Python's C API, which builds no bound method and
+    no tuple of arguments.
+    """
+
+    cdef object torch, empty_like
     cdef dict types
     cdef c.DLPackExchangeAPI* exchange
 
     def __cinit__(self, torch):
         if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
             raise TypeError(f"is from PyTorch {torch.__version__}; pyconv needs 2.10 or later")
-        self.torch = torch
+        self.torch, self.empty_like = torch, torch.empty_like
         self.exchange = <c.DLPackExchangeAPI*>PyCapsule_GetPointer(
             torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api")
         names = "float64", "float32", "float16", "int64", "int32", "uint8"
@@ -190,7 +207,7 @@ cdef class Torch(Library):
             raise TypeError(
                 "is a PyTorch tensor that records gradients, which this call would lose; "
                 "detach() it, or use pyconv.torch for autograd")
-        operand.writable = not array.is_neg()
+        operand.writable = not PyObject_CallMethodObjArgs(array, "is_neg", NULL)
         if not operand.writable:
             operand.memory = array = array.resolve_neg()
         try:
@@ -200,16 +217,24 @@ cdef class Torch(Library):
         return operand.adopt(&tensor)
 
     cdef object empty(self, Operand model, const pyconv_tensor* layout):
-        shape = [layout.shape[axis] for axis in range(layout.ndim)]
-        strides = [layout.strides[axis] for axis in range(layout.ndim)]
         try:
+            if same_layout(layout, &model.tensor):
+                return PyObject_CallFunctionObjArgs(self.empty_like, <PyObject*>model.array, NULL)
+            shape = [layout.shape[axis] for axis in range(layout.ndim)]
+            strides = [layout.strides[axis] for axis in range(layout.ndim)]
             if key_of(layout) == key_of(&model.tensor):
-                return model.array.new_empty_strided(shape, strides)
+                return PyObject_CallMethodObjArgs(
+                    model.array, "new_empty_strided", <PyObject*>shape, <PyObject*>strides, NULL)
             return model.array.new_empty_strided(shape, strides, dtype=self.types[key_of(layout)])
         except RuntimeError as error:
             if "memory" not in str(error):
                 raise
             raise MemoryError(str(error)) from None
+
+    cdef void* address_of(self, object array) except? NULL:
+        cdef pyconv_tensor tensor
+        self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
+        return <char*>tensor.data + tensor.byte_offset
 
     cdef void* current_stream(self, int device) except? NULL:
         cdef void* stream
@@ -289,11 +314,6 @@ cdef Operand shape_operand(tuple shape):
     operand.tensor.ndim = len(shape)
     operand.tensor.shape = operand.numbers
     return operand
-
-
-cdef Operand new_operand(Operand model, const pyconv_tensor* layout):
-    """An uninitialised array of `model`'s kind, with the dense `layout`."""
-    return array_operand(model.library.empty(model, layout))
 
 
 cdef Operand required_operand(object array):

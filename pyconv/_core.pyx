@@ -1,3 +1,4 @@
+# cython: binding=False, boundscheck=False, wraparound=False
 """One call of the core: plan it, allocate its results, join the streams, and run it.
 
 Each entry point returns a tuple with an entry for each output of the operation. Bit i of `wanted`
@@ -5,11 +6,13 @@ asks for output i; the others are None.
 """
 
 cimport cython
+from cpython.ref cimport Py_INCREF
+from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t, uintptr_t
 
 from pyconv cimport _c as c
 from pyconv._array cimport (
-    MAX_OPERANDS, Operand, array_operand, new_operand, numbers_operand, shape_operand
+    MAX_OPERANDS, Library, Operand, array_operand, numbers_operand, shape_operand
 )
 from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_tensor
 from pyconv._device cimport key_of
@@ -19,6 +22,9 @@ from pyconv._plans cimport Plan, plan_for
 import numpy as np
 
 from pyconv import _dtypes
+
+cdef extern from "Python.h":
+    int PyTuple_SetItem(object, Py_ssize_t, object stolen) except -1
 
 cdef enum:
     FORMULA = 0
@@ -70,85 +76,79 @@ cdef void* stream_handle(pyconv_op op, object stream) except? NULL:
         f"is {stream!r}; give a stream's handle, or an object with __cuda_stream__"), op, "stream ")
 
 
-cdef object result_of(Operand output):
-    if output is None:
-        return None
-    if output.is_copy:
-        np.copyto(np.asarray(output.array), output.memory)
-    return output.array
-
-
 @cython.final
 @cython.no_gc
+@cython.freelist(2)
 cdef class Call:
     cdef pyconv_op op
     cdef pyconv_options options
     cdef Plan plan
-    cdef list operands  # the inputs, then the outputs; None where there is none
+    cdef Operand last  # of the operands that the caller gave, which are chained
+    cdef tuple out  # None, or the arrays given for the first outputs
     cdef int input_count, output_count
-    cdef const pyconv_tensor* tensors[MAX_OPERANDS]
+    cdef const pyconv_tensor* tensors[MAX_OPERANDS]  # the inputs, then the outputs
     cdef Operand model  # the first array, whose kind the results have
 
+    cdef int hold(self, int slot, Operand operand) except -1:
+        operand.previous, self.last = self.last, operand
+        self.tensors[slot] = &operand.tensor
+        if self.model is None and operand.library is not None:
+            self.model = operand
+        return 0
+
     cdef int set_inputs(self, tuple arguments) except -1:
-        cdef Operand operand
-        cdef int index = 0, key
-        cdef bint has_numbers = False
+        cdef int index = 0
+        cdef unsigned numbers = 0  # a bit for each scalar or list, whose type an array decides
         self.input_count = len(arguments)
-        self.operands = []
         try:
             for index in range(self.input_count):
                 argument = arguments[index]
-                operand = None if argument is None else array_operand(argument)
+                if argument is None:
+                    continue
+                operand = array_operand(argument)
                 if operand is not None:
-                    self.model = operand if self.model is None else self.model
+                    self.hold(index, operand)
                 elif is_shape(self.op, index, argument):
-                    operand = shape_operand(tuple(argument))
+                    self.hold(index, shape_operand(tuple(argument)))
                 else:
-                    has_numbers |= argument is not None
-                self.operands.append(operand)
-
+                    numbers |= 1 << index
             for index in range(self.input_count):
-                operand = <Operand>self.operands[index]
-                if has_numbers and operand is None and arguments[index] is not None:
-                    if self.op == c.PYCONV_MAX_POOL_BACKWARD and index == 2:
-                        key = _dtypes.INT64
-                    elif self.model is None:
-                        key = default_key(self.op, arguments)
-                    else:
-                        key = key_of(&self.model.tensor)
-                    operand = numbers_operand(arguments[index], key, self.model)
-                    self.operands[index] = operand
-                    self.model = operand if self.model is None else self.model
-                self.tensors[index] = NULL if operand is None else &operand.tensor
+                if numbers >> index & 1:
+                    key = self.key_for_numbers(arguments, index)
+                    self.hold(index, numbers_operand(arguments[index], key, self.model))
         except (TypeError, ValueError) as error:
             raise prefixed(error, self.op, input_name(self.op, index)) from None
         return 0
 
+    cdef int key_for_numbers(self, tuple arguments, int index) except -1:
+        if self.op == c.PYCONV_MAX_POOL_BACKWARD and index == 2:
+            return _dtypes.INT64
+        return default_key(self.op, arguments) if self.model is None else key_of(&self.model.tensor)
+
     cdef int set_outputs(self, int count, unsigned wanted, object out, bint accumulate) except -1:
-        cdef Operand operand
         cdef int index
         self.output_count = count
         self.options.accumulate = wanted if accumulate else 0
+        for index in range(count):
+            self.tensors[self.input_count + index] = &UNDECIDED if wanted >> index & 1 else NULL
+        if out is None and not accumulate:
+            return 0
         try:
-            if out is None and accumulate:
+            if out is None:
                 raise ValueError("is None, but accumulate=True adds into it; give an array")
-            given = () if out is None else tuple(out) if isinstance(out, tuple) else (out,)
-            if count > 1 and out is not None and not isinstance(out, tuple):
+            if count > 1 and not isinstance(out, tuple):
                 raise TypeError(f"is a {type(out).__name__}; give a tuple with {count} entries")
-            if len(given) > count:
-                raise ValueError(f"has {len(given)} entries; it must have {count}")
-            for index in range(count):
-                array = given[index] if index < len(given) else None
-                operand = None if array is None else self.out_operand(array, index, wanted)
-                self.operands.append(operand)
-                self.tensors[self.input_count + index] = (
-                    &operand.tensor if operand is not None else
-                    &UNDECIDED if wanted >> index & 1 else NULL)
+            self.out = tuple(out) if isinstance(out, tuple) else (out,)
+            if len(self.out) > count:
+                raise ValueError(f"has {len(self.out)} entries; it must have {count}")
+            for index, array in enumerate(self.out):
+                if array is not None:
+                    self.set_output(index, array, wanted)
         except (TypeError, ValueError) as error:
             raise prefixed(error, self.op, "out ") from None
         return 0
 
-    cdef Operand out_operand(self, object array, int index, unsigned wanted):
+    cdef int set_output(self, int index, object array, unsigned wanted) except -1:
         if not wanted >> index & 1:
             raise ValueError(f"has an array at position {index}, which `needs` does not ask for")
         operand = array_operand(array)
@@ -156,14 +156,14 @@ cdef class Call:
             raise TypeError(f"is a {type(array).__name__}; give an array")
         if not operand.writable:
             raise ValueError("is read-only; give a writable array")
-        return operand
+        return self.hold(self.input_count + index, operand)
 
     cdef tuple perform(self, tuple arguments, int count, unsigned wanted, object out,
                        bint accumulate, object stream):
         self.set_inputs(arguments)
         self.set_outputs(count, wanted, out, accumulate)
         self.plan = plan_for(self.op, &self.options, self.tensors, self.input_count, count)
-        if stream is Planned:
+        if stream is not None and stream is Planned:
             raise self.explanation()
         return self.run(stream)
 
@@ -180,17 +180,23 @@ cdef class Call:
         return Planned(c.pyconv_plan_scratch_size(self.plan.handle), outputs)
 
     cdef tuple run(self, object stream):
-        cdef Operand operand
         cdef pyconv_tensor layout
-        cdef int slot
+        cdef int slot, index
+        cdef tuple results = PyTuple_New(self.output_count)
         cdef void* addresses[MAX_OPERANDS]
         cdef c.pyconv_execution execution = c.pyconv_execution(sizeof(execution), NULL, NULL, 0)
         for slot in range(self.input_count + self.output_count):
+            addresses[slot] = self.tensors[slot].data if self.tensors[slot] else NULL
+        for index in range(self.output_count):
+            slot = self.input_count + index
             if self.tensors[slot] == &UNDECIDED:
-                check(c.pyconv_plan_output(self.plan.handle, slot - self.input_count, &layout))
-                self.operands[slot] = new_operand(self.model, &layout)
-            operand = <Operand>self.operands[slot]
-            addresses[slot] = NULL if operand is None else operand.tensor.data
+                check(c.pyconv_plan_output(self.plan.handle, index, &layout))
+                array = self.model.library.empty(self.model, &layout)
+                addresses[slot] = self.model.library.address_of(array)
+            else:
+                array = self.out[index] if self.tensors[slot] else None
+            Py_INCREF(array)
+            PyTuple_SetItem(results, index, array)
 
         if self.model.tensor.device.type == c.PYCONV_CUDA:
             self.launch_on_gpu(addresses, &execution, stream)
@@ -201,9 +207,20 @@ cdef class Call:
                 ValueError(f"is {stream!r}, but the arrays are on the CPU; leave it out"),
                 self.op, "stream ")
 
-        if self.output_count == 1:
-            return (result_of(self.operands[self.input_count]),)
-        return tuple([result_of(operand) for operand in self.operands[self.input_count:]])
+        if self.out is not None:
+            self.copy_back()
+        return results
+
+    cdef int copy_back(self) except -1:
+        """Fills the outputs for which a copy stood in."""
+        cdef Operand operand = self.last
+        cdef int slot
+        for slot in reversed(range(self.input_count, self.input_count + self.output_count)):
+            if operand is not None and self.tensors[slot] == &operand.tensor:
+                if operand.is_copy:
+                    np.copyto(np.asarray(operand.array), operand.memory)
+                operand = operand.previous
+        return 0
 
     cdef int launch(self, void** addresses, const c.pyconv_execution* execution) except -1:
         cdef c.pyconv_status status
@@ -215,27 +232,30 @@ cdef class Call:
     cdef int launch_on_gpu(self, void** addresses, c.pyconv_execution* execution,
                            object stream) except -1:
         """Every operand's own stream is joined to the working stream, before and after."""
-        cdef Operand operand, workspace
+        cdef Operand operand = self.last
+        cdef Library library = self.model.library
         cdef int device = self.model.tensor.device.id
         cdef int64_t size = c.pyconv_plan_workspace_size(self.plan.handle), step = 1
         cdef pyconv_tensor layout
         cdef bint must_wait = False
         cdef c.pyconv_status status
-        cdef void* own = self.model.library.current_stream(device)
+        cdef void* own = library.current_stream(device)
+        cdef void* its
         execution.stream = own if stream is None else stream_handle(self.op, stream)
-        if size and self.model.library.allocates_workspace():
+        if size and library.allocates_workspace():
             layout = pyconv_tensor(
                 NULL, self.model.tensor.device, 1, c.pyconv_dtype(1, 8, 1), &size, &step, 0)
-            workspace = new_operand(self.model, &layout)
-            execution.workspace, execution.workspace_size = workspace.tensor.data, size
+            workspace = library.empty(self.model, &layout)
+            execution.workspace, execution.workspace_size = library.address_of(workspace), size
 
-        others = set() if own == execution.stream else {<uintptr_t>own}
-        for operand in self.operands:
-            if operand is not None and operand.library is not None:
+        cdef list others = []
+        while operand is not None:
+            if operand.library is not None:
                 must_wait |= not operand.library.shows_stream
-                if operand.library is not self.model.library:
-                    others.add(<uintptr_t>operand.library.current_stream(device))
-        others.discard(<uintptr_t>execution.stream)
+                its = own if operand.library is library else operand.library.current_stream(device)
+                if its != execution.stream and <uintptr_t>its not in others:
+                    others.append(<uintptr_t>its)
+            operand = operand.previous
 
         for other in others:
             check(c.pyconv_internal_gpu_join(device, execution.stream, <void*><uintptr_t>other))

@@ -29,7 +29,7 @@ cdef int64_t* append_tensor(int64_t* key, const pyconv_tensor* tensor) noexcept:
     if tensor == NULL:
         key[0] = -1
         return key + 1
-    cdef int rank = tensor.ndim
+    cdef int axis, rank = tensor.ndim
     cdef bint aligned = <uintptr_t>tensor.data % 16 == 0
     key[0] = tensor.dtype.code << 24 | tensor.dtype.bits << 16 | rank << 8 | aligned
     key[1] = <int64_t>tensor.device.type << 32 | tensor.device.id
