@@ -12,6 +12,7 @@ import reference
 from support import (
     DTYPES,
     FIRST,
+    FLOAT16,
     FLOAT32,
     INTEGER_DTYPES,
     Failures,
@@ -118,6 +119,23 @@ def test_col2im_sums_in_float32_or_wider(device, rng, dtype):
     cols = gaussian(rng, (1, 512, 700), dtype)
     got = pyconv.col2im(put(cols, device), [1211], 512)
     assert_close(got, reference.col2im(cols, [1211], 512))
+
+
+def test_col2im_sums_long_overlaps_in_blocks_on_the_cpu(rng):
+    """One running sum of 4096 taps errs by 1.1e-6, and by more than is promised from 80000 on."""
+    taps, length = 4096, 300
+    cols = rng.standard_normal((1, taps, length + taps - 1), FLOAT32)
+    want = sum(cols[0, t, taps - 1 - t :][:length].astype(np.float64) for t in range(taps))
+    got = pyconv.col2im(cols, [length], taps, padding="full")
+    assert_close(got[0, 0], want, tolerance=8e-7)
+
+
+def test_col2im_with_long_overlaps_on_two_axes(device):
+    solved = Patches((1, 2, 3, 4), (33, 35), {"padding": "full"})
+    solved.dcols = np.sign(solved.dcols) * (seeded(0).random(solved.dcols.shape) < 0.1)
+    solved.dx = reference.col2im(solved.dcols, (3, 4), **solved.options)
+    for dtype, layout, _ in type_and_layout_sweep(0, [FLOAT32, FLOAT16]):
+        solved.check(device, dtype, layout)
 
 
 @pytest.mark.parametrize("integer", INTEGER_DTYPES, ids=str)

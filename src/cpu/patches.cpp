@@ -3,7 +3,7 @@
 //
 // A task owns a brick of what it writes, for some channels of one sample: outputs in im2col, inputs
 // in col2im. So col2im adds each pixel's taps in a fixed order, and needs no atomics. It sums
-// 16-bit data in the thread's tile. There are no limits.
+// 16-bit data in the thread's tile, and long sums in blocks. There are no limits.
 #include "cpu/bricks.h"
 #include "cpu/kernels.h"
 #include "cpu/threads.h"
@@ -13,6 +13,7 @@ namespace {
 
 constexpr int64_t kBrickBytes = 256 << 10;   // of the image, which each tap crosses again
 constexpr int64_t kColumnBytes = 128 << 10;  // of channels-last columns, likewise
+constexpr int64_t kSumBlock = 1024;          // longer sums are made of sums this long
 
 // Part of the columns, for one tap in depth and height.
 enum { kDepth, kHeight, kWidth, kTap, kChannel };
@@ -147,6 +148,11 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
            axis.source(axis.output, 0) >= axis.input;
   });
 
+  int64_t overlap = 1;  // the most terms that a pixel sums
+  for (const Axis& axis : p.window.axes)
+    overlap *= std::min({axis.kernel, axis.output, ceil_div(axis.span(), axis.stride)});
+  const Bricks blocks(outputs, overlap > kSumBlock ? contiguous_step(outputs, kSumBlock) : outputs);
+
   // How many elements of the owned side a task takes, and from how many channels.
   const Extents& owned = p.to_columns ? outputs : inputs;
   int64_t elements = kBrickBytes / sizeof(W), group;
@@ -184,9 +190,19 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
       }
       auto sums = View<W>::dense(reinterpret_cast<W*>(tile), brick.size, channels, p.order);
       if constexpr (std::is_same_v<T, W>) sums = own_image;
-      if (!tiles_exactly) zero_brick(sums, brick.size, channels);
-      Walk(window, channels, sums, own_columns, tap_stride, p.order)
-          .to_image(own_columns.data, sums.data, !tiles_exactly);
+      const auto part =
+          View<W>::dense(reinterpret_cast<W*>(tile + kBrickBytes), brick.size, channels, p.order);
+      for (int64_t b = 0; b < blocks.count(); ++b) {
+        const Brick block = blocks[b];
+        Window cropped = window;
+        for (int a = 0; a < kMaxAxes; ++a)
+          cropped.axes[a] = crop_outputs(window.axes[a], block.origin[a], block.size[a]);
+        const View<W>& to = b ? part : sums;
+        if (!tiles_exactly) zero_brick(to, brick.size, channels);
+        Walk(cropped, channels, to, own_columns, tap_stride, p.order)
+            .to_image(own_columns.at(block.origin).data, to.data, !tiles_exactly);
+        if (b) copy_brick(part, sums, brick.size, channels, true);
+      }
       if constexpr (!std::is_same_v<T, W>) copy_brick(sums, own_image, brick.size, channels);
     }
   });
