@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -55,6 +56,18 @@ def test_long_sums_outside_convolution_are_accurate(device, rng, dtype, arrange)
     assert_close(pyconv.avg_pool(placed_x, 512), means, "avg_pool")
     got = pyconv.multiply_backward(placed_dz, placed_x, put(scale, device), needs=("y",))
     assert_close(got.y, reference.multiply_backward(dz, x, scale)[1], "multiply_backward")
+
+
+@pytest.mark.parametrize("arrange", [np.asarray, in_last_order], ids=["first", "last"])
+@pytest.mark.parametrize("shape", [(2, 3, 500, 601), (3000, 40, 3, 3), (1, 1, 700001)], ids=str)
+def test_long_sums_are_accurate_with_little_or_no_scratch(device, rng, dtype, shape, arrange):
+    dy = gaussian(rng, shape, dtype)
+    placed = put(arrange(dy), device)
+    w = put(np.ones((shape[1], 1) + (1,) * (dy.ndim - 2)), device, dtype)
+    want = dy.astype(np.float64).sum(axis=(0, *range(2, dy.ndim)))
+    for cap in (0, 2**-12, 2**-9, 1):
+        call = partial(pyconv.conv_backward, groups=shape[1], needs=("bias",), workspace_mb=cap)
+        assert_close(call(placed, placed, w).bias, want, f"workspace_mb={cap}")
 
 
 @each_algorithm
