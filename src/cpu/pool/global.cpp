@@ -1,9 +1,10 @@
-// Average pooling whose one window is the whole plane, in channels-first memory:
+// Average pooling whose one window is the whole plane:
 //
 //   y[plane] = sum(x[plane]) / divisor        dx[plane, i] = dy[plane] / divisor
 //
-// Planes are contiguous, so lanes run along them and nothing is transposed. A task is a plane, of
-// at least a vector's length.
+// In channels-first memory, lanes run along a plane, so nothing is transposed. A task is a plane,
+// of at least a vector's length. In channels-last memory, only the forward pass is here, which
+// reads pixels in order. A task is a group of at least a vector's channels.
 #include "cpu/pool/pool.h"
 #include "cpu/simd.h"
 #include "cpu/threads.h"
@@ -33,15 +34,62 @@ double sum(const T* x, int64_t length) {
   return total;
 }
 
+// totals[c] = the sum of x[pixel * stride + c]. `sums` is room for the channels and a vector more.
+template <class T>
+void sum_pixels(const T* x, int64_t pixels, int64_t stride, int64_t channels, Wide<T>* sums,
+                double* totals) {
+  constexpr int64_t kCount = kLanes<T>, kBlock = 512, kAtOnce = 4;
+  // A ragged end is one more vector, shifted back.
+  const int64_t whole = channels / kCount * kCount, shift = whole + kCount - channels;
+  std::fill_n(totals, channels, 0.0);
+  for (int64_t first = 0; first < pixels; first += kBlock) {
+    std::fill_n(sums, whole + kCount, Wide<T>{});
+    const int64_t end = std::min(first + kBlock, pixels);
+    const auto add = [&](int64_t pixel, int64_t count) {
+      for (int64_t c = 0; c < channels; c += kCount) {
+        const T* source = x + pixel * stride + std::min(c, channels - kCount);
+        Vector<T> sum = load(source);
+        for (int64_t i = 1; i < count; ++i) sum += load(source + i * stride);
+        store(sums + c, load(sums + c) + sum);
+      }
+    };
+    int64_t pixel = first;
+    for (; pixel + kAtOnce <= end; pixel += kAtOnce) add(pixel, kAtOnce);
+    for (; pixel < end; ++pixel) add(pixel, 1);
+    for (int64_t c = 0; c < channels; ++c) totals[c] += sums[c < whole ? c : c + shift];
+  }
+}
+
+template <class T>
+void average_pixels(const PoolProblem& p, const T* x, T* y) {
+  constexpr int64_t kGroup = 512;
+  const int64_t pixels = p.window.inputs(), groups = ceil_div(p.channels, kGroup);
+  const double divisor = divisor_of(p, {});
+  parallel_for(p.batch * groups, 0.05 * sizeof(T) * pixels * p.channels / groups,
+               [&](int64_t begin, int64_t end, std::byte* tile) {
+                 auto* totals = reinterpret_cast<double*>(tile);
+                 auto* sums = reinterpret_cast<Wide<T>*>(totals + kGroup);
+                 for (int64_t task = begin; task < end; ++task) {
+                   const int64_t sample = task / groups, group = task % groups;
+                   const int64_t first = p.channels * group / groups;
+                   const int64_t channels = p.channels * (group + 1) / groups - first;
+                   sum_pixels(x + sample * pixels * p.channels + first, pixels, p.channels,
+                              channels, sums, totals);
+                   for (int64_t c = 0; c < channels; ++c)
+                     y[sample * p.channels + first + c] = narrow<T>(totals[c] / divisor);
+                 }
+               });
+}
+
 }  // namespace
 
 bool is_global_average(const PoolProblem& p) {
   const auto covers = [](const Axis& axis) {
     return axis.output == 1 && axis.taps_inside(0).size() == axis.input;
   };
-  return (p.op == PoolOp::kAverage || p.op == PoolOp::kAverageBackward) &&
-         p.order == Order::kChannelsFirst &&
-         p.window.inputs() * size_of(wide_type(p.dtype)) >= kVectorBytes &&
+  const bool last = p.order == Order::kChannelsLast;
+  return (p.op == PoolOp::kAverage || (p.op == PoolOp::kAverageBackward && !last)) &&
+         (last ? p.channels : p.window.inputs()) * size_of(wide_type(p.dtype)) >= kVectorBytes &&
          std::ranges::all_of(p.window.axes, covers);
 }
 
@@ -49,6 +97,8 @@ void average_globally(const PoolProblem& p, const PoolData& data) {
   const int64_t length = p.window.inputs();
   const double divisor = divisor_of(p, {});
   with_float_type(p.dtype, [&]<class T>() {
+    if (p.order == Order::kChannelsLast)
+      return average_pixels(p, static_cast<const T*>(data.x), static_cast<T*>(data.y));
     parallel_for(
         p.batch * p.channels, 0.05 * sizeof(T) * length,
         [&](int64_t begin, int64_t end, std::byte*) {

@@ -309,7 +309,14 @@ class Worker {
         prepare(outputs);
         spent = pool<Max<Indices::kCounted>>(like_x(data_.x), {}).data;
       }
-      dy_ = stage(like_y(data_.dy).at(outputs.origin), outputs.size, spent);
+      has_row_maxima_ = spent != results_[0];
+      // It is read where it is if it is laid out like the indices.
+      const View<T> dy = like_y(data_.dy).at(outputs.origin);
+      dy_ = in_place(dy);
+      for (int a = 0; a < kMaxAxes; ++a) {
+        if (outputs.size[a] > 1 && dy_.strides[a] != indices_.strides[a]) dy_ = {};
+      }
+      if (!dy_.data) dy_ = stage(dy, outputs.size, spent);
     }
     of_inputs_.update(p_.window, brick, outputs, runs_of_inputs);
     Pass<W> pass{.windows = dy_,
@@ -324,7 +331,7 @@ class Worker {
     const auto was_read = [&](int a) {
       return skipped(a) >= 0 && skipped(a) + brick.size[a] <= source_.size[a];
     };
-    if (dy_.data != results_[0] && was_read(0) && was_read(1)) {
+    if (has_row_maxima_ && was_read(0) && was_read(1)) {
       pass.points = in_tile(results_[0], {source_.size[0], source_.size[1], outputs.size[2]})
                         .at({skipped(0), skipped(1), 0});
       pass.point_indices = {indices_of(pass.points.data), pass.points.strides, 1};
@@ -348,7 +355,7 @@ class Worker {
   const bool spreads_;  // dy over dx, which exchanges the parts of inputs and outputs
 
   Group group_;
-  bool in_place_;
+  bool in_place_, has_row_maxima_;
   int64_t group_index_ = -1, width_;
   Brick target_{}, source_{};
   View<I> indices_{};

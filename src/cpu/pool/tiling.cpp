@@ -6,7 +6,7 @@ namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
 constexpr int64_t kStagedBytes = 16 << 10;  // rows that stay in the first-level cache
-constexpr int64_t kBrickBytes = 200 << 10;  // what a brick should need, if its halo allows
+constexpr int64_t kBrickBytes = 400 << 10;  // what a brick should need, if its halo allows
 constexpr int64_t kPixelBytes = 2 << 10;    // the most that a group holds of one pixel
 constexpr int64_t kMaxTapsAtOnce = 32, kMaxOverlapAtOnce = 12;
 
@@ -81,8 +81,9 @@ PoolTiling::PoolTiling(const PoolProblem& p) {
   const int64_t limit = kTileBytes - kStagedBytes - 32 * kWorkspaceAlignment;
   brick = extents(window, forward ? &Axis::output : &Axis::input);
   // First for the cache; then, at ever greater cost, only to fit the tile.
-  fits = shrink(kBrickBytes, routes ? 0.125 : 0.25, width) || shrink(limit, 0.25, 16 * lanes) ||
-         shrink(limit, 1, lanes) || shrink(limit, kTileBytes, lanes);
+  fits = (routes && shrink(kBrickBytes, 0.125, width)) || shrink(kBrickBytes, 0.25, width) ||
+         shrink(limit, 0.25, 16 * lanes) || shrink(limit, 1, lanes) ||
+         shrink(limit, kTileBytes, lanes);
   if (is_max && item == 4 && window.inputs() >> 32) fits = false;
 
   staged = source;
