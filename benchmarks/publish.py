@@ -59,7 +59,8 @@ def draw(cells: Cells, processor: str, path: Path) -> None:
     axes = figure.subplots()
     for mode, marker in zip(modes_in(cells), "osD^v<>PX*", strict=False):
         points = [(speed_up(row[mode]), y) for y, row in enumerate(cells.values()) if mode in row]
-        axes.scatter(*zip(*points, strict=True), s=22, marker=marker, label=mode, zorder=2)
+        speed_ups, places = zip(*points, strict=True)
+        axes.scatter(speed_ups, places, s=22, marker=marker, label=mode, zorder=2)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")

@@ -31,6 +31,7 @@ cdef class Library:
     cdef int view(self, Operand operand) except -1
     cdef object empty(self, Operand model, const pyconv_tensor* layout)
     cdef void* address_of(self, object array) except? NULL
+    cdef int note_write(self, object array) except -1
     cdef void* current_stream(self, int device) except? NULL
     cdef bint allocates_workspace(self) noexcept
 

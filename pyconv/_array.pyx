@@ -81,6 +81,10 @@ cdef class Library:
             return cnp.PyArray_DATA((<DeviceArray>array).phantom)
         return cnp.PyArray_DATA(<cnp.ndarray>array)
 
+    cdef int note_write(self, object array) except -1:
+        """Called when a caller's array has been used as `out`."""
+        return 0
+
     cdef void* current_stream(self, int device) except? NULL:
         """The stream in whose order this library's arrays are ready, and are freed."""
         return NULL
@@ -235,6 +239,11 @@ cdef class Torch(Library):
         cdef pyconv_tensor tensor
         self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
         return <char*>tensor.data + tensor.byte_offset
+
+    cdef int note_write(self, object array) except -1:
+        """Lets autograd refuse a backward pass that would need the old values."""
+        self.torch.autograd.graph.increment_version(array)
+        return 0
 
     cdef void* current_stream(self, int device) except? NULL:
         cdef void* stream

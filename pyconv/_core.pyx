@@ -57,6 +57,9 @@ cdef bint is_shape(pyconv_op op, int index, object argument) except -1:
 
 cdef int default_key(pyconv_op op, tuple arguments) except -1:
     """The type for a call with no array in it."""
+    for numbers in arguments:
+        if isinstance(numbers, np.generic):
+            return _dtypes.key_of(numbers.dtype)
     if op >= c.PYCONV_ADD:
         kinds = {np.asarray(numbers).dtype.kind for numbers in arguments if numbers is not None}
         if kinds <= {"b", "i", "u"}:
@@ -212,13 +215,14 @@ cdef class Call:
         return results
 
     cdef int copy_back(self) except -1:
-        """Fills the outputs for which a copy stood in."""
+        """Fills the outputs for which a copy stood in, and tells each library of the writing."""
         cdef Operand operand = self.last
         cdef int slot
         for slot in reversed(range(self.input_count, self.input_count + self.output_count)):
             if operand is not None and self.tensors[slot] == &operand.tensor:
                 if operand.is_copy:
                     np.copyto(np.asarray(operand.array), operand.memory)
+                operand.library.note_write(operand.array)
                 operand = operand.previous
         return 0
 

@@ -1,7 +1,11 @@
-"""Runs a small case of every GPU kernel, quickly enough for compute-sanitizer to watch."""
+"""Runs a small case of every GPU kernel, quickly enough for compute-sanitizer to watch.
+
+Any arguments name convolution algorithms to leave out.
+"""
 
 import contextlib
 import itertools
+import sys
 
 import numpy as np
 
@@ -18,6 +22,9 @@ CONVOLUTIONS = [
 ]
 # x, kernel size, keywords
 WINDOWS = [
+    ((1, 8, 8, 16), 3, {"stride": 2, "padding": 1}),
+    ((1, 8, 4, 16), 2, {"stride": 2}),
+    ((1, 2, 20, 9), 7, {"stride": 1, "padding": 3}),
     ((2, 8, 9, 11), 3, {"stride": 2, "padding": 1}),
     ((1, 3, 7, 33), 5, {"stride": 1, "padding": 2}),
     ((2, 16, 32, 32), 16, {"stride": 16}),
@@ -29,6 +36,7 @@ FACTORS = [(2, 8, 9, 16), (8, 1, 1), (2, 1, 9, 16), (16,), ()]
 
 def main() -> None:
     rng = np.random.default_rng(0)
+    algorithms = [name for name in pyconv.algorithms("conv", "cuda") if name not in sys.argv]
     for dtype, channels_last in itertools.product(("f8", "f4", "f2"), (False, True)):
 
         def array(shape, dtype=dtype, channels_last=channels_last):
@@ -39,7 +47,7 @@ def main() -> None:
 
         precisions = ("full", "tf32") if dtype == "f4" else ("full",)
         for (x, w, keywords), algorithm, precision in itertools.product(
-            CONVOLUTIONS, pyconv.algorithms("conv", "cuda"), precisions
+            CONVOLUTIONS, algorithms, precisions
         ):
             x, w = array(x), array(w)
             keywords = keywords | {"algorithm": algorithm, "precision": precision}

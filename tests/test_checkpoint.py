@@ -169,7 +169,7 @@ def test_a_save_that_fails_or_is_killed_midway_leaves_the_old_file(action, statu
     nn.save(nn.Linear(2, 2), path)
     old = path.read_bytes()
     command = [sys.executable, "-B", "-c", SAVE_TOO_MUCH, path, action]
-    process = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    process = subprocess.run(command, cwd=path.parent, capture_output=True, text=True, timeout=120)
     assert process.returncode == status
     assert path.read_bytes() == old
     if action == "SIG_IGN":

@@ -228,3 +228,8 @@ def test_non_finite_values_and_signed_zeros(device, dtype):
     z = host(pyconv.multiply(x, put([0, 1, 2, 0, 3], device, dtype)))
     assert_equal(z, [np.nan, np.nan, -np.inf, 0, 6])
     assert np.signbit(z[3])
+
+
+def test_numpy_scalars_keep_their_type_with_no_array_beside_them():
+    product = pyconv.multiply(np.float32(2), 3)
+    assert (product.dtype, product.item()) == (np.float32, 6)

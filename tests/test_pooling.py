@@ -249,3 +249,23 @@ def test_ceil_mode_lets_the_only_window_overhang(device):
     x = put([[[1, 3]]], device, FLOAT32)
     assert_equal(pyconv.max_pool(x, 3, stride=2, ceil_mode=True), [[[3]]])
     assert_equal(pyconv.avg_pool(x, 3, stride=2, ceil_mode=True), [[[2]]])
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "stride"), [((1, 1, 16000), 4800, 2), ((1, 2, 170, 170), 85, 1)]
+)
+def test_inputs_that_lie_in_thousands_of_windows(device, rng, shape, size, stride):
+    x = put(rng.permutation(np.prod(shape)).reshape(shape).astype(FLOAT32), device)
+    y, indices = pyconv.max_pool(x, size, stride=stride, return_indices=True)
+    dy = put(np.ones(y.shape, FLOAT32), device)
+    planes = pyconv.to_device(indices, "cpu").reshape(shape[1], -1)
+    wins = np.reshape([np.bincount(p, minlength=np.prod(shape[2:])) for p in planes], shape)
+    assert_equal(pyconv.max_pool_backward(dy, x, size, stride=stride), wins, "from x")
+    assert_equal(pyconv.max_pool_backward(dy, shape, size, stride=stride, indices=indices), wins)
+
+    starts = np.zeros(shape[-1] - size + 1)
+    starts[::stride] = 1
+    share = np.convolve(starts, np.ones(size)) / size
+    want = share if len(shape) == 3 else np.outer(share, share)
+    got = pyconv.avg_pool_backward(dy, shape, size, stride=stride)
+    assert_close(got, np.broadcast_to(want, shape), "mean")

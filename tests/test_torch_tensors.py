@@ -124,3 +124,11 @@ def test_gpu_memory_levels_off_over_many_shapes(torch, device):
         pyconv.conv(torch.ones(1, 16, 256 + call % 257, device=device), w)
     assert torch.cuda.memory_allocated() <= allocated
     assert torch.cuda.memory_reserved() - reserved < 128 * 2**20
+
+
+def test_autograd_notices_that_out_overwrote_a_saved_tensor(torch):
+    weight, saved = torch.ones(3, requires_grad=True), torch.ones(3)
+    loss = (weight * saved).sum()
+    pyconv.multiply(saved, 2.0, out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -8,6 +8,8 @@
 
 namespace pyconv::cuda {
 
+inline constexpr int kMostSharedBytes = 99 << 10;
+
 struct Grid {
   int64_t blocks;
   int threads;
@@ -20,9 +22,10 @@ void launch(void (*kernel)(Arguments), Grid grid, const Context& context,
             const std::type_identity_t<Arguments>& arguments) {
   if (grid.blocks > INT32_MAX) fail(PYCONV_ERROR_UNSUPPORTED, "the problem is too large for a GPU");
   const void* entry = reinterpret_cast<const void*>(kernel);
-  if (grid.shared_bytes > 40 << 10) {
-    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes));
+  // The limit belongs to the kernel, so every thread must ask for the same: what any card allows.
+  if (grid.shared_bytes > 48 << 10) {
+    check(
+        cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kMostSharedBytes));
   }
   void* pointers[] = {const_cast<Arguments*>(&arguments)};
   check(cudaLaunchKernel(entry, grid.blocks, grid.threads, pointers, grid.shared_bytes,

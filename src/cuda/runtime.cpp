@@ -41,8 +41,7 @@ int attribute(cudaDeviceAttr name, int device) {
 void open(Device& device, int id) {
   device.info = {.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, id) +
                                  attribute(cudaDevAttrComputeCapabilityMinor, id),
-                 .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, id),
-                 .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id)};
+                 .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, id)};
   const cudaMemPoolProps properties{.allocType = cudaMemAllocationTypePinned,
                                     .location = {cudaMemLocationTypeDevice, id}};
   check(cudaMemPoolCreate(&device.pool, &properties));
@@ -173,7 +172,13 @@ pyconv_status pyconv_internal_gpu_empty_cache(int32_t device) {
 
 pyconv_status pyconv_internal_gpu_copy(int32_t device, void* target, const void* source,
                                        size_t size) {
-  return on_device(device, [&] { check(cudaMemcpy(target, source, size, cudaMemcpyDefault)); });
+  return on_device(device, [&] {
+    // CUDA copies ordinary host memory aside before it returns, so an upload need not wait.
+    cudaPointerAttributes from;
+    check(cudaPointerGetAttributes(&from, source));
+    check(cudaMemcpyAsync(target, source, size, cudaMemcpyDefault, nullptr));
+    if (from.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(nullptr));
+  });
 }
 
 pyconv_status pyconv_internal_gpu_join(int32_t device, void* waiter, void* stream) {

@@ -15,7 +15,6 @@ void check(cudaError_t status);
 struct DeviceInfo {
   int architecture;  // 90 for sm_90
   int multiprocessors;
-  int shared_bytes;  // the most that a block can ask for
 };
 
 const DeviceInfo& device_info(int device);

@@ -49,6 +49,11 @@ struct Slices {
                               std::min(kMostPartialBytes, p.scratch_limit / 4) / bytes);
     count = std::max<int64_t>(count, 1);
     length = std::clamp<int64_t>(round_up(ceil_div(rows.length, count), 64), 512, kLongestSum);
+    // Slices that leave no remainder save a product.
+    for (int64_t even = length; even < std::min(length * 9 / 8, kLongestSum); even += 8) {
+      if (rows.length % even == 0) length = even;
+      if (rows.length % length == 0) break;
+    }
     if (rows.length <= kLongestSum && rows.batch >= rows.length / length) length = rows.length;
     count = std::min(
         count, length == rows.length ? rows.batch : std::max<int64_t>(rows.length / length, 1));

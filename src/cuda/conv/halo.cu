@@ -266,7 +266,7 @@ class Plan {
  public:
   explicit Plan(const ConvProblem& p) : p_(p), window_(p.window) {
     auto& [d, h, w] = window_.axes;
-    if (h.input == 1 && h.output == 1) std::swap(h, w);  // strips run along the height
+    if (h.input == 1 && h.is_identity()) std::swap(h, w);  // strips run along the height
     if (p.pass == Pass::kBackwardData) {
       for (Axis& a : window_.axes) a = {a.output, a.input, a.kernel, 1, 1, a.kernel - 1 - a.before};
     }
@@ -338,7 +338,11 @@ class Plan {
   int64_t plane_groups() const { return ceil_div(p_.channels, planes_); }
   int64_t slices() const { return ceil_div(tile_count(), slice_length()); }
   int64_t run_count() const { return window_.depth().kernel * runs_ * window_.width().kernel; }
-  int64_t lanes() const { return std::max<int64_t>(kThreads / (planes_ * run_count()), 1); }
+  // Eight lanes share a 16-byte access, and meet in no bank if they have the same taps.
+  int64_t lanes() const {
+    const int64_t most = std::max<int64_t>(kThreads / (planes_ * run_count()), 1);
+    return across_ || most < 8 ? most : most / 8 * 8;
+  }
 
   // Odd strides keep the lanes of a 16-byte access in different banks.
   static int64_t plane_quads(int64_t d, int64_t h, int64_t w) { return (d * w * (h | 1)) | 1; }

@@ -94,8 +94,13 @@ __global__ void __launch_bounds__(kThreads, 6) slide_over_image(const Stencil a)
   const auto for_each_tap = [](const FastAxis<int>& axis, int i, int lane, int lanes, auto visit) {
     if constexpr (kForward) {
       const Range<int> taps = axis.taps_inside(i);
+// Taps a stride apart read what neighbours are reading, so they go together.
 #pragma unroll 1
-      for (int t = taps.begin + lane; t < taps.end; t += lanes) visit(axis.source(i, t), t);
+      for (int first = taps.begin + lane; first < min(taps.begin + axis.stride, taps.end);
+           first += lanes) {
+#pragma unroll 1
+        for (int t = first; t < taps.end; t += axis.stride) visit(axis.source(i, t), t);
+      }
     } else {
       axis.for_each_reader(i, visit);
     }
@@ -250,7 +255,7 @@ struct Plan : WeightStencil {
 
   explicit Plan(const ConvProblem& p) {
     Window turned = p.window;  // strips run along the height, so a lone axis becomes that
-    if (turned.height().input == 1 && turned.height().output == 1)
+    if (turned.height().input == 1 && turned.height().is_identity())
       std::swap(turned.axes[1], turned.axes[2]);
     const auto& [d, h, w] = turned.axes;
     const bool backward = p.pass == Pass::kBackwardData, weight = p.pass == Pass::kBackwardWeight;

@@ -94,16 +94,9 @@ PYCONV_DEVICE uint32_t shared_address(const void* pointer) {
 }
 
 // Starts copying 16 bytes from global to shared memory; or writing zeros, unless `valid`.
-template <bool kThroughL1 = false>
 PYCONV_DEVICE void copy_async(uint32_t target, const void* source, bool valid) {
-  const int bytes = valid ? 16 : 0;
-  if constexpr (kThroughL1) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-                 "r"(bytes));
-  } else {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(source), "r"(bytes));
-  }
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 16 : 0));
 }
 
 PYCONV_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

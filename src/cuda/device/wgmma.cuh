@@ -52,20 +52,21 @@ PYCONV_DEVICE void pin(uint32_t& value) { asm volatile("" : "+r"(value)::"memory
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}));             \
   }
 
-// Both come from shared memory, with rows that run across K.
-#define PYCONV_WGMMA_TRANSPOSED(N, T, k_and_types, i0, i1, ...)                                    \
-  PYCONV_DEVICE void wgmma_transposed(T, float (&d)[N / 2], uint64_t a, uint64_t b) {              \
+// Both come from shared memory, with rows that run along K or, if transposed, across it.
+#define PYCONV_WGMMA_FROM_SHARED(N, T, k_and_types, i0, i1, i2, ...)                               \
+  template <bool kTransposed>                                                                      \
+  PYCONV_DEVICE void wgmma(T, float (&d)[N / 2], uint64_t a, uint64_t b) {                         \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N k_and_types " {" PYCONV_NAMES_##N "},"     \
-                 " %" #i0 ", %" #i1 ", 1, 1, 1, 1, 1;"                                             \
-                 : PYCONV_OPERANDS_##N : "l"(a), "l"(b));                                          \
+                 " %" #i0 ", %" #i1 ", 1, 1, 1, %" #i2 ", %" #i2 ";"                               \
+                 : PYCONV_OPERANDS_##N : "l"(a), "l"(b), "n"(int{kTransposed}));                   \
   }
 
 #define PYCONV_WGMMA(N, ...)                                                                       \
   PYCONV_WGMMA_FROM_REGISTERS(N, float, "k8.f32.tf32.tf32", "", __VA_ARGS__)                       \
   PYCONV_WGMMA_FROM_REGISTERS(N, Float16, "k16.f32.f16.f16", ", 0", __VA_ARGS__)                   \
   PYCONV_WGMMA_FROM_REGISTERS(N, BFloat16, "k16.f32.bf16.bf16", ", 0", __VA_ARGS__)                \
-  PYCONV_WGMMA_TRANSPOSED(N, Float16, "k16.f32.f16.f16", __VA_ARGS__)                              \
-  PYCONV_WGMMA_TRANSPOSED(N, BFloat16, "k16.f32.bf16.bf16", __VA_ARGS__)
+  PYCONV_WGMMA_FROM_SHARED(N, Float16, "k16.f32.f16.f16", __VA_ARGS__)                             \
+  PYCONV_WGMMA_FROM_SHARED(N, BFloat16, "k16.f32.bf16.bf16", __VA_ARGS__)
 
 PYCONV_WGMMA(16, 8, 9, 10, 11, 12, 13)
 PYCONV_WGMMA(32, 16, 17, 18, 19, 20, 21)

@@ -152,6 +152,7 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> 
       const I input = a.window.input_index(i.d, i.h, i.w);
       const auto dx = a.channels.cursor(static_cast<T*>(a.data.dx), a.inputs, group, pack);
       Sum<T, kSize> sum;
+      BlockedSums<W, kSize> means;
       if (a.accumulate || turn > 0) sum.add(dx.load(input));
 
       const Box<I>& box = a.windows_tile.places;
@@ -163,16 +164,21 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> 
             const I slot = (row + ow) * a.windows_tile.packs + at.pack - turn;
             if (std::make_unsigned_t<I>(slot) >= unsigned(count)) return;
             const auto gradient = gradients.load(slot);
-            [[maybe_unused]] Pack<I, kSize> winner;
-            if constexpr (!kMean) winner = winners.load(slot);
+            if constexpr (kMean) {
+              means.add(gradient);
+            } else {
+              const auto winner = winners.load(slot);
 #pragma unroll
-            for (int j = 0; j < kSize; ++j) {
-              if (kMean || winner[j] == input) sum.values[j] += gradient[j];
+              for (int j = 0; j < kSize; ++j) {
+                if (winner[j] == input) sum.values[j] += gradient[j];
+              }
             }
           });
         });
       });
-      dx.store(input, Pack<T, kSize>::rounded([&](int j) { return sum.values[j]; }));
+      means.flush();
+      dx.store(input,
+               Pack<T, kSize>::rounded([&](int j) { return sum.values[j] + means.values[j]; }));
     }
   }
 }
@@ -220,7 +226,7 @@ void choose_tiles(Backward<P>& a, const PoolProblem& p, int bytes_per_window) {
     const int64_t stride = axes[best].stride, length = axes[best].input;
     const int64_t smaller = ceil_div(length, ceil_div(length, size[best]) * 5 / 4 + 1);
     size[best] = size[best] <= stride
-                     ? smaller
+                     ? std::min(smaller, size[best] - 1)
                      : std::min(round_up(smaller, stride), (size[best] - 1) / stride * stride);
   }
 

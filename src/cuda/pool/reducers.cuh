@@ -36,9 +36,9 @@ struct BlockedSums : Sum<T, kSize> {
   Sum<T, kSize> run;
   int length = 0;
 
-  PYCONV_DEVICE void add(const Pack<T, kSize>& pack, int64_t) {
+  PYCONV_DEVICE void add(const Pack<T, kSize>& pack, int64_t = 0) {
     run.add(pack);
-    if (++length % 512 == 0) flush();
+    if (++length % 128 == 0) flush();
   }
   PYCONV_DEVICE void flush() { Sum<T, kSize>::add(std::exchange(run, {})); }
 };

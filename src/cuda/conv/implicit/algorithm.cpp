@@ -163,9 +163,11 @@ class Job {
     const auto& [d, h, w] = folded.axes;
     const TapAxis taps(w);
     const int64_t uses = w.kernel / taps.period(), line = pixels_per_phase(w);
-    if (uses < 2 || w.kernel % taps.period() != 0 || uses * taps.spacing() > Reuse::kMostRows ||
-        getenv("PLAIN"))
+    if (uses < 2 || w.kernel % taps.period() != 0 || uses * taps.spacing() > Reuse::kMostRows)
       return {};
+    // Narrow pixels are fetched faster in a run of taps.
+    if (lowering_.source_channels(p_.pass) < 4 * lowering_.chunk) return {};
+    if (!can_reuse(lowering_.math, lowering_.tile_width)) return {};
     Reuse reuse{int(uses), backward_ ? 1 : int{taps.period()}, taps.spacing()};
     const int64_t lines = kTileRows % line == 0 || line % kTileRows == 0
                               ? ceil_div(kTileRows, line)

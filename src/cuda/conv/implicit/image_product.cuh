@@ -192,6 +192,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
     image_product(const __grid_constant__ ImageProduct a) {
   using T = typename Engine::T;
   const PatchMatrix& patches = a.patches;
+  const Reuse reuse = can_reuse(Engine::kMath, Engine::kWidth) ? a.reuse : Reuse{};
   int row_tile = blockIdx.x;
   const int first_column = a.column_tiles.take(row_tile) * Engine::kWidth,
             group = a.groups.take(row_tile);
@@ -205,15 +206,15 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
     return a.result.pixels.w.quotient(row_tile * kTileRows + row);
   };
   const int first_line = line_of(0),
-            first_fetched = row_tile * kTileRows + first_line * a.reuse.extra();
+            first_fetched = row_tile * kTileRows + first_line * reuse.extra();
   auto* const rows =
       reinterpret_cast<PatchMatrix::Part*>(ptx::shared_memory() + Engine::kStagesBytes);
 #pragma unroll 1
-  for (int r = threadIdx.x; r < a.reuse.rows; r += kThreads) {
+  for (int r = threadIdx.x; r < reuse.rows; r += kThreads) {
     rows[r] = patches.row(phase, first_fetched + r, first_fetched + r < patches.rows);
   }
   Engine engine;
-  engine.place_pixels([&](int row) { return row + (line_of(row) - first_line) * a.reuse.extra(); });
+  engine.place_pixels([&](int row) { return row + (line_of(row) - first_line) * reuse.extra(); });
 
   // Where the phase's taps are in a row of weights.
   int weight_offset = group * a.weights.group_stride + first_column * a.weights.row_stride,
@@ -227,14 +228,21 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
 
   __syncthreads();
 
-  // Eight lanes copy a row.
+  // Eight lanes copy a row. A thread keeps its rows in registers if it has any to spare.
+  constexpr bool kKeepsRows = sizeof(T) == 2;
+  const int first = threadIdx.x / 8;
+  PatchMatrix::Part own[kTileRows / 16];
+  const auto read_rows = [&] {
+#pragma unroll
+    for (int i = 0; i < kTileRows / 16; ++i) own[i] = rows[first + 16 * i];
+  };
+  if constexpr (kKeepsRows) read_rows();
   int weights = 0;
   bool exists = false;
   run_pipeline(
-      engine, a.reuse, ceil_div(phase.columns, 8) * a.reuse.uses,
-      [&](Stage stage, const auto& ring) {
+      engine, reuse, ceil_div(phase.columns, 8) * reuse.uses, [&](Stage stage, const auto& ring) {
         if (ring.use == 0) {
-          const int index = 8 * ring.fetch + threadIdx.x % 8, first = threadIdx.x / 8;
+          const int index = 8 * ring.fetch + threadIdx.x % 8;
           int tap[kMaxAxes], chunk;
           const PatchMatrix::Part column = patches.column(phase, index, tap, chunk);
           exists = index < phase.columns;
@@ -247,15 +255,13 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
             ptx::copy_async(target + r * kRowBytes, chunk_at(patches.data, row.offset + offset),
                             ((row.word + column.word) & patches.guards) == wanted);
           };
-          PatchMatrix::Part own[kTileRows / 16];
-#pragma unroll
-          for (int i = 0; i < kTileRows / 16; ++i) own[i] = rows[first + 16 * i];
+          if constexpr (!kKeepsRows) read_rows();
 #pragma unroll
           for (int i = 0; i < kTileRows / 16; ++i) copy(16 * i, own[i]);
 #pragma unroll 1
-          for (int r = kTileRows; first + r < a.reuse.rows; r += 16) copy(r, rows[first + r]);
+          for (int r = kTileRows; first + r < reuse.rows; r += 16) copy(r, rows[first + r]);
         }
-        Engine::copy_b(stage.b, a.weights, weights + ring.use * a.reuse.tap_step * tap_strides[2],
+        Engine::copy_b(stage.b, a.weights, weights + ring.use * reuse.tap_step * tap_strides[2],
                        columns_left, exists);
       });
 

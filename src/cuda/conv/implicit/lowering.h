@@ -38,6 +38,10 @@ inline constexpr int kNarrowestWeightTile = 32;
 // The widest tile whose accumulators fit in registers.
 constexpr int widest_tile(Math math) { return math <= Math::kSplit ? 64 : 128; }
 
+// Whether an image product's tile can use one fetch of patches for several taps. That takes them
+// through registers, which costs the widest 16-bit tile more than it saves.
+constexpr bool can_reuse(Math math, int width) { return math < Math::kFloat16 || width < 128; }
+
 // How many blocks with a tile of this width share a multiprocessor.
 constexpr int resident_blocks(Math math, int width) { return width < widest_tile(math) ? 3 : 2; }
 

@@ -222,7 +222,8 @@ struct WeightSum {
   ConvData data;
 };
 
-// A thread for each weight, in memory order, with kBatch loads in flight.
+// A thread for each weight, with kBatch loads in flight. Threads follow the order of the weights if
+// there are few slices, and otherwise of the partial sums.
 template <class T, int kBatch>
 __global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
   using W = Wide<T>;
@@ -230,7 +231,7 @@ __global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
   const int index = blockIdx.x * kBlock + threadIdx.x;
   if (index >= a.count) return;
   int filter = index, channel, tap;
-  if (a.problem.w_order == Order::kChannelsFirst) {
+  if (a.problem.w_order == Order::kChannelsFirst && a.slices < 3) {
     tap = a.taps.take(filter), channel = map.group_channels.take(filter);
   } else {
     channel = map.group_channels.take(filter), tap = a.taps.take(filter);
@@ -261,7 +262,9 @@ __global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
                                     static_cast<const T*>(a.data.y), filter, channel, tap);
     }
   }
-  put(static_cast<T*>(a.data.w) + index, sum, a.problem.accumulate);
+  put(static_cast<T*>(a.data.w) +
+          (filter * map.filter_stride + channel * map.channel_stride + tap * map.tap_stride),
+      sum, a.problem.accumulate);
 }
 
 }  // namespace

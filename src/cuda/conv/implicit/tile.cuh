@@ -28,6 +28,7 @@ PYCONV_DEVICE const void* chunk_at(const void* base, int offset) {
 // Where the operands of a step are. Pixel r's patch is `shift` rows on from its usual place.
 struct Stage {
   const std::byte *a, *b;
+
   int shift;
 };
 

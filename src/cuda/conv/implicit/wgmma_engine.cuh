@@ -1,6 +1,5 @@
-// Multiplies a stage with Hopper's wgmma. Patches pass through registers, where they can be picked
-// row by row, and rounded or split; only a 16-bit weight product reads them straight from shared
-// memory.
+// Multiplies a stage with Hopper's wgmma. Patches that must be picked row by row, rounded or split
+// pass through registers; the rest are read straight from shared memory, which is faster.
 //
 // No proxy fence comes between the copies and wgmma. Completed copies are already in shared memory,
 // and the fence would also wait for those that are still on their way.
@@ -19,59 +18,82 @@ struct WgmmaEngine : Tile {
   // meanwhile() runs while the tensor cores work.
   template <class Meanwhile>
   PYCONV_DEVICE void multiply(Stage stage, Meanwhile meanwhile) {
-    constexpr int kStep = (Tile::kAcrossB ? 16 * kRowBytes : 32) / 16;
-    const uint64_t b = ptx::matrix_descriptor(ptx::shared_address(stage.b), Tile::kPanelBytes);
-    if constexpr (Tile::kAcrossB) {
-      const uint64_t a = ptx::matrix_descriptor(ptx::shared_address(stage.a), Tile::kPanelBytes);
-      overlap(sums, meanwhile, [&](int slab, int step) {
-        ptx::wgmma_transposed(T{}, sums[slab], a + slab * Tile::kPanelBytes / 16 + step * kStep,
-                              b + step * kStep);
-      });
+    if constexpr (Tile::kAcrossB || !can_reuse(Tile::kMath, kWidth)) {
+      multiply_in_place(stage, meanwhile);
     } else {
-      uint32_t high[4][2][4], low[4][2][4];
-#pragma unroll
-      for (int step = 0; step < 4; ++step) Tile::load_a(stage, step, high[step]);
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        if constexpr (sizeof(T) == 4) Tile::round_a(high[step], low[step]);
-        pin_all(high[step]);
-        if constexpr (Tile::kMath == Math::kSplit) pin_all(low[step]);
-      }
-      if constexpr (Tile::kMath != Math::kSplit) {
-        overlap(sums, meanwhile, [&](int slab, int step) {
-          ptx::wgmma(T{}, sums[slab], high[step][slab], b + step * kStep, true);
-        });
-      } else {
-        // Tensor cores truncate as they add, so they add only one stage, small products first.
-        overlap<12>(products_, meanwhile, [&](int slab, int i) {
-          const int step = i % 4, part = i / 4;
-          ptx::wgmma(T{}, products_[slab], part == 0 ? low[step][slab] : high[step][slab],
-                     b + step * kStep + (part == 1 ? Tile::kBBytes / 16 : 0), i > 0);
-        });
-#pragma unroll
-        for (int i = 0; i < kWidth; ++i) sums[i % 2][i / 2] += products_[i % 2][i / 2];
-      }
+      multiply_from_registers(stage, meanwhile);
     }
   }
 
  private:
-  template <class Word, int kCount>
-  PYCONV_DEVICE static void pin_all(Word (&words)[2][kCount]) {
-#pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) ptx::pin(words[i % 2][i / 2]);
+  static constexpr bool kSplit = Tile::kMath == Math::kSplit;
+
+  // The `step`th 32 bytes of depth.
+  PYCONV_DEVICE static uint64_t describe(const std::byte* tile, int step) {
+    return ptx::matrix_descriptor(ptx::shared_address(tile), Tile::kPanelBytes) +
+           step * (Tile::kAcrossB ? 16 * kRowBytes : 32) / 16;
   }
 
-  template <int kSteps = 4, class Meanwhile, class Issue>
-  PYCONV_DEVICE static void overlap(float (&results)[2][kWidth / 2], Meanwhile meanwhile,
-                                    Issue issue) {
-    pin_all(results);
+  template <class Meanwhile>
+  PYCONV_DEVICE void multiply_in_place(Stage stage, Meanwhile meanwhile) {
+    pin_all(sums);
     ptx::wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < 2 * kSteps; ++i) issue(i % 2, i / 2);
+    for (int i = 0; i < 8; ++i) {
+      ptx::wgmma<Tile::kAcrossB>(T{}, sums[i % 2],
+                                 describe(stage.a, i / 2) + i % 2 * 64 * kRowBytes / 16,
+                                 describe(stage.b, i / 2));
+    }
+    finish(sums, meanwhile);
+  }
+
+  // Each step's patches are prepared while the step before is multiplied. Tensor cores truncate as
+  // they add, so for a split they add only one stage, and the small products first.
+  template <class Meanwhile>
+  PYCONV_DEVICE void multiply_from_registers(Stage stage, Meanwhile meanwhile) {
+    auto& results = kSplit ? products_ : sums;
+    uint32_t high[4][2][4], low[4][2][4];
+#pragma unroll
+    for (int step = 0; step < 4; ++step) Tile::load_a(stage, step, high[step]);
+    pin_all(results);
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      if constexpr (sizeof(T) == 4) Tile::round_a(high[step], low[step]);
+      pin_all(high[step]);
+      if constexpr (kSplit) pin_all(low[step]);
+      ptx::wgmma_begin();
+#pragma unroll
+      for (int slab = 0; slab < 2; ++slab) {
+        const uint64_t b = describe(stage.b, step);
+        if constexpr (kSplit) ptx::wgmma(T{}, results[slab], low[step][slab], b, step > 0);
+        ptx::wgmma(T{}, results[slab], high[step][slab], b + (kSplit ? Tile::kBBytes / 16 : 0),
+                   true);
+      }
+    }
+    if constexpr (kSplit) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        ptx::wgmma(T{}, results[i % 2], high[i / 2][i % 2], describe(stage.b, i / 2), true);
+    }
+    finish(results, meanwhile);
+    if constexpr (kSplit) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) sums[i % 2][i / 2] += products_[i % 2][i / 2];
+    }
+  }
+
+  template <class Meanwhile>
+  PYCONV_DEVICE static void finish(float (&results)[2][kWidth / 2], Meanwhile meanwhile) {
     ptx::wgmma_commit();
     meanwhile();
     ptx::wgmma_wait<0>();
     pin_all(results);
+  }
+
+  template <class Word, int kCount>
+  PYCONV_DEVICE static void pin_all(Word (&words)[2][kCount]) {
+#pragma unroll
+    for (int i = 0; i < 2 * kCount; ++i) ptx::pin(words[i % 2][i / 2]);
   }
 
   float products_[2][kWidth / 2] = {};
