@@ -6,6 +6,9 @@
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
+// Memory is fetched this far ahead, which also keeps it busy between one block and the next.
+constexpr int64_t kAheadBytes = 2048, kLineBytes = 64;
+
 template <class F, class W>
 void loop(W* const* operands, int64_t length, const double* constants, bool adding,
           bool streaming) {
@@ -16,7 +19,7 @@ void loop(W* const* operands, int64_t length, const double* constants, bool addi
   Vector<W> splatted[kMaxConstants];
   for (int i = 0; i < kMaxConstants; ++i) splatted[i] = splat(W(constants[i]));
 
-  for (int64_t at = 0; at < length; at += kLanes<W>) {
+  const auto apply = [&](int64_t at) __attribute__((always_inline)) {
     Vector<W> in[kInputs + 1], out[kResults];
     for (int i = 0; i < kInputs; ++i) in[i] = load(data[i] + at);
     F::apply(in, out, splatted);
@@ -25,7 +28,16 @@ void loop(W* const* operands, int64_t length, const double* constants, bool addi
       store(result, i >= kMapped && adding ? load(result) + out[i] : out[i],
             i < kMapped && streaming);
     }
+  };
+  constexpr int64_t kLine = kLineBytes / sizeof(W), kAhead = kAheadBytes / sizeof(W);
+  int64_t at = 0;
+  for (; at + kLine <= length; at += kLine) {
+    for (int i = 0; i < kInputs + kMapped; ++i) {
+      if (i < kInputs || !streaming) __builtin_prefetch(data[i] + at + kAhead);
+    }
+    for (int64_t lane = 0; lane < kLine; lane += kLanes<W>) apply(at + lane);
   }
+  for (; at < length; at += kLanes<W>) apply(at);
 }
 
 template <class F, class W>
