@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f) \
 	$(wildcard pyconv/*.pyx pyconv/*.pxd)
@@ -10,13 +11,16 @@ BUILD := --config-settings=build-dir=build/package
 # cuBLAS is a 400 MB download, so only a machine that can use it gets it.
 GPU_EXTRA := $(and $(shell command -v nvidia-smi),$(shell command -v nvcc),cuda13)
 
-.PHONY: demo test bench lint wheel clean
+.PHONY: demo test test-aarch64 bench lint wheel clean
 
 demo: $(VENV)/with-examples
 	$(BIN)/python examples/denoise.py $(ARGS)
 
 test: $(VENV)/with-test
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal $(ARGS)
+
+test-aarch64:
+	scripts/test-aarch64.sh $(ARGS)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)

@@ -70,6 +70,11 @@ def _channels_last(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.movedim(1, -1).shape).movedim(-1, 1).copy_(tensor)
 
 
+def _misaligned(tensor: Tensor) -> Tensor:
+    memory = tensor.new_empty(tensor.numel() + 1)
+    return memory.as_strided(tensor.shape, tensor.stride(), 1).copy_(tensor)
+
+
 def _scratch_bytes(call: clocks.Call) -> int:
     """GPU memory that a call takes from PyTorch's allocator and gives back."""
     torch.cuda.reset_peak_memory_stats()
@@ -88,6 +93,8 @@ class Trial:
         self.operands, self.right = _problem(case, self.dtype, device)
         if mode.channels_last:
             self.operands = {name: _channels_last(t) for name, t in self.operands.items()}
+        if case.misaligned:
+            self.operands = {name: _misaligned(t) for name, t in self.operands.items()}
         self.keywords: dict[str, Any] = {"precision": "tf32"} if mode.arithmetic == "tf32" else {}
         if case.is_convolution and settings.workspace_mb is not None:
             self.keywords["workspace_mb"] = settings.workspace_mb

@@ -52,6 +52,7 @@ class Case:
     devices: Sequence[str] = ("cpu", "cuda")
     modes: Sequence[str] | None = None  # instead of the device's default modes
     step: bool = True  # false: the forward call only
+    misaligned: bool = False  # every operand starts one element past an aligned address
     host_time: bool = False  # time the host's share of a call, not the device's
     # For an unpadded convolution whose column matrix is too large for PyTorch: time ours alone,
     # and verify this many rows of the output.

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 pytest -q -k cuda --require-gpu --huge --numprocesses=8 --dist=worksteal
 sanitize() { compute-sanitizer --error-exitcode 1 "$@"; }
 sanitize --tool memcheck python scripts/small_cases.py
-sanitize --tool racecheck --kernel-name kns=pyconv python scripts/small_cases.py
-# initcheck reports reads of what cuBLAS has just written, so that algorithm is left out.
+# The other two tools cannot follow cuBLAS, so the algorithm that calls it is left out.
+sanitize --tool racecheck python scripts/small_cases.py gemm
 sanitize --tool initcheck python scripts/small_cases.py gemm
 python benchmarks/run.py --device cuda "$@"

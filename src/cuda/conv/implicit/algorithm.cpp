@@ -115,8 +115,11 @@ class Job {
     if (weights_) {
       const int64_t slice_bytes = packed_weight_count() * size_of(wide_type(p_.dtype));
       const int64_t steps = ceil_div(largest.batch * largest.window.outputs(), step_depth());
+      // Partial sums should not outweigh the operands.
+      const int64_t operand_bytes = p_.batch * (p_.x_strides().outer + p_.y_strides().outer) * size;
+      const int64_t room = std::min<int64_t>(p_.scratch_limit / 3, operand_bytes);
       scratch.slices = choose_slices(device_info(p_.device), lowering_, weight_tiles(), steps,
-                                     p_.scratch_limit / 3 / slice_bytes);
+                                     room / slice_bytes);
       scratch.partials = arena.take(scratch.slices * slice_bytes);
     }
     scratch.size = arena.size();
@@ -351,9 +354,12 @@ const char* refusal(const ConvProblem& p) {
 
 const char* reluctance(const ConvProblem& p) {
   const bool is_product = p.window.is_identity() && p.groups == 1 && !p.has_bias;
-  return is_product && (p.dtype != DType::kFloat32 || p.allow_tf32) && has_cublas()
-             ? "cuBLAS needs no packing for a 1 x 1 layer"
-             : nullptr;
+  // cuBLAS has no split float32, but a narrow layer is bound by memory anyway.
+  const bool gains_by_split =
+      p.dtype == DType::kFloat32 && !p.allow_tf32 &&
+      (p.x_order == Order::kChannelsLast || std::min(p.channels, p.filters) > 64);
+  return is_product && !gains_by_split && has_cublas() ? "cuBLAS needs no packing for a 1 x 1 layer"
+                                                       : nullptr;
 }
 
 template <const Architecture& kArchitecture>
