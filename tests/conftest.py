@@ -1,5 +1,6 @@
 """Options and fixtures shared by every test. `-k cuda` selects the GPU half of the suite."""
 
+import itertools
 import os
 
 # The oracle's matrices are small; idle BLAS threads would only compete with the code under test.
@@ -53,6 +54,15 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def _no_fresh_entropy(monkeypatch):
+    """Layers made without `rng=` get the same weights on every run."""
+    new, seeds = np.random.default_rng, itertools.count()
+    monkeypatch.setattr(
+        np.random, "default_rng", lambda seed=None: new(next(seeds) if seed is None else seed)
+    )
+
+
 @pytest.fixture
 def torch(request):
     """PyTorch, imported only by the tests that ask for it, and able to use the test's device."""
@@ -61,4 +71,5 @@ def torch(request):
     on_gpu = "device" in request.fixturenames and request.getfixturevalue("device") == "cuda"
     if on_gpu and not torch.cuda.is_available():
         _no_gpu(request, "PyTorch has no GPU")
+    torch.manual_seed(0)
     return torch

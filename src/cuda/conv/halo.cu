@@ -1,9 +1,8 @@
 // Depthwise convolution at a stride of 1, from a tile of x and its halo in shared memory.
 // Backward-data is the forward pass with the filter turned round.
 //
-// Layout   either order. The tile is widened, padded and transposed as it is loaded, so that a
-// column
-//          of it is contiguous; neighbouring threads take neighbouring columns, or channels.
+// Layout   either order. The tile is widened, padded and transposed as it is loaded, so that its
+//          columns are contiguous; neighbouring threads take neighbouring columns, or channels.
 // Threads  each reads a strip of a column 16 bytes at a time, and slides a run of taps down it in
 //          registers. For the weight gradient a thread keeps one run of taps and a block walks a
 //          slice of the tiles.
