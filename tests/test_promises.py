@@ -228,3 +228,15 @@ def test_an_empty_batch_gives_empty_results_and_zero_parameter_gradients(device,
     scale = put(np.ones(4), device, dtype)
     assert pyconv.multiply(x, scale, axis=1).shape == x.shape
     assert_equal(pyconv.multiply_backward(x, x, scale, axis=1).y, np.zeros(4))
+
+
+LIMITED_BY_THREADPOOLCTL = """
+import pyconv, threadpoolctl
+with threadpoolctl.threadpool_limits(2):
+    print(pyconv.get_num_threads())
+print(pyconv.get_num_threads())
+"""
+
+
+def test_threadpoolctl_limits_the_thread_count():
+    assert run_python("-c", LIMITED_BY_THREADPOOLCTL, OMP_NUM_THREADS="5").split() == ["2", "5"]
