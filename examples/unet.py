@@ -1,7 +1,7 @@
 """An attention-gated U-Net (Oktay et al., 2018), as an example of a model that branches.
 
 Each `backward` is its `forward` read from the bottom up. Where a value was used twice, its two
-gradients are added.
+gradients are added. Whatever does not branch is in one `Sequential`, where it takes least memory.
 """
 
 from typing import Any
@@ -11,9 +11,9 @@ import numpy as np
 from pyconv import nn
 
 
-def block(inputs: int, outputs: int, rng: np.random.Generator) -> nn.Sequential:
+def block(inputs: int, outputs: int, rng: np.random.Generator) -> list[nn.Layer]:
     """Two rounds of 3x3 convolution, batch norm and ReLU."""
-    layers = nn.Sequential()
+    layers: list[nn.Layer] = []
     for channels in inputs, outputs:
         layers.append(nn.Conv2d(channels, outputs, 3, padding=1, bias=False, rng=rng))
         layers.append(nn.BatchNorm2d(outputs))
@@ -41,31 +41,37 @@ class AttentionGate(nn.Layer):
         return d_skip + self.from_skip.backward(d_from_skip), self.from_guide.backward(d_from_guide)
 
 
-class Level(nn.Layer):
-    """One resolution of the U, around all the coarser ones. It gives `widths[0]` channels."""
+class Detour(nn.Layer):
+    """Sends its input through the coarser levels, and joins their result to the gated input."""
 
-    def __init__(self, inputs: int, widths: tuple[int, ...], rng: np.random.Generator) -> None:
+    def __init__(self, widths: tuple[int, ...], rng: np.random.Generator) -> None:
         width, coarser = widths[0], widths[1:]
-        self.encode = block(inputs, width, rng)
         self.below = nn.Sequential(
             nn.MaxPool2d(2),
-            Level(width, coarser, rng) if len(coarser) > 1 else block(width, coarser[0], rng),
+            *level(width, coarser, rng),
             nn.ConvTranspose2d(coarser[0], width, 2, stride=2, rng=rng),
         )
         self.gate = AttentionGate(width, rng)
-        self.decode = nn.Sequential(nn.Concat(), *block(2 * width, width, rng))
+        self.join = nn.Concat()
 
-    def forward(self, x: Any) -> Any:
-        skip = self.encode(x)
+    def forward(self, skip: Any) -> Any:
         up = self.below(skip)
-        return self.decode(self.gate(skip, up), up)
+        return self.join(self.gate(skip, up), up)
 
     def backward(self, dy: Any) -> Any:
-        d_skip, d_up = self.decode.backward(dy)
+        d_skip, d_up = self.join.backward(dy)
         d_skip, d_guide = self.gate.backward(d_skip)
         d_up = d_up + d_guide
         del d_guide  # frees it for the way down
-        return self.encode.backward(d_skip + self.below.backward(d_up))
+        return d_skip + self.below.backward(d_up)
+
+
+def level(inputs: int, widths: tuple[int, ...], rng: np.random.Generator) -> list[nn.Layer]:
+    """One resolution of the U, around all the coarser ones. It gives `widths[0]` channels."""
+    layers = block(inputs, widths[0], rng)
+    if len(widths) > 1:
+        layers += [Detour(widths, rng), *block(2 * widths[0], widths[0], rng)]
+    return layers
 
 
 class UNet(nn.Layer):
@@ -77,7 +83,7 @@ class UNet(nn.Layer):
     def __init__(self, channels: int, widths: tuple[int, ...], rng: np.random.Generator) -> None:
         last = nn.Conv2d(widths[0], channels, 1, rng=rng)
         last.weight.value *= 0.1  # so that training starts close to doing nothing
-        self.correction = nn.Sequential(Level(channels, widths, rng), last)
+        self.correction = nn.Sequential(*level(channels, widths, rng), last)
 
     def forward(self, x: Any) -> Any:
         return x + self.correction(x)

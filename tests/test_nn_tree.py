@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -238,6 +239,45 @@ def test_activations_are_freed_without_the_garbage_collector():
         assert not kept_after(list.clear)
     finally:
         gc.enable()
+
+
+def normalized_chain():
+    return nn.Sequential(
+        nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(),
+        nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ConvTranspose1d(4, 4, 1), nn.LeakyReLU(),
+        nn.Conv1d(4, 4, 1), nn.BatchNorm1d(4), nn.ReLU(),
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("length", [5, 2**15])
+def test_a_chain_equals_its_layers_run_alone_and_writes_no_argument(device, rng, length):
+    chain = normalized_chain().to(device, FLOAT64)
+    alone = copy.deepcopy(chain)
+    values = gaussian(rng, (2, 2, 4, length))
+    x, dy = arguments = [put(array, device) for array in values]
+    chain(x)
+    dx = chain.backward(dy, optim.SGD(chain.parameters(), lr=1).update)
+    for layer in alone:
+        x = layer(x)
+    for layer in reversed(alone):
+        dy = layer.backward(dy)
+    assert_equal(dx, dy)
+    for got, want in zip(chain.parameters(), alone.parameters(), strict=True):
+        assert_equal(got.grad, want.grad)
+    assert_equal([host(array) for array in arguments], values)
+
+
+def test_a_chain_keeps_one_array_for_each_convolution():
+    model, x = normalized_chain(), np.ones((2, 4, 2**15), np.float32)
+    tracemalloc.start()
+    try:
+        model(x)
+        kept = tracemalloc.get_traced_memory()[0]
+        model.backward(x)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (round(kept / x.nbytes), round(peak / x.nbytes)) == (4, 5)
 
 
 def test_threads_train_their_own_models(rng):

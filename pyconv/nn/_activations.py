@@ -20,11 +20,11 @@ class LeakyReLU(Layer):
         self.save_for_backward(y if slope >= 0 else x, slope)
         return y
 
-    def backward(self, dy: Array) -> Array:
+    def backward(self, dy: Array, *, _overwrite: bool = False) -> Array:
         if not self.saved_values():
             return dy
         signs, slope = self.saved_values()
-        return formula("rectify_backward", (dy, signs), (None,), (slope,))[0]
+        return formula("rectify_backward", (dy, signs), (dy if _overwrite else None,), (slope,))[0]
 
 
 class ReLU(LeakyReLU):

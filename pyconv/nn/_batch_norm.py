@@ -1,6 +1,7 @@
 """Batch normalisation. src/core/training/batch_norm.h has the arithmetic."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from pyconv.functional import Array
 from pyconv.nn._arrays import as_array, device_of, float_type, positive, wide_type, zeros
 from pyconv.nn._layer import Layer
 from pyconv.nn._parameter import Parameter
-from pyconv.nn._tape import Callback
+from pyconv.nn._tape import Callback, last_saved
 
 
 class BatchNorm(Layer):
@@ -70,7 +71,9 @@ class BatchNorm(Layer):
                 f"be {self._ones.dtype} on {device_of(self._ones)}"
             ) from error
 
-    def backward(self, dy: Array, callback: Callback | None = None) -> Array:
+    def backward(
+        self, dy: Array, callback: Callback | None = None, *, _overwrite: bool = False
+    ) -> Array:
         operands, line_up, constants = self.saved_values()
         mean, weight = operands[1], operands[3]
         gradients = [
@@ -79,7 +82,15 @@ class BatchNorm(Layer):
         ]
         out = empty(mean, mean.shape), None, *gradients
         sums = formula("normalize_sums", (*operands, dy), out, constants, accumulate=0b1100)
-        return formula("normalize_backward", (*operands, dy, *sums[:2]), (None,), constants)[0]
+        dx = dy if _overwrite else None
+        return formula("normalize_backward", (*operands, dy, *sums[:2]), (dx,), constants)[0]
+
+    def _remaker(self) -> Callable[[], Array] | None:
+        """A function that makes the latest output again, from what backward keeps anyway."""
+        if not (saved := last_saved(self)):
+            return None
+        operands, _, (slope, _) = saved
+        return lambda: formula("normalize", operands, (None,), (slope,))[0]
 
     def _channel_axis(self, x: Array) -> int:
         axis: int = x.ndim - 1 if self.channels_last else 1

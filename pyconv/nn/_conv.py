@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,11 @@ from pyconv.nn._arrays import as_array, float_type, positive
 from pyconv.nn._layer import Layer
 from pyconv.nn._parameter import Parameter
 from pyconv.nn._tape import Callback
+
+# What `Sequential` may give a convolution to keep in place of its input.
+_Remake: TypeAlias = Callable[[], Array] | None
+# From this many elements on, an input's gradient is worth a call of its own.
+_LARGE = 1 << 18
 
 
 class _Weighted(Layer):
@@ -39,15 +44,24 @@ class _Weighted(Layer):
         operands: tuple[Array, Array, Array],
         dw: Array,
         keywords: dict[str, Any],
+        apart: bool = False,
     ) -> Array:
-        """Makes every gradient in one call, adding the parameters' to `dw` and the bias's own."""
-        needs, out = ["x"], [None, None, None]
+        """Returns the input's gradient, and adds the parameters' to `dw` and the bias's own.
+
+        The weight's gradient takes the most scratch. If `apart`, it comes before the input's is
+        allocated; otherwise one call makes them all.
+        """
+        needs, out = [], [None, None, None]
         if self.weight.trainable:
             needs.append("w")
             out[1] = dw
         if self.bias and self.bias.trainable:
             needs.append("bias")
             out[2] = self.bias.grad
+        if apart and needs:
+            function(*operands, needs=needs, out=tuple(out), accumulate=True, **keywords)
+            return function(*operands, needs=("x",), **keywords).x
+        needs.append("x")
         return function(*operands, needs=needs, out=tuple(out), accumulate=True, **keywords).x
 
 
@@ -70,6 +84,10 @@ class _Windowed(_Weighted):
                 f"give one number, or {self._axes}"
             )
         self.kernel_size = tuple(positive(self, "kernel_size", size) for size in sizes)
+
+    def _saved_input(self) -> tuple[Array, dict[str, Any]]:
+        x, keywords = self.saved_values()
+        return x() if callable(x) else x, keywords
 
     def _keywords(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
@@ -96,15 +114,17 @@ class Convolution(_Windowed):
         shape = (out_channels, in_channels // groups, *self.kernel_size)
         self._initialize(shape, out_channels if bias else 0, device, dtype, rng)
 
-    def forward(self, x: Array) -> Array:
+    def forward(self, x: Array, *, _remake: _Remake = None) -> Array:
         keywords = self._keywords((*_SHARED_KEYWORDS, "padding_mode"))
-        self.save_for_backward(x, keywords)
+        self.save_for_backward(_remake or x, keywords)
         return functional.conv(x, self.weight.value, self.bias and self.bias.value, **keywords)
 
     def backward(self, dy: Array, callback: Callback | None = None) -> Array:
-        x, keywords = self.saved_values()
-        operands = dy, x, self.weight.value
-        return self._gradients(functional.conv_backward, operands, self.weight.grad, keywords)
+        x, keywords = self._saved_input()
+        w, dw = self.weight.value, self.weight.grad
+        # In 16 bits, as in a transposed layer, the passes of one call share a packed dy.
+        apart = w.dtype.itemsize > 2 and math.prod(np.shape(x)) >= _LARGE
+        return self._gradients(functional.conv_backward, (dy, x, w), dw, keywords, apart)
 
 
 class ConvolutionTransposed(_Windowed):
@@ -126,7 +146,9 @@ class ConvolutionTransposed(_Windowed):
         shape = (in_channels, out_channels // groups, *self.kernel_size)
         self._initialize(shape, out_channels if bias else 0, device, dtype, rng)
 
-    def forward(self, x: Array, output_size: Sizes | None = None) -> Array:
+    def forward(
+        self, x: Array, output_size: Sizes | None = None, *, _remake: _Remake = None
+    ) -> Array:
         """`output_size` is spatial, or a whole shape. It takes the place of `output_padding`."""
         keywords = self._keywords(_SHARED_KEYWORDS)
         if output_size is None:
@@ -135,12 +157,12 @@ class ConvolutionTransposed(_Windowed):
             keywords["output_size"] = output_size[1:-1] if self.channels_last else output_size[2:]
         else:
             keywords["output_size"] = output_size
-        self.save_for_backward(x, keywords)
+        self.save_for_backward(_remake or x, keywords)
         bias = self.bias and self.bias.value
         return functional.conv_transpose(x, self.weight.value, bias, **keywords)
 
     def backward(self, dy: Array, callback: Callback | None = None) -> Array:
-        x, keywords = self.saved_values()
+        x, keywords = self._saved_input()
         function = functional.conv_transpose_backward
         return self._gradients(function, (dy, x, self.weight.value), self.weight.grad, keywords)
 

@@ -1,7 +1,7 @@
 """Layers in a chain."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeGuard
+from typing import Any
 
 from pyconv.functional import Array
 from pyconv.nn._activations import LeakyReLU
@@ -10,8 +10,9 @@ from pyconv.nn._conv import Convolution, ConvolutionTransposed, Linear
 from pyconv.nn._layer import Layer
 from pyconv.nn._tape import Callback
 
-# A rectifier may overwrite what these return: it is a new array, which their backward never reads.
-_RETURN_NEW_ARRAYS = (Convolution, ConvolutionTransposed, Linear)
+_CONVOLUTIONS = (Convolution, ConvolutionTransposed)
+# What either pass of these returns may be overwritten: it is a new array, which they never read.
+_RETURN_NEW_ARRAYS = (*_CONVOLUTIONS, Linear)
 
 
 class Sequential(Layer):
@@ -49,25 +50,34 @@ class Sequential(Layer):
         return Sequential(dict(named[index])) if isinstance(index, slice) else named[index][1]
 
     def forward(self, *inputs: Array) -> Array:
-        """A rectifier runs inside the batch norm before it, or in place after a convolution."""
-        layers = self._layers()
-        hint: dict[str, bool] = {}
-        for index, layer in enumerate(layers, 1):
-            keywords: dict[str, Any] = hint
-            hint = {}
-            if index < len(layers) and _is_rectifier(following := layers[index]):
-                if layer._implementer is BatchNorm:
-                    keywords, hint = {"_slope": following.negative_slope}, {"_applied": True}
-                elif layer._implementer in _RETURN_NEW_ARRAYS:
-                    hint = {"_overwrite": True}
-            inputs = (layer.forward(*inputs, **keywords),)
+        """Neighbours save each other time and memory, through their private keywords.
+
+        A rectifier runs inside the batch norm before it, or in place after a convolution. A
+        convolution does not keep what a batch norm gave it, but has that made again for backward.
+        """
+        layers: list[Any] = self._layers()
+        hints: list[dict[str, Any]] = [{} for _ in layers]
+        kinds = [*(layer._implementer for layer in layers), None]
+        for index, layer in enumerate(layers):
+            reader = index + 1
+            if kinds[reader] is LeakyReLU and kinds[index] is BatchNorm:
+                hints[index]["_slope"] = layers[reader].negative_slope
+                hints[reader]["_applied"] = True
+                reader += 1
+            elif kinds[reader] is LeakyReLU and kinds[index] in _RETURN_NEW_ARRAYS:
+                hints[reader]["_overwrite"] = True
+            inputs = (layer.forward(*inputs, **hints[index]),)
+            if kinds[index] is BatchNorm and kinds[reader] in _CONVOLUTIONS:
+                hints[reader]["_remake"] = layer._remaker()
         return inputs[0] if len(inputs) == 1 else inputs
 
     def backward(self, dy: Array, callback: Callback | None = None) -> Array:
+        """Batch norms and rectifiers work in place on a gradient that nobody else has seen."""
+        is_ours = False
         for layer in reversed(self._layers()):
-            dy = layer.backward(dy)
+            kind = layer._implementer
+            if is_ours and kind in (BatchNorm, LeakyReLU):
+                dy = layer.backward(dy, _overwrite=True)
+            else:
+                dy, is_ours = layer.backward(dy), kind in _RETURN_NEW_ARRAYS or kind is BatchNorm
         return dy
-
-
-def _is_rectifier(layer: Layer) -> TypeGuard[LeakyReLU]:
-    return layer._implementer is LeakyReLU

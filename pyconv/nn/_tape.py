@@ -69,6 +69,12 @@ class Running(threading.local):
 running = Running()
 
 
+def last_saved(layer: "Layer") -> tuple[Any, ...]:
+    """What a layer that has just run inside another one saved; nothing unless it records."""
+    assert running.tape is not None
+    return running.tape.stacks[id(layer), layer._implementer][-1][1] if layer._records else ()
+
+
 def recording(method: Method, owner: type) -> Method:
     """Wraps a `forward`."""
 
@@ -96,7 +102,7 @@ def unwinding(method: Method, owner: type) -> Method:
     takes_callback = "callback" in inspect.signature(method).parameters
 
     @functools.wraps(method)
-    def backward(self: "Layer", dy: Any, callback: Callback | None = None) -> Any:
+    def backward(self: "Layer", dy: Any, callback: Callback | None = None, **hints: Any) -> Any:
         key = id(self), owner
         outer = outer_tape, _, watchers = running.tape, running.saved, running.watchers
         tape = outer_tape if outer_tape and key in outer_tape.stacks else self._tape
@@ -115,9 +121,11 @@ def unwinding(method: Method, owner: type) -> Method:
         if callback is not None and all(callback != watcher.callback for watcher in watchers):
             own = Watcher(self, callback)
             running.watchers = watchers = (*watchers, own)
+        if takes_callback:
+            hints["callback"] = callback
         running.tape, running.saved = tape, stack[-1][1]
         try:
-            dx = method(self, dy, callback=callback) if takes_callback else method(self, dy)
+            dx = method(self, dy, **hints)
         finally:
             running.tape, running.saved, running.watchers = outer
         stack.pop()
