@@ -7,10 +7,8 @@ argument's names in front.
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyObject_CheckBuffer
-from cpython.object cimport PyObject, PyObject_CallFunctionObjArgs, PyObject_CallMethodObjArgs
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
-from libc.stdint cimport int64_t, uintptr_t
-from libc.string cimport memcmp
+from libc.stdint cimport int32_t, int64_t, uintptr_t
 
 from pyconv cimport _c as c
 from pyconv._c cimport check, pyconv_tensor
@@ -75,6 +73,10 @@ cdef class Library:
             self.made_dtype, self.made_key = _dtypes.numpy_type(key_of(layout)), key_of(layout)
         return new_ndarray(<cnp.dtype>self.made_dtype, layout, NULL)
 
+    cdef object temporary(self, Operand model, const pyconv_tensor* layout):
+        """The same, for a GPU array that lasts only as long as the call."""
+        return self.empty(model, layout)
+
     cdef void* address_of(self, object array) except? NULL:
         """The first element of an array that `empty` made."""
         if type(array) is DeviceArray:
@@ -89,9 +91,13 @@ cdef class Library:
         """The stream in whose order this library's arrays are ready, and are freed."""
         return NULL
 
-    cdef bint allocates_workspace(self) noexcept:
-        """Whether GPU scratch should come from `empty` too, and not from the core."""
-        return False
+    cdef object hand_over(self, Operand model, object array, bint are_indices):
+        """If `is_immutable`: the library's own array over a finished one that `empty` made."""
+        raise NotImplementedError
+
+    cdef object widened(self, object indices):
+        """If `has_int32_indices`: these as int64."""
+        raise NotImplementedError
 
 
 cdef int view_ndarray(Operand operand, cnp.ndarray array, int key) except -1:
@@ -142,6 +148,8 @@ cdef class DLPackProducer(Library):
             capsule = operand.array.__dlpack__(max_version=(1, 0))
         except TypeError:  # a producer from before DLPack 1.0
             capsule = operand.array.__dlpack__()
+        except BufferError as error:
+            raise TypeError(f"cannot be read in place: {error}") from None
         operand.memory = capsule  # whose own destructor lets go of the tensor
         if PyCapsule_IsValid(capsule, "dltensor"):
             operand.writable = False  # such a capsule cannot say
@@ -151,125 +159,57 @@ cdef class DLPackProducer(Library):
         return operand.adopt(<pyconv_tensor*>&managed.dl_tensor)
 
 
+cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, object dtype, tuple shape,
+                         tuple strides) except -1:
+    """`strides` are in bytes, or empty for a row-major array."""
+    cdef int64_t[MAX_RANK] sizes, steps
+    cdef int axis, key = _dtypes.key_of(dtype), size = (key & 255) // 8
+    check_rank(max(len(shape), len(strides)))
+    if not dtype.isnative or any([step % size for step in strides]):
+        raise TypeError("is byte-swapped or unaligned, which a GPU array cannot be")
+    for axis in range(len(shape)):
+        sizes[axis], steps[axis] = shape[axis], strides[axis] // size if strides else 0
+    cdef pyconv_tensor tensor = pyconv_tensor(
+        <void*>address, c.pyconv_device(c.PYCONV_CUDA, device), len(shape), dtype_of(key),
+        &sizes[0], &steps[0], 0)
+    if not strides:
+        tensor.strides = NULL
+    return operand.adopt(&tensor)
+
+
 cdef class CudaInterfaceProducer(Library):
     """Any array with `__cuda_array_interface__`."""
 
     cdef int view(self, Operand operand) except -1:
-        cdef pyconv_tensor tensor
+        cdef int32_t device
         interface = operand.array.__cuda_array_interface__
         address, read_only = interface["data"]
-        dtype = np.dtype(interface["typestr"])
-        strides = interface.get("strides") or ()
-        if not dtype.isnative or any([step % dtype.itemsize for step in strides]):
-            raise TypeError("is byte-swapped or unaligned, which a GPU array cannot be")
-        cdef Operand shape = shape_operand(tuple(interface["shape"]))
-        cdef Operand steps = shape_operand(tuple([step // dtype.itemsize for step in strides]))
-        tensor = shape.tensor
-        tensor.strides = steps.tensor.shape if strides else NULL
-        tensor.data = <void*><uintptr_t>address
-        tensor.dtype = dtype_of(_dtypes.key_of(dtype))
-        tensor.device.type = c.PYCONV_CUDA
-        check(c.pyconv_internal_gpu_of(tensor.data, &tensor.device.id))
+        check(c.pyconv_internal_gpu_of(<void*><uintptr_t>address, &device))
         if interface.get("stream"):
-            check(c.pyconv_internal_gpu_join(
-                tensor.device.id, NULL, <void*><uintptr_t>interface["stream"]))
+            check(c.pyconv_internal_gpu_join(device, NULL, <void*><uintptr_t>interface["stream"]))
         operand.writable = not read_only
-        return operand.adopt(&tensor)
-
-
-cdef bint same_layout(const pyconv_tensor* a, const pyconv_tensor* b) noexcept:
-    return (key_of(a) == key_of(b) and a.ndim == b.ndim
-            and not memcmp(a.shape, b.shape, a.ndim * sizeof(int64_t))
-            and not memcmp(a.strides, b.strides, a.ndim * sizeof(int64_t)))
-
-
-cdef class Torch(Library):
-    """PyTorch tensors, through DLPack's C exchange interface.
-
-    What every call needs of PyTorch goes through Python's C API, which builds no bound method and
-    no tuple of arguments.
-    """
-
-    cdef object torch, empty_like
-    cdef dict types
-    cdef c.DLPackExchangeAPI* exchange
-
-    def __cinit__(self, torch):
-        if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-            raise TypeError(f"is from PyTorch {torch.__version__}; pyconv needs 2.10 or later")
-        self.torch, self.empty_like = torch, torch.empty_like
-        self.exchange = <c.DLPackExchangeAPI*>PyCapsule_GetPointer(
-            torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api")
-        names = "float64", "float32", "float16", "int64", "int32", "uint8"
-        self.types = {_dtypes.key_of(np.dtype(name)): getattr(torch, name) for name in names}
-        self.types[_dtypes.BFLOAT16] = torch.bfloat16
-
-    cdef int view(self, Operand operand) except -1:
-        cdef pyconv_tensor tensor
-        array = operand.array
-        if array.requires_grad and self.torch.is_grad_enabled():
-            raise TypeError(
-                "is a PyTorch tensor that records gradients, which this call would lose; "
-                "detach() it, or use pyconv.torch for autograd")
-        operand.writable = not PyObject_CallMethodObjArgs(array, "is_neg", NULL)
-        if not operand.writable:
-            operand.memory = array = array.resolve_neg()
-        try:
-            self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
-        except (BufferError, RuntimeError) as error:
-            raise TypeError(f"is not a strided tensor in memory: {error}") from None
-        return operand.adopt(&tensor)
-
-    cdef object empty(self, Operand model, const pyconv_tensor* layout):
-        try:
-            if same_layout(layout, &model.tensor):
-                return PyObject_CallFunctionObjArgs(self.empty_like, <PyObject*>model.array, NULL)
-            shape = [layout.shape[axis] for axis in range(layout.ndim)]
-            strides = [layout.strides[axis] for axis in range(layout.ndim)]
-            if key_of(layout) == key_of(&model.tensor):
-                return PyObject_CallMethodObjArgs(
-                    model.array, "new_empty_strided", <PyObject*>shape, <PyObject*>strides, NULL)
-            return model.array.new_empty_strided(shape, strides, dtype=self.types[key_of(layout)])
-        except RuntimeError as error:
-            if "memory" not in str(error):
-                raise
-            raise MemoryError(str(error)) from None
-
-    cdef void* address_of(self, object array) except? NULL:
-        cdef pyconv_tensor tensor
-        self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
-        return <char*>tensor.data + tensor.byte_offset
-
-    cdef int note_write(self, object array) except -1:
-        """Lets autograd refuse a backward pass that would need the old values."""
-        self.torch.autograd.graph.increment_version(array)
-        return 0
-
-    cdef void* current_stream(self, int device) except? NULL:
-        cdef void* stream
-        self.exchange.current_work_stream(c.PYCONV_CUDA, device, &stream)
-        return stream
-
-    cdef bint allocates_workspace(self) noexcept:
-        return True
+        return view_gpu_memory(
+            operand, address, device, np.dtype(interface["typestr"]), tuple(interface["shape"]),
+            tuple(interface.get("strides") or ()))
 
 
 cdef Library HOST = Host(), OWN = Own()
 cdef Library DLPACK = DLPackProducer(), CUDA_INTERFACE = CudaInterfaceProducer()
 OWN.shows_stream = True
-cdef dict LIBRARIES = {np.ndarray: HOST, DeviceArray: OWN, float: None, int: None, list: None}
+cdef dict LIBRARIES = {np.ndarray: HOST, DeviceArray: OWN}
+LIBRARIES.update(dict.fromkeys([float, int, list, tuple]))
+cdef dict FRAMEWORK_ARRAYS = {"torch": "Tensor", "cupy": "ndarray", "jax": "Array"}
 
 
 cdef Library find_library(object array):
     """None for scalars, nested lists and anything else that is not an array."""
-    cdef Library library
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        library = Torch(torch)
-        library.shows_stream = True
-        if type(array) in (torch.Tensor, torch.nn.Parameter):
-            LIBRARIES[type(array)] = library
-        return library
+    for name, base in FRAMEWORK_ARRAYS.items():
+        if isinstance(array, getattr(sys.modules.get(name), base, ())):
+            from pyconv._frameworks import library_for
+
+            if type(array).__module__.startswith(name):  # a caller may make subclasses without end
+                LIBRARIES[type(array)] = library_for(name)
+            return library_for(name)
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError("is a masked array; fill it first, as with array.filled(0)")
     if isinstance(array, np.ndarray):
@@ -305,9 +245,22 @@ cdef Operand numbers_operand(object numbers, int key, Operand model):
     """A scalar or nested list with the keyed type, on the device of `model` if there is one."""
     values = _dtypes.from_numbers(numbers, key)
     if model is not None and model.tensor.device.type == c.PYCONV_CUDA:
-        return array_operand(upload(values, key, model.tensor.device.id))
+        return numbers_on_gpu(np.asarray(values, order="C"), key, model)
     operand = array_operand(values)
     operand.tensor.dtype = dtype_of(key)
+    return operand
+
+
+cdef Operand numbers_on_gpu(cnp.ndarray values, int key, Operand model):
+    """They take `model`'s allocator and stream, so that a CUDA graph can capture them."""
+    cdef Operand dense = Operand.__new__(Operand)
+    cdef int device = model.tensor.device.id
+    view_ndarray(dense, values, key)
+    dense.tensor.device = model.tensor.device
+    operand = array_operand(model.library.temporary(model, &dense.tensor))
+    check(c.pyconv_internal_gpu_write(
+        device, operand.library.current_stream(device), operand.tensor.data, dense.tensor.data,
+        cnp.PyArray_NBYTES(values)))
     return operand
 
 
@@ -325,9 +278,21 @@ cdef Operand shape_operand(tuple shape):
     return operand
 
 
+cdef Operand indices_operand(Operand given):
+    """Pooling's indices as the core takes them."""
+    if given.library.has_int32_indices and key_of(&given.tensor) == _dtypes.INT32:
+        return array_operand(given.library.widened(given.array))
+    return given
+
+
 cdef Operand required_operand(object array):
     operand = array_operand(array)
     return array_operand(np.asarray(array)) if operand is None else operand
+
+
+def is_writable(array):
+    """Whether `array` can be an `out`."""
+    return required_operand(array).writable
 
 
 def empty(model, shape, dtype=None, bint keep_order=False):

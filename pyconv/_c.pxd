@@ -40,6 +40,8 @@ cdef extern from "core/internal.h" nogil:
     pyconv_status pyconv_internal_gpu_free(int32_t device, void*)
     pyconv_status pyconv_internal_gpu_empty_cache(int32_t device)
     pyconv_status pyconv_internal_gpu_copy(int32_t device, void* target, const void* source, size_t)
+    pyconv_status pyconv_internal_gpu_write(
+        int32_t device, void* stream, void* target, const void* source, size_t)
     pyconv_status pyconv_internal_gpu_join(int32_t device, void* waiter, void* stream)
     pyconv_status pyconv_internal_gpu_wait_stream(int32_t device, void* stream)
     pyconv_status pyconv_internal_gpu_wait_device(int32_t device)

@@ -8,16 +8,18 @@ asks for output i; the others are None.
 cimport cython
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
 
 from pyconv cimport _c as c
 from pyconv._array cimport (
-    MAX_OPERANDS, Library, Operand, array_operand, numbers_operand, shape_operand
+    MAX_OPERANDS, Library, Operand, array_operand, indices_operand, numbers_operand, shape_operand
 )
 from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_tensor
-from pyconv._device cimport key_of
+from pyconv._device cimport key_of, shape_of
 from pyconv._options cimport clear, integer, set_axes, set_window, set_workspace_limit
 from pyconv._plans cimport Plan, plan_for
+
+import math
 
 import numpy as np
 
@@ -109,7 +111,9 @@ cdef class Call:
                 if argument is None:
                     continue
                 operand = array_operand(argument)
-                if operand is not None:
+                if operand is not None and self.is_indices(index):
+                    self.hold(index, indices_operand(operand))
+                elif operand is not None:
                     self.hold(index, operand)
                 elif is_shape(self.op, index, argument):
                     self.hold(index, shape_operand(tuple(argument)))
@@ -123,8 +127,22 @@ cdef class Call:
             raise prefixed(error, self.op, input_name(self.op, index)) from None
         return 0
 
+    cdef bint is_indices(self, int slot) noexcept:
+        """Both max-pooling operations have them as their third tensor."""
+        return slot == 2 and self.op in (c.PYCONV_MAX_POOL, c.PYCONV_MAX_POOL_BACKWARD)
+
+    cdef int check_indices_fit_int32(self) except -1:
+        cdef const pyconv_tensor* x = self.tensors[self.op == c.PYCONV_MAX_POOL_BACKWARD]
+        shape = shape_of(x)
+        plane = math.prod(shape[1:x.ndim - 1] if self.options.channels_last else shape[2:])
+        if plane - 1 > INT32_MAX:
+            raise prefixed(ValueError(
+                f"has {plane} elements in a plane; JAX's int32 indices reach 2**31, so do without "
+                "indices or use another kind of array"), self.op, "x ")
+        return 0
+
     cdef int key_for_numbers(self, tuple arguments, int index) except -1:
-        if self.op == c.PYCONV_MAX_POOL_BACKWARD and index == 2:
+        if self.is_indices(index):
             return _dtypes.INT64
         return default_key(self.op, arguments) if self.model is None else key_of(&self.model.tensor)
 
@@ -168,6 +186,8 @@ cdef class Call:
         self.plan = plan_for(self.op, &self.options, self.tensors, self.input_count, count)
         if stream is not None and stream is Planned:
             raise self.explanation()
+        if self.model.library.has_int32_indices and self.is_indices(2) and self.tensors[2]:
+            self.check_indices_fit_int32()
         return self.run(stream)
 
     cdef object explanation(self):
@@ -178,7 +198,7 @@ cdef class Call:
                 check(c.pyconv_plan_output(self.plan.handle, index, &layout))
                 outputs[index] = (
                     c.pyconv_plan_algorithm(self.plan.handle, index).decode(),
-                    tuple([layout.shape[axis] for axis in range(layout.ndim)]),
+                    tuple(shape_of(&layout)),
                     c.pyconv_plan_reasons(self.plan.handle, index).decode())
         return Planned(c.pyconv_plan_scratch_size(self.plan.handle), outputs)
 
@@ -212,7 +232,13 @@ cdef class Call:
 
         if self.out is not None:
             self.copy_back()
-        return results
+        return self.handed_over(results) if self.model.library.is_immutable else results
+
+    cdef tuple handed_over(self, tuple results):
+        return tuple([
+            self.model.library.hand_over(self.model, array, self.is_indices(slot))
+            if self.tensors[slot] == &UNDECIDED else array
+            for slot, array in enumerate(results, self.input_count)])
 
     cdef int copy_back(self) except -1:
         """Fills the outputs for which a copy stood in, and tells each library of the writing."""
@@ -246,10 +272,10 @@ cdef class Call:
         cdef void* own = library.current_stream(device)
         cdef void* its
         execution.stream = own if stream is None else stream_handle(self.op, stream)
-        if size and library.allocates_workspace():
+        if size and library.lends_scratch:
             layout = pyconv_tensor(
                 NULL, self.model.tensor.device, 1, c.pyconv_dtype(1, 8, 1), &size, &step, 0)
-            workspace = library.empty(self.model, &layout)
+            workspace = library.temporary(self.model, &layout)
             execution.workspace, execution.workspace_size = library.address_of(workspace), size
 
         cdef list others = []

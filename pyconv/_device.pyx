@@ -26,6 +26,9 @@ cdef extern from "numpy/arrayobject.h":
         cnp.PyTypeObject*, cnp.dtype, int, cnp.npy_intp*, cnp.npy_intp*, void*, int, void*)
     cnp.PyTypeObject PyArray_Type
 
+cdef extern from "Python.h":
+    bint Py_IsInitialized() nogil
+
 cdef enum:
     MAX_AXES = 64  # NumPy's limit
     NOWHERE = 256  # the address of an empty array
@@ -36,20 +39,21 @@ cdef enum:
 cdef dict OPAQUE = {size: np.dtype(f"V{size}") for size in (1, 2, 4, 8, 16)}
 
 
+cdef cnp.ndarray aligned_ndarray(cnp.dtype dtype, const pyconv_tensor* layout):
+    """A new ndarray with the dense `layout`, which starts a cache line."""
+    memory = np.empty(size_in_bytes(layout) + CACHE_LINE, np.uint8)
+    offset = -<uintptr_t>cnp.PyArray_DATA(<cnp.ndarray>memory) % CACHE_LINE
+    return np.ndarray(shape_of(layout), dtype, memory, offset, byte_strides_of(layout))
+
+
 cdef cnp.ndarray new_ndarray(cnp.dtype dtype, const pyconv_tensor* layout, void* address):
     """An ndarray over `address`; or, if that is null, a new one with the dense `layout`."""
     cdef cnp.npy_intp[MAX_AXES] strides
     cdef int axis
-    cdef int64_t size = layout.dtype.bits // 8
+    if address == NULL and size_in_bytes(layout) >= ALIGNED_BYTES:
+        return aligned_ndarray(dtype, layout)
     for axis in range(layout.ndim):
         strides[axis] = layout.strides[axis] * (layout.dtype.bits // 8)
-        size *= layout.shape[axis]
-    if address == NULL and size >= ALIGNED_BYTES:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        offset = -<uintptr_t>cnp.PyArray_DATA(<cnp.ndarray>memory) % CACHE_LINE
-        shape = [layout.shape[axis] for axis in range(layout.ndim)]
-        steps = [strides[axis] for axis in range(layout.ndim)]
-        return np.ndarray(shape, dtype, memory, offset, steps)
     Py_INCREF(dtype)  # which the call steals
     return <cnp.ndarray>PyArray_NewFromDescr(
         &PyArray_Type, dtype, layout.ndim, <cnp.npy_intp*>layout.shape, strides, address, 0, NULL)
@@ -87,12 +91,9 @@ cdef class Allocation:
 
 cdef DeviceArray empty_on_gpu(const pyconv_tensor* layout):
     """A new array with the dense `layout`."""
-    cdef size_t size = layout.dtype.bits // 8
-    cdef cnp.dtype opaque = OPAQUE[size]
-    for axis in range(layout.ndim):
-        size *= layout.shape[axis]
+    cdef cnp.dtype opaque = OPAQUE[layout.dtype.bits // 8]
     cdef DeviceArray array = DeviceArray.__new__(DeviceArray)
-    array.allocation = Allocation.__new__(Allocation, layout.device.id, size)
+    array.allocation = Allocation.__new__(Allocation, layout.device.id, size_in_bytes(layout))
     array.phantom = new_ndarray(opaque, layout, array.allocation.address or <void*>NOWHERE)
     array.key = key_of(layout)
     return array
@@ -145,8 +146,10 @@ ctypedef struct Export:
     void* array
 
 
-cdef void release(Export* export) noexcept with gil:
-    Py_DECREF(<object>export.array)
+cdef void release(Export* export) noexcept nogil:
+    if Py_IsInitialized():  # a consumer's own threads may outlive Python
+        with gil:
+            Py_DECREF(<object>export.array)
     free(export)
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _KINDS = {code: kind for kind, code in _CODES.items()}
 FLOAT64 = _CODES["f"] << 8 | 64
+INT32 = _CODES["i"] << 8 | 32
 INT64 = _CODES["i"] << 8 | 64
 BFLOAT16 = 4 << 8 | 16
 

@@ -5,6 +5,8 @@ import os
 
 # The oracle's matrices are small; idle BLAS threads would only compete with the code under test.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# JAX would take three quarters of the GPU's memory in each process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import numpy as np
 import pytest
@@ -61,6 +63,17 @@ def _no_fresh_entropy(monkeypatch):
     monkeypatch.setattr(
         np.random, "default_rng", lambda seed=None: new(next(seeds) if seed is None else seed)
     )
+
+
+@pytest.fixture
+def kind(request, device):
+    """One of `kinds.py`'s kinds of array, on the test's device."""
+    try:
+        return request.param(device)
+    except (ImportError, RuntimeError) as error:
+        if device == "cpu":
+            raise
+        _no_gpu(request, f"{request.param.__name__} has no GPU: {error}")
 
 
 @pytest.fixture

@@ -249,6 +249,10 @@ def for_all(strategy, check, device, examples=60):
     run()
 
 
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def run_python(*arguments, **environment):
     """Runs a fresh interpreter that can import these test modules, and returns what it printed."""
     paths = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]

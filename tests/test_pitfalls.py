@@ -4,7 +4,6 @@ The ones about streams are in test_torch_tensors.py.
 """
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 import pyconv
 import reference
 from conv_checks import each_algorithm
-from support import FLOAT16, FLOAT32, assert_equal, host, integers, put
+from support import FLOAT16, FLOAT32, assert_equal, host, integers, put, resident_bytes
 
 
 @pytest.fixture
@@ -190,15 +189,15 @@ def test_many_calls_from_four_threads(array):
 def test_host_memory_levels_off_over_many_shapes(array):
     x, w = array(np.ones(16 * 512)), array(np.ones((16, 16, 3)))
 
-    def resident_pages_after(calls):
+    def resident_after(calls):
         for call in range(calls):
             length = 256 + call % 257
             y = pyconv.conv(x[: 16 * length].reshape((1, 16, length)), w)
         assert_equal(y, np.full(y.shape, 48))
-        return int(Path("/proc/self/statm").read_text().split()[1])
+        return resident_bytes()
 
-    warm = resident_pages_after(257)
-    assert resident_pages_after(1500) - warm < 1024
+    warm = resident_after(257)
+    assert resident_after(1500) - warm < 4 << 20
 
 
 @pytest.mark.huge

@@ -1,28 +1,16 @@
-"""PyTorch tensors in and out, with PyTorch's streams and allocator."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""What is particular to PyTorch's tensors: views, autograd's bookkeeping and its allocator."""
 
 import numpy as np
 import pytest
 
 import pyconv
 from operations import OPERATIONS, listed
-from support import assert_equal, put, run_python
 
 on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
 
 def values(tensor):
     return tensor.cpu().double().numpy()
-
-
-def test_tensors_give_tensors(torch, device):
-    for dtype in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
-        for operation in OPERATIONS:
-            tensors = [torch.tensor(a, dtype=dtype, device=device) for a in operation.operands()]
-            results = listed(operation(*tensors))
-            assert all((r.dtype, r.device) == (dtype, tensors[0].device) for r in results)
-            operation.check(tuple(map(values, results)))
 
 
 def test_tensor_views_in_and_out(torch, device):
@@ -51,56 +39,11 @@ def test_memory_format_and_indices(torch, device):
     assert torch.equal(indices, want_indices)
 
 
-def test_the_first_array_decides_the_kind_of_the_result(torch, device):
-    tensor, array = torch.full((3,), 2.0, device=device), put([1, 2, 3], device, np.float32)
-    assert pyconv.multiply(tensor, array).tolist() == [2, 4, 6]
-    assert type(pyconv.multiply(array, tensor)) is type(array)
-    assert torch.from_dlpack(array).tolist() == [1, 2, 3]
-    assert_equal(pyconv.to_device(tensor, "cpu"), [2, 2, 2])
-
-
 def test_a_tensor_that_records_gradients_is_refused(torch, device):
     x = torch.ones(1, 1, 4, device=device, requires_grad=True)
     with pytest.raises((TypeError, ValueError), match=r"max_pool.*pyconv\.torch"):
         pyconv.max_pool(x, 2)
     assert pyconv.max_pool(x.detach(), 2).tolist() == [[[1, 1]]]
-
-
-def test_pyconv_does_not_import_a_framework():
-    program = "import sys, pyconv; pyconv.add([1.0], 2); print('torch' in sys.modules)"
-    assert run_python("-c", program).strip() == "False"
-
-
-@on_gpu
-@pytest.mark.parametrize("where", ["current", "handle"])
-def test_work_is_ordered_behind_a_busy_stream(torch, device, where):
-    writer, worker, reader = (torch.cuda.Stream() for _ in range(3))
-    x = torch.zeros(1, 1, 256, 256, device=device)
-    one = put([1], device, np.float32)
-    pyconv.multiply(one, 2 * pyconv.avg_pool(x, 2))  # loading a kernel would synchronise
-    torch.cuda.synchronize()
-    with torch.cuda.stream(writer):
-        torch.cuda._sleep(100_000_000)
-        x.fill_(1)
-        y = pyconv.avg_pool(x, 2, stream=worker.cuda_stream if where == "handle" else None)
-        doubled = 2 * y
-        copy = pyconv.multiply(one, y)
-    with torch.cuda.stream(reader):
-        assert bool((torch.from_dlpack(copy) == 1).all())
-    writer.synchronize()
-    assert bool((doubled == 2).all())
-
-
-@on_gpu
-def test_threads_with_a_stream_each(torch, device):
-    def work(number):
-        with torch.cuda.stream(torch.cuda.Stream()):
-            x = torch.full((2, 8, 16, 16), float(number), device=device)
-            w = torch.ones(8, 8, 3, 3, device=device)
-            return torch.stack([pyconv.conv(x, w) for _ in range(200)]).unique().tolist()
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, [1, 2, 3, 4])) == [[72], [144], [216], [288]]
 
 
 @on_gpu

@@ -2,6 +2,7 @@
 
 from pyconv._core import formula
 from pyconv.functional import Array
+from pyconv.nn._arrays import reusable
 from pyconv.nn._layer import Layer
 
 
@@ -16,7 +17,8 @@ class LeakyReLU(Layer):
         if _applied:
             return x
         slope = self.negative_slope
-        y = formula("rectify", (x,), (x if _overwrite and slope >= 0 else None,), (slope,))[0]
+        y = reusable(x) if _overwrite and slope >= 0 else None
+        y = formula("rectify", (x,), (y,), (slope,))[0]
         self.save_for_backward(y if slope >= 0 else x, slope)
         return y
 
@@ -24,7 +26,8 @@ class LeakyReLU(Layer):
         if not self.saved_values():
             return dy
         signs, slope = self.saved_values()
-        return formula("rectify_backward", (dy, signs), (dy if _overwrite else None,), (slope,))[0]
+        dx = reusable(dy) if _overwrite else None
+        return formula("rectify_backward", (dy, signs), (dx,), (slope,))[0]
 
 
 class ReLU(LeakyReLU):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyconv import _dtypes
-from pyconv._array import empty, to_device
+from pyconv._array import empty, is_writable, to_device
 from pyconv._core import formula
 from pyconv.functional import Array
 
@@ -63,6 +63,11 @@ def zeros(model: Array, dtype: Any = None) -> Array:
 def assign(target: Array, source: Array) -> None:
     """``target[...] = source``, within one device and type."""
     formula("copy", (source,), (target,))
+
+
+def reusable(array: Array) -> Array | None:
+    """`array` as a formula's `out`; or None, for a new one, if it is immutable as JAX's are."""
+    return array if is_writable(array) else None
 
 
 def positive(owner: object, name: str, value: Any) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from pyconv._array import empty, to_device
 from pyconv._core import formula
 from pyconv.functional import Array
-from pyconv.nn._arrays import as_array, device_of, float_type, positive, wide_type, zeros
+from pyconv.nn._arrays import as_array, device_of, float_type, positive, reusable, wide_type, zeros
 from pyconv.nn._layer import Layer
 from pyconv.nn._parameter import Parameter
 from pyconv.nn._tape import Callback, last_saved
@@ -82,7 +82,7 @@ class BatchNorm(Layer):
         ]
         out = empty(mean, mean.shape), None, *gradients
         sums = formula("normalize_sums", (*operands, dy), out, constants, accumulate=0b1100)
-        dx = dy if _overwrite else None
+        dx = reusable(dy) if _overwrite else None
         return formula("normalize_backward", (*operands, dy, *sums[:2]), (dx,), constants)[0]
 
     def _remaker(self) -> Callable[[], Array] | None:
@@ -124,9 +124,8 @@ class BatchNorm(Layer):
             batches = int(self.num_batches_tracked) + 1
             momentum = 1 / batches if self.momentum is None else self.momentum
         constants = 1 / count, self.eps, momentum, count / (count - 1)
-        results = formula(
-            "batch_statistics", (pivot, *moments, *running), (*moments, *updated), constants
-        )
+        out = *map(reusable, moments), *updated
+        results = formula("batch_statistics", (pivot, *moments, *running), out, constants)
         if self.running_mean is not None:
             self.num_batches_tracked[()] = batches
         return 1 / count, results[:2]

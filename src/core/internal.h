@@ -36,6 +36,9 @@ PYCONV_API pyconv_status pyconv_internal_gpu_empty_cache(int32_t device);
 /* Copies in any direction on the legacy default stream. Host memory is done with on return. */
 PYCONV_API pyconv_status pyconv_internal_gpu_copy(int32_t device, void* target, const void* source,
                                                   size_t size);
+/* Queues a write of a few bytes, which are read before it returns. A graph can capture it. */
+PYCONV_API pyconv_status pyconv_internal_gpu_write(int32_t device, void* stream, void* target,
+                                                   const void* source, size_t size);
 /* Makes later work on `waiter` wait for the work now queued on `stream`. */
 PYCONV_API pyconv_status pyconv_internal_gpu_join(int32_t device, void* waiter, void* stream);
 PYCONV_API pyconv_status pyconv_internal_gpu_wait_stream(int32_t device, void* stream);

@@ -29,6 +29,9 @@ pyconv_status pyconv_internal_gpu_allocate(int32_t, size_t, void**) { return abs
 pyconv_status pyconv_internal_gpu_free(int32_t, void*) { return absent(); }
 pyconv_status pyconv_internal_gpu_empty_cache(int32_t) { return absent(); }
 pyconv_status pyconv_internal_gpu_copy(int32_t, void*, const void*, size_t) { return absent(); }
+pyconv_status pyconv_internal_gpu_write(int32_t, void*, void*, const void*, size_t) {
+  return absent();
+}
 pyconv_status pyconv_internal_gpu_join(int32_t, void*, void*) { return absent(); }
 pyconv_status pyconv_internal_gpu_wait_stream(int32_t, void*) { return absent(); }
 pyconv_status pyconv_internal_gpu_wait_device(int32_t) { return absent(); }

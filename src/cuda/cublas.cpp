@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "cuda/capture.h"
 
 namespace pyconv::cuda {
 namespace {
@@ -84,6 +85,7 @@ void* take_handle(int device) {
     handle = idle.back();
     idle.pop_back();
   } else {
+    const BesideCapture beside;
     check(library().create(&handle));
     check(library().set_math_mode(handle, kDisallowReducedPrecisionReduction));
   }

@@ -8,6 +8,7 @@
 #include "core/backend.h"
 #include "core/error.h"
 #include "core/internal.h"
+#include "cuda/capture.h"
 #include "cuda/cublas.h"
 
 namespace pyconv::cuda {
@@ -39,6 +40,7 @@ int attribute(cudaDeviceAttr name, int device) {
 }
 
 void open(Device& device, int id) {
+  const BesideCapture beside;
   device.info = {.architecture = 10 * attribute(cudaDevAttrComputeCapabilityMajor, id) +
                                  attribute(cudaDevAttrComputeCapabilityMinor, id),
                  .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, id)};
@@ -79,6 +81,7 @@ class Current {
 };
 
 void* allocate(int device, size_t size, cudaStream_t stream) {
+  const BesideCapture beside;
   void* address = nullptr;
   size_t free, total;
   // An absurd request is refused at once, before the pool takes all there is in trying.
@@ -92,6 +95,11 @@ void* allocate(int device, size_t size, cudaStream_t stream) {
   }
   check(status);
   return address;
+}
+
+cudaError_t release(void* address, cudaStream_t stream) {
+  const BesideCapture beside;
+  return cudaFreeAsync(address, stream);
 }
 
 template <class Body>
@@ -118,8 +126,8 @@ void enter(int device, void* handle, std::byte* workspace, size_t size,
   const Current current(device);
   if (workspace || size == 0) return body(workspace);
   const auto stream = static_cast<cudaStream_t>(handle);
-  const auto release = [stream](void* address) { cudaFreeAsync(address, stream); };
-  const std::unique_ptr<void, decltype(release)> own(allocate(device, size, stream), release);
+  const auto deleter = [stream](void* address) { release(address, stream); };
+  const std::unique_ptr<void, decltype(deleter)> own(allocate(device, size, stream), deleter);
   body(static_cast<std::byte*>(own.get()));
 }
 
@@ -160,7 +168,7 @@ pyconv_status pyconv_internal_gpu_allocate(int32_t device, size_t size, void** a
 }
 
 pyconv_status pyconv_internal_gpu_free(int32_t device, void* address) {
-  return on_device(device, [&] { check(cudaFreeAsync(address, nullptr)); });
+  return on_device(device, [&] { check(release(address, nullptr)); });
 }
 
 pyconv_status pyconv_internal_gpu_empty_cache(int32_t device) {
@@ -179,6 +187,11 @@ pyconv_status pyconv_internal_gpu_copy(int32_t device, void* target, const void*
     check(cudaMemcpyAsync(target, source, size, cudaMemcpyDefault, nullptr));
     if (from.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(nullptr));
   });
+}
+
+pyconv_status pyconv_internal_gpu_write(int32_t device, void* stream, void* target,
+                                        const void* source, size_t size) {
+  return on_device(device, [&] { write_bytes(target, source, size, {.stream = stream}); });
 }
 
 pyconv_status pyconv_internal_gpu_join(int32_t device, void* waiter, void* stream) {
