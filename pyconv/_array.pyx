@@ -107,6 +107,15 @@ cdef int view_ndarray(Operand operand, cnp.ndarray array, int key) except -1:
     return 0
 
 
+cdef bint is_aligned(cnp.ndarray array) noexcept:
+    """Stricter than NumPy, which lets a complex array step by half an element."""
+    cdef int axis
+    for axis in range(cnp.PyArray_NDIM(array) if cnp.PyArray_ISCOMPLEX(array) else 0):
+        if cython.cmod(cnp.PyArray_STRIDE(array, axis), cnp.PyArray_ITEMSIZE(array)):
+            return False
+    return cnp.PyArray_ISALIGNED(array)
+
+
 cdef class Host(Library):
     """NumPy arrays, and whatever else NumPy can view: buffers, and objects with `__array__`."""
 
@@ -119,7 +128,7 @@ cdef class Host(Library):
         cdef cnp.ndarray array = <cnp.ndarray>(
             operand.array if operand.memory is None else operand.memory)
         operand.writable = cnp.PyArray_ISWRITEABLE(array)
-        if not (cnp.PyArray_ISALIGNED(array) and cnp.PyArray_ISNOTSWAPPED(array)):
+        if not (is_aligned(array) and cnp.PyArray_ISNOTSWAPPED(array)):
             operand.memory = array = array.astype(array.dtype.newbyteorder("="))
             operand.is_copy = True
         dtype = <object>cnp.PyArray_DESCR(array)

@@ -42,7 +42,7 @@ cdef class Torch(Library):
         self.shows_stream = self.lends_scratch = True
         self.exchange = <c.DLPackExchangeAPI*>PyCapsule_GetPointer(
             torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api")
-        names = "float64", "float32", "float16", "int64", "int32", "uint8"
+        names = "float64 float32 float16 complex128 complex64 int64 int32 uint8".split()
         self.types = {_dtypes.key_of(np.dtype(name)): getattr(torch, name) for name in names}
         self.types[_dtypes.BFLOAT16] = torch.bfloat16
 
@@ -60,6 +60,10 @@ cdef class Torch(Library):
             self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"is not a strided tensor in memory: {error}") from None
+        if tensor.dtype.code == c.PYCONV_COMPLEX and array.is_conj():
+            operand.writable = False
+            operand.memory = array = array.resolve_conj()
+            self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
         return operand.adopt(&tensor)
 
     cdef object empty(self, Operand model, const pyconv_tensor* layout):

@@ -19,6 +19,7 @@ cdef extern from "pyconv/pyconv.h" nogil:
         PYCONV_INT
         PYCONV_FLOAT
         PYCONV_BFLOAT
+        PYCONV_COMPLEX
         PYCONV_CONV
         PYCONV_CONV_BACKWARD
         PYCONV_CONV_TRANSPOSE
@@ -37,6 +38,10 @@ cdef extern from "pyconv/pyconv.h" nogil:
         PYCONV_PADDING_EXPLICIT
         PYCONV_PADDING_SAME
         PYCONV_PADDING_FULL
+        PYCONV_MODE_ZEROS
+        PYCONV_MODE_REFLECT
+        PYCONV_MODE_REPLICATE
+        PYCONV_MODE_CIRCULAR
         PYCONV_PRECISION_FULL
         PYCONV_PRECISION_TF32
 
@@ -73,6 +78,7 @@ cdef extern from "pyconv/pyconv.h" nogil:
         int64_t divisor_override
         int32_t has_axis, axis
         uint64_t accumulate
+        int32_t padding_mode
 
     ctypedef struct pyconv_execution:
         size_t struct_size

@@ -12,7 +12,7 @@
 
 /* Goes up whenever this table or pyconv.h gains anything. Nothing is ever removed or reordered, so
  * an extension runs with the pyconv that it was built against and with every later one. */
-#define PYCONV_CAPI_VERSION 1
+#define PYCONV_CAPI_VERSION 2
 #define PYCONV_CAPI_NAME "pyconv._capi.table"
 
 typedef struct pyconv_capi {

@@ -35,7 +35,7 @@ PYCONV_API const char* pyconv_last_error(void);
 /* ---- Tensors ------------------------------------------------------------------------------- */
 
 enum { PYCONV_CPU = 1, PYCONV_CUDA = 2 };
-enum { PYCONV_INT = 0, PYCONV_FLOAT = 2, PYCONV_BFLOAT = 4 };
+enum { PYCONV_INT = 0, PYCONV_FLOAT = 2, PYCONV_BFLOAT = 4, PYCONV_COMPLEX = 5 };
 
 typedef struct pyconv_device {
   int32_t type; /* PYCONV_CPU or PYCONV_CUDA */
@@ -43,8 +43,8 @@ typedef struct pyconv_device {
 } pyconv_device;
 
 typedef struct pyconv_dtype {
-  uint8_t code; /* PYCONV_INT, PYCONV_FLOAT or PYCONV_BFLOAT */
-  uint8_t bits;
+  uint8_t code; /* PYCONV_INT, PYCONV_FLOAT, PYCONV_BFLOAT or PYCONV_COMPLEX */
+  uint8_t bits; /* of both parts together, if complex */
   uint16_t lanes; /* 1 */
 } pyconv_dtype;
 
@@ -89,6 +89,7 @@ typedef struct pyconv_axes {
 } pyconv_axes;
 
 enum { PYCONV_PADDING_EXPLICIT = 0, PYCONV_PADDING_SAME = 1, PYCONV_PADDING_FULL = 2 };
+enum { PYCONV_MODE_ZEROS = 0, PYCONV_MODE_REFLECT = 1, PYCONV_MODE_REPLICATE = 2, PYCONV_MODE_CIRCULAR = 3 };
 enum { PYCONV_PRECISION_FULL = 0, PYCONV_PRECISION_TF32 = 1 };
 
 /* The options of all operations; each reads those that concern it. Zero the struct, then set
@@ -120,6 +121,9 @@ typedef struct pyconv_options {
   int32_t axis;
 
   uint64_t accumulate; /* bit i: add into output i of a backward operation */
+
+  int32_t padding_mode; /* PYCONV_MODE_* */
+  int32_t reserved;
 } pyconv_options;
 
 /* The name of convolution algorithm number `index` for `op` on PYCONV_CPU or PYCONV_CUDA, in order
@@ -156,8 +160,8 @@ PYCONV_API const char* pyconv_plan_reasons(const pyconv_plan* plan, int32_t inde
 /* The scratch bytes that the algorithms need: never more than the workspace limit. */
 PYCONV_API size_t pyconv_plan_scratch_size(const pyconv_plan* plan);
 
-/* The workspace bytes that a run needs: the scratch, and room for a dense copy of each operand
- * that is in neither fast memory order. */
+/* The workspace bytes that a run needs: the scratch, and room for a copy of each operand that is
+ * in neither fast memory order, is padded with anything but zeros, or is complex. */
 PYCONV_API size_t pyconv_plan_workspace_size(const pyconv_plan* plan);
 
 typedef struct pyconv_execution {
