@@ -20,6 +20,7 @@ def convolution(
     precision: str,
     workspace_mb: float,
     algorithm: str | None,
+    padding_mode: str = ...,
     /,
 ) -> tuple[Any, ...]: ...
 def windowed(

@@ -16,7 +16,9 @@ from pyconv._array cimport (
 )
 from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_tensor
 from pyconv._device cimport key_of, shape_of
-from pyconv._options cimport clear, integer, set_axes, set_window, set_workspace_limit
+from pyconv._options cimport (
+    clear, integer, set_axes, set_padding_mode, set_window, set_workspace_limit
+)
 from pyconv._plans cimport Plan, plan_for
 
 import math
@@ -62,11 +64,10 @@ cdef int default_key(pyconv_op op, tuple arguments) except -1:
     for numbers in arguments:
         if isinstance(numbers, np.generic):
             return _dtypes.key_of(numbers.dtype)
-    if op >= c.PYCONV_ADD:
-        kinds = {np.asarray(numbers).dtype.kind for numbers in arguments if numbers is not None}
-        if kinds <= {"b", "i", "u"}:
-            return _dtypes.INT64
-    return _dtypes.FLOAT64
+    kinds = {np.asarray(numbers).dtype.kind for numbers in arguments if numbers is not None}
+    if op >= c.PYCONV_ADD and kinds <= {"b", "i", "u"}:
+        return _dtypes.INT64
+    return _dtypes.COMPLEX128 if "c" in kinds else _dtypes.FLOAT64
 
 
 cdef void* stream_handle(pyconv_op op, object stream) except? NULL:
@@ -309,13 +310,14 @@ cdef Call new_call(pyconv_op op):
 def convolution(
         pyconv_op op, tuple inputs, int count, unsigned wanted, out, bint accumulate, stream,
         bint channels_last, stride, padding, dilation, groups, output_padding, output_size,
-        precision, workspace_mb, algorithm, /):
+        precision, workspace_mb, algorithm, padding_mode="zeros", /):
     cdef Call call = new_call(op)
     cdef pyconv_options* options = &call.options
     try:
         set_window(options, channels_last, stride, padding, dilation)
         set_axes(&options.output_padding, "output_padding", output_padding)
         set_axes(&options.output_size, "output_size", output_size)
+        set_padding_mode(options, padding_mode)
         set_workspace_limit(options, workspace_mb)
         options.groups = integer("groups", groups)
         if options.groups == 0:

@@ -11,6 +11,7 @@ _KINDS = {code: kind for kind, code in _CODES.items()}
 FLOAT64 = _CODES["f"] << 8 | 64
 INT32 = _CODES["i"] << 8 | 32
 INT64 = _CODES["i"] << 8 | 64
+COMPLEX128 = _CODES["c"] << 8 | 128
 BFLOAT16 = 4 << 8 | 16
 
 
@@ -41,8 +42,9 @@ def from_numbers(numbers: object, key: int) -> NDArray[Any]:
     integers = key >> 8 == _CODES["i"]
     if values.dtype.name == "bfloat16":
         values = values.astype(np.float32)
-    if values.size and values.dtype.kind not in ("biu" if integers else "biuf"):
-        wanted = "integers" if integers else "real numbers"
+    kinds = "biu" if integers else "biufc" if key >> 8 == _CODES["c"] else "biuf"
+    if values.size and values.dtype.kind not in kinds:
+        wanted = {"biu": "integers", "biuf": "real numbers", "biufc": "numbers"}[kinds]
         raise TypeError(f"holds {values.dtype} values; give an array, or {wanted}")
     if key == BFLOAT16:
         words = values.astype(np.float32).view(np.uint32).astype(np.uint64)

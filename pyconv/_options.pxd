@@ -68,6 +68,14 @@ cdef inline int set_padding(pyconv_options* options, object padding) except -1:
     return set_axes(&options.padding_after, "padding", after)
 
 
+cdef inline int set_padding_mode(pyconv_options* options, object mode) except -1:
+    modes = "zeros", "reflect", "replicate", "circular"  # in the order of PYCONV_MODE_*
+    if not isinstance(mode, str) or mode not in modes:
+        raise ValueError(f"padding_mode is {mode!r}; it must be one of {modes}")
+    options.padding_mode = c.PYCONV_MODE_ZEROS if mode == "zeros" else modes.index(mode)
+    return 0
+
+
 cdef inline int set_window(
         pyconv_options* options, bint channels_last, stride, padding, dilation) except -1:
     clear(options)

@@ -1,6 +1,7 @@
 """The operations, as functions of arrays.
 
-Activations are shaped ``(N, C, *spatial)``, or ``(N, *spatial, C)`` with ``channels_last=True``.
+Activations are shaped ``(N, C, *spatial)``, or ``(N, *spatial, C)`` with ``channels_last=True``,
+and have one to four spatial axes. Complex gradients conjugate the other operand, as in PyTorch.
 Every function takes ``out=`` (an array to write to, or a tuple for several results) and ``stream=``
 (a CUDA stream to run on). The backward functions add into `out` if ``accumulate=True``.
 """
@@ -9,7 +10,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from pyconv import _core
-from pyconv._errors import UnsupportedError
 
 __all__ = [
     "add",
@@ -85,13 +85,6 @@ def _wanted(function: str, needs: Iterable[str], names: tuple[str, ...]) -> int:
     return bits
 
 
-def _check_padding_mode(function: str, mode: str) -> None:
-    if mode in ("reflect", "replicate", "circular"):
-        raise UnsupportedError(f'{function}: padding_mode is {mode!r}; only "zeros" is implemented')
-    if mode != "zeros":
-        raise ValueError(f'{function}: padding_mode is {mode!r}; it must be "zeros"')
-
-
 # The formatter would give each of these many keywords a line of its own.
 # fmt: off
 
@@ -104,14 +97,14 @@ def conv(
     """Cross-correlates x ``(N, C_in, *spatial)`` with w ``(C_out, C_in / groups, *kernel)``.
 
     Returns ``(N, C_out, *output)``, plus bias ``(C_out,)``. `padding` is an int, an int or
-    ``(before, after)`` pair for each axis, "valid", "same" or "full". ``precision="tf32"`` lets a
-    GPU round float32 operands to 10 mantissa bits. `workspace_mb` is a strict cap on scratch
-    memory, and `algorithm` forces one of `algorithms`.
+    ``(before, after)`` pair for each axis, "valid", "same" or "full"; `padding_mode` fills it with
+    "zeros", or by "reflect", "replicate" or "circular". ``precision="tf32"`` lets a GPU round
+    float32 operands to 10 mantissa bits. `workspace_mb` is a strict cap on scratch memory, and
+    `algorithm` forces one of `algorithms`.
     """
-    _check_padding_mode("conv", padding_mode)
     return _core.convolution(
         _OPS["conv"], (x, w, bias), 1, 1, out, False, stream, channels_last, stride, padding,
-        dilation, groups, None, None, precision, workspace_mb, algorithm)[0]
+        dilation, groups, None, None, precision, workspace_mb, algorithm, padding_mode)[0]
 
 
 def conv_backward(
@@ -127,11 +120,11 @@ def conv_backward(
     are not needed may be given as its shape, so that ``conv_backward(dy, x.shape, w,
     needs=("x",)).x`` is the adjoint of `conv`.
     """
-    _check_padding_mode("conv_backward", padding_mode)
     wanted = _wanted("conv_backward", needs, ConvGradients._fields)
     return ConvGradients(*_core.convolution(
         _OPS["conv_backward"], (dy, x, w), 3, wanted, out, accumulate, stream, channels_last,
-        stride, padding, dilation, groups, None, None, precision, workspace_mb, algorithm))
+        stride, padding, dilation, groups, None, None, precision, workspace_mb, algorithm,
+        padding_mode))
 
 
 def conv_transpose(

@@ -175,7 +175,7 @@ class _Accelerated:
     _axes: int
 
     def forward(self: Any, input: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not input.is_floating_point():
+        if not (input.is_floating_point() or input.is_complex()):
             return super().forward(input, *args, **kwargs)  # type: ignore[misc]
         if input.dim() == self._axes + 2:
             return self._batched(input, *args, **kwargs)
@@ -192,13 +192,10 @@ class _Accelerated:
 
 class _Conv(_Accelerated):
     def _batched(self: Any, x: Tensor) -> Tensor:
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
-            padding = 0
         return conv(
-            x, self.weight, self.bias, stride=self.stride, padding=padding, dilation=self.dilation,
-            groups=self.groups, precision=None)
+            x, self.weight, self.bias, stride=self.stride, padding=self.padding,
+            dilation=self.dilation, groups=self.groups, padding_mode=self.padding_mode,
+            precision=None)
 
 
 class _ConvTranspose(_Accelerated):

@@ -105,13 +105,13 @@ def rotation(problems, device, **changes):
 
 
 @lru_cache(maxsize=64)
-def _solve(problem, data, dtype):
-    rng = seeded(problem)
+def _solve(problem, data, dtype, is_complex):
+    rng, parts = seeded(problem), np.array([1, 1j] if is_complex else [1])
 
     def draw(shape):
         if data == "gaussian":
-            return gaussian(rng, shape, dtype).astype(FLOAT64)
-        return integers(rng, shape, limit=1)
+            return gaussian(rng, shape, dtype).astype(np.promote_types(FLOAT64, parts.dtype))
+        return sum(part * integers(rng, shape, limit=1) for part in parts)
 
     x, w, bias = draw(problem.x), draw(problem.w), draw(problem.outputs)
     if data == "non-finite":
@@ -126,8 +126,9 @@ def _solve(problem, data, dtype):
 
 
 def solve(problem, variant):
-    """(operands, right results) in float64. A gradient is filed under its operand's name."""
-    return _solve(problem, variant.data, variant.dtype if variant.data == "gaussian" else None)
+    """(operands, right results) as doubles. A gradient is filed under its operand's name."""
+    rounding = variant.dtype if variant.data == "gaussian" else None
+    return _solve(problem, variant.data, rounding, variant.dtype.kind == "c")
 
 
 def _is_activation(name):

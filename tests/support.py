@@ -19,10 +19,12 @@ DEVICES = ("cpu", "cuda")
 FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = DTYPES = tuple(
     np.dtype(t) for t in (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)
 )
+COMPLEX128, COMPLEX64 = COMPLEX_DTYPES = (np.dtype(np.complex128), np.dtype(np.complex64))
 INTEGER_DTYPES = (np.dtype(np.int32), np.dtype(np.int64))
 
 # The promised bounds on relative L2 error.
 TOLERANCE = {FLOAT64: 1e-13, FLOAT32: 5e-6, FLOAT16: 1e-3, BFLOAT16: 8e-3, "tf32": 1e-3}
+TOLERANCE |= {COMPLEX128: TOLERANCE[FLOAT64], COMPLEX64: TOLERANCE[FLOAT32]}
 
 
 def seeded(label):
@@ -36,7 +38,10 @@ def integers(rng, shape, limit=3):
 
 
 def gaussian(rng, shape, dtype=FLOAT64):
-    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+    values = rng.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return np.asarray(values).astype(dtype)
 
 
 def put(array, device, dtype=None):
@@ -123,7 +128,7 @@ class Guarded:
 
     @staticmethod
     def poison(dtype):
-        return 123456789 if np.dtype(dtype).kind == "i" else np.nan
+        return {"i": 123456789, "c": complex(np.nan, np.nan)}.get(np.dtype(dtype).kind, np.nan)
 
     @classmethod
     def blank(cls, shape, device, dtype, layout=FIRST, activation=True):
@@ -149,6 +154,8 @@ def _comparable(got, want, label):
     got, want = host(got), host(want)
     if got.shape != want.shape:
         raise AssertionError(f"{label}: shape {got.shape}, expected {want.shape}")
+    if got.dtype.kind == "c":  # the parts become a last axis
+        return np.stack([got.real, got.imag], -1), np.stack([want.real, want.imag], -1)
     return got, want
 
 

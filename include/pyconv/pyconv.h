@@ -43,8 +43,8 @@ typedef struct pyconv_device {
 } pyconv_device;
 
 typedef struct pyconv_dtype {
-  uint8_t code; /* PYCONV_INT, PYCONV_FLOAT, PYCONV_BFLOAT or PYCONV_COMPLEX */
-  uint8_t bits; /* of both parts together, if complex */
+  uint8_t code;   /* PYCONV_INT, PYCONV_FLOAT, PYCONV_BFLOAT or PYCONV_COMPLEX */
+  uint8_t bits;   /* of both parts together, if complex */
   uint16_t lanes; /* 1 */
 } pyconv_dtype;
 
@@ -89,7 +89,12 @@ typedef struct pyconv_axes {
 } pyconv_axes;
 
 enum { PYCONV_PADDING_EXPLICIT = 0, PYCONV_PADDING_SAME = 1, PYCONV_PADDING_FULL = 2 };
-enum { PYCONV_MODE_ZEROS = 0, PYCONV_MODE_REFLECT = 1, PYCONV_MODE_REPLICATE = 2, PYCONV_MODE_CIRCULAR = 3 };
+enum {
+  PYCONV_MODE_ZEROS = 0,
+  PYCONV_MODE_REFLECT = 1,
+  PYCONV_MODE_REPLICATE = 2,
+  PYCONV_MODE_CIRCULAR = 3
+};
 enum { PYCONV_PRECISION_FULL = 0, PYCONV_PRECISION_TF32 = 1 };
 
 /* The options of all operations; each reads those that concern it. Zero the struct, then set

@@ -6,6 +6,7 @@
 
 #include "core/context.h"
 #include "core/conv.h"
+#include "core/four_axes.h"
 #include "core/patches.h"
 #include "core/pool.h"
 #include "core/sweep.h"
@@ -16,6 +17,7 @@ struct Backend {
   std::span<const ConvAlgorithm* const> conv_algorithms;
   void (*pool)(const PoolProblem&, const PoolData&, const Context&);
   void (*patches)(const PatchProblem&, const void* source, void* target, const Context&);
+  void (*four_axes)(const FourAxisProblem&, const Context&);
   // Scratch for partial sums. With less than this, which is at most `limit`, a sweep is slower.
   size_t (*sweep_scratch_size)(const Sweep&, size_t limit);
   void (*sweep)(const Sweep&, void* const* operands, size_t scratch_size, const Context&);

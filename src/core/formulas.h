@@ -21,11 +21,11 @@ struct Arithmetic : Defaults {
   static constexpr bool kTakesIntegers = true;
 };
 
-// The formula F, with its last result summed.
-template <class F>
+// The formula F, with its last `kCount` results summed.
+template <class F, int kCount = 1>
 struct Summed : F {
-  static constexpr std::string_view kMapped = F::kMapped.substr(0, F::kMapped.size() - 1);
-  static constexpr std::string_view kSummed = F::kMapped.substr(F::kMapped.size() - 1);
+  static constexpr std::string_view kMapped = F::kMapped.substr(0, F::kMapped.size() - kCount);
+  static constexpr std::string_view kSummed = F::kMapped.substr(F::kMapped.size() - kCount);
 };
 
 struct Zero : Arithmetic {
@@ -99,20 +99,65 @@ struct SecondOrder : Arithmetic {
   }
 };
 
+// Adds 16-bit values into float32, and back, for sums that outlast a kernel.
+struct Widen : Copy {
+  static constexpr std::string_view kMapped = "w";
+  static constexpr bool kTakesIntegers = false;
+};
+
+struct Narrow : Copy {
+  static constexpr std::string_view kInputs = "w";
+  static constexpr bool kTakesIntegers = false;
+};
+
+// (a, b, c, d) -> the parts of (a + i b) (c + i d constants[0]); -1 conjugates the second factor.
+struct ComplexProduct : Defaults {
+  static constexpr std::string_view kInputs = "dddd", kMapped = "dd";
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V* constants) {
+    const V d = in[3] * constants[0];
+    out[0] = in[0] * in[2] - in[1] * d;
+    out[1] = in[1] * in[2] + in[0] * d;
+  }
+};
+
+using ComplexProductSummed = Summed<ComplexProduct, 2>;
+
+// The constants, as a row-major matrix, times the inputs.
+template <int kRows, int kColumns>
+struct Matrix : Defaults {
+  static constexpr std::string_view kInputs{"ddd", kColumns}, kMapped{"ddd", kRows};
+  template <class V>
+  PYCONV_INLINE static void apply(const V* in, V* out, const V* constants) {
+    for (int row = 0; row < kRows; ++row, constants += kColumns) {
+      out[row] = constants[0] * in[0];
+      for (int i = 1; i < kColumns; ++i) out[row] += constants[i] * in[i];
+    }
+  }
+};
+using TwoToThree = Matrix<3, 2>;
+using ThreeToTwo = Matrix<2, 3>;
+
 }  // namespace pyconv::formulas
 
 // X(name, type) for the formulas behind the public operations.
-#define PYCONV_ARITHMETIC_FORMULAS(X)         \
-  X(zero, Zero)                               \
-  X(copy, Copy)                               \
-  X(sum, Summed<Copy>)                        \
-  X(scale, Scale)                             \
-  X(scale_summed, Summed<Scale>)              \
-  X(add, Add)                                 \
-  X(product, Product)                         \
-  X(product_summed, Summed<Product>)          \
-  X(two_products, TwoProducts)                \
-  X(two_products_summed, Summed<TwoProducts>) \
-  X(product_rule, ProductRule)                \
-  X(second_order, SecondOrder)                \
-  X(second_order_summed, Summed<SecondOrder>)
+#define PYCONV_ARITHMETIC_FORMULAS(X)             \
+  X(zero, Zero)                                   \
+  X(copy, Copy)                                   \
+  X(sum, Summed<Copy>)                            \
+  X(scale, Scale)                                 \
+  X(scale_summed, Summed<Scale>)                  \
+  X(add, Add)                                     \
+  X(product, Product)                             \
+  X(product_summed, Summed<Product>)              \
+  X(two_products, TwoProducts)                    \
+  X(two_products_summed, Summed<TwoProducts>)     \
+  X(product_rule, ProductRule)                    \
+  X(second_order, SecondOrder)                    \
+  X(second_order_summed, Summed<SecondOrder>)     \
+  X(widen, Widen)                                 \
+  X(narrow, Narrow)                               \
+  X(complex_product, ComplexProduct)              \
+  X(complex_product_summed, ComplexProductSummed) \
+  X(two_to_three, TwoToThree)                     \
+  X(three_to_two, ThreeToTwo)

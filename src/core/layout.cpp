@@ -15,9 +15,10 @@ constexpr int64_t kSizeLimit = int64_t{1} << 59;
 constexpr struct {
   const char* name;
   pyconv_dtype dtype;
-} kTypes[] = {{"float64", {PYCONV_FLOAT, 64, 1}}, {"float32", {PYCONV_FLOAT, 32, 1}},
-              {"float16", {PYCONV_FLOAT, 16, 1}}, {"bfloat16", {PYCONV_BFLOAT, 16, 1}},
-              {"int64", {PYCONV_INT, 64, 1}},     {"int32", {PYCONV_INT, 32, 1}}};
+} kTypes[] = {{"float64", {PYCONV_FLOAT, 64, 1}},       {"float32", {PYCONV_FLOAT, 32, 1}},
+              {"float16", {PYCONV_FLOAT, 16, 1}},       {"bfloat16", {PYCONV_BFLOAT, 16, 1}},
+              {"int64", {PYCONV_INT, 64, 1}},           {"int32", {PYCONV_INT, 32, 1}},
+              {"complex128", {PYCONV_COMPLEX, 128, 1}}, {"complex64", {PYCONV_COMPLEX, 64, 1}}};
 
 bool within_limit(int64_t size) { return -kSizeLimit <= size && size <= kSizeLimit; }
 
@@ -125,6 +126,13 @@ void Layout::move_axis(int from, int to) {
   move_item(strides, from, to);
 }
 
+void Layout::split_axis(int axis, int64_t outer) {
+  shape[axis] /= outer;
+  strides[rank()] = strides[axis] * shape[axis];
+  shape.push_back(outer);
+  move_axis(rank() - 1, axis);
+}
+
 void Layout::append_unit_axes(int count) {
   for (int axis = rank(); axis < rank() + count; ++axis) shape[axis] = strides[axis] = 1;
   shape.rank += count;
@@ -144,10 +152,12 @@ Layout from_public(const pyconv_tensor& tensor, const char* name) {
   if (tensor.dtype.bits == 0) return Layout::dense(DType::kFloat32, shape);
 
   Layout layout = Layout::dense(from_public(tensor.dtype, name), shape);
+  const int parts = is_complex(layout.dtype) ? 2 : 1;  // each of which counts against the limit
+  checked_mul(shape.elements(), parts);
   if (tensor.strides) {
     for (int axis = 0; axis < tensor.ndim; ++axis) {
       if (shape[axis] <= 1) continue;
-      checked_mul(tensor.strides[axis],
+      checked_mul(checked_mul(tensor.strides[axis], parts),
                   (shape[axis] - 1) * kMaxRank);  // so offsets cannot overflow
       layout.strides[axis] = tensor.strides[axis];
     }

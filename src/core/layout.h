@@ -17,14 +17,32 @@ inline constexpr int kMaxRank = 12;
 int64_t checked_add(int64_t a, int64_t b);
 int64_t checked_mul(int64_t a, int64_t b);
 
-enum class DType : uint8_t { kFloat64, kFloat32, kFloat16, kBFloat16, kInt64, kInt32 };
+// Kernels never see the complex types, which planners turn into real ones.
+enum class DType : uint8_t {
+  kFloat64,
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt64,
+  kInt32,
+  kComplex128,
+  kComplex64
+};
 
-PYCONV_INLINE constexpr bool is_integer(DType type) { return type >= DType::kInt64; }
+PYCONV_INLINE constexpr bool is_integer(DType type) {
+  return type == DType::kInt64 || type == DType::kInt32;
+}
+PYCONV_INLINE constexpr bool is_complex(DType type) { return type >= DType::kComplex128; }
 PYCONV_INLINE constexpr bool is_16_bit(DType type) {
   return type == DType::kFloat16 || type == DType::kBFloat16;
 }
 PYCONV_INLINE constexpr int size_of(DType type) {
+  if (is_complex(type)) return type == DType::kComplex128 ? 16 : 8;
   return is_16_bit(type) ? 2 : type == DType::kFloat64 || type == DType::kInt64 ? 8 : 4;
+}
+// The type of each part of a complex number; any other type is its own.
+PYCONV_INLINE constexpr DType real_type(DType type) {
+  return type == DType::kComplex128 ? DType::kFloat64 : is_complex(type) ? DType::kFloat32 : type;
 }
 // The type in which arithmetic on `type` is done.
 PYCONV_INLINE constexpr DType wide_type(DType type) {
@@ -68,6 +86,8 @@ struct Layout {
   Order nearest_order(Order tie) const;
 
   void move_axis(int from, int to);
+  // Makes two axes of one, the first of size `outer`.
+  void split_axis(int axis, int64_t outer);
   // Appends axes of size 1, or removes trailing ones if `count` is negative.
   void append_unit_axes(int count);
 };

@@ -77,8 +77,8 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor) {
   }
 }
 
-void Plan::require_floating_point() const {
-  if (!is_integer(dtype_)) return;
+void Plan::require_floating_point(bool or_complex) const {
+  if (!is_integer(dtype_) && (or_complex || !is_complex(dtype_))) return;
   fail(PYCONV_ERROR_TYPE, name_of(0), " has type ", dtype_,
        "; convert it to float64, float32, float16 or bfloat16");
 }
@@ -145,31 +145,30 @@ void Plan::require_image_shape(int index, const Shape& image) const {
           expected.shape);
 }
 
-Tensor Plan::dense_copy_of(const Tensor& tensor, Order order) {
-  Tensor copy{Layout::dense(tensor.dtype, tensor.shape, order)};
-  copy.slot = input_count_ + output_count_ + copy_offsets_.size();
-  copy.accumulate = tensor.accumulate;
-  copy_offsets_.push_back(copies_.size());
-  copies_.take(copy.bytes());
+Tensor Plan::temporary(const Layout& layout) {
+  const Tensor tensor{layout, {kCopiesSlot, int64_t(copies_.size())}};
+  copies_.take(layout.shape.elements() * size_t(size_of(layout.dtype)));
   checked_add(copies_.size(), 0);
-  return copy;
+  return tensor;
 }
 
 void Plan::add_copy(const Tensor& source, Tensor target) {
   target.accumulate = false;
-  add_sweep("copy", {&source, &target});
+  add_sweep("copy", {source, target});
 }
 
 Tensor Plan::readable(const Tensor& tensor, Order order) {
   if (tensor.is_dense(order)) return tensor;
-  const Tensor copy = dense_copy_of(tensor, order);
+  const Tensor copy = temporary(Layout::dense(tensor.dtype, tensor.shape, order));
   add_copy(tensor, copy);
   return copy;
 }
 
 Tensor Plan::writable(const Tensor& tensor, Order order) {
   if (tensor.is_dense(order)) return tensor;
-  const Tensor copy = tensor.accumulate ? readable(tensor, order) : dense_copy_of(tensor, order);
+  Tensor copy = temporary(Layout::dense(tensor.dtype, tensor.shape, order));
+  if (tensor.accumulate) add_copy(tensor, copy);
+  copy.accumulate = tensor.accumulate;
   write_backs_.emplace_back(copy, tensor);
   return copy;
 }
@@ -184,17 +183,40 @@ void Plan::add_step(size_t scratch_size, Step step) {
 }
 
 void Plan::add_zero_fill(const Tensor& output) {
-  if (!output.accumulate) add_sweep("zero", {&output});
+  if (!output.accumulate) add_sweep("zero", {output});
+}
+
+void Plan::add_sweep(std::string_view formula, std::initializer_list<Tensor> operands,
+                     std::initializer_list<double> constants) {
+  const Tensor* pointers[kMaxOperands];
+  std::ranges::transform(operands, pointers, [](const Tensor& tensor) { return &tensor; });
+  add_sweep(Formula::named(formula), operands.end()[-1].dtype, {pointers, operands.size()},
+            constants);
 }
 
 void Plan::add_sweep(const Formula& formula, DType dtype, std::span<const Tensor* const> operands,
                      std::span<const double> constants) {
   const size_t count = operands.size(), first_result = formula.inputs.size();
+  if (is_complex(dtype)) {
+    // The parts make one more axis, if there is room for it.
+    const bool together =
+        std::ranges::all_of(operands, [](auto* t) { return t->rank() < kMaxRank; });
+    for (int part = 0; part < (together ? 1 : 2); ++part) {
+      Tensor views[kMaxOperands];
+      const Tensor* pointers[kMaxOperands];
+      for (size_t i = 0; i < count; ++i) {
+        pointers[i] = &(views[i] = together ? operands[i]->parts() : operands[i]->part(part));
+      }
+      add_sweep(formula, real_type(dtype), {pointers, count}, constants);
+    }
+    return;
+  }
+
   const Layout* layouts[kMaxOperands];
-  std::array<int, kMaxOperands> slots{};
+  std::array<Place, kMaxOperands> places{};
   for (size_t i = 0; i < count; ++i) {
     layouts[i] = operands[i];
-    slots[i] = operands[i]->slot;
+    places[i] = *operands[i];
   }
   Shape shape;
   require(broadcast({layouts, count}, shape), "the operands of ", formula.name,
@@ -213,7 +235,7 @@ void Plan::add_sweep(const Formula& formula, DType dtype, std::span<const Tensor
       formula.summed.empty() ? 0 : backend_->sweep_scratch_size(sweep, scratch_limit_);
   add_step(scratch_size, [=, run = backend_->sweep](Addresses addresses, const Context& context) {
     void* data[kMaxOperands];
-    for (size_t i = 0; i < count; ++i) data[i] = addresses[slots[i]];
+    for (size_t i = 0; i < count; ++i) data[i] = addresses[places[i]];
     run(sweep, data, scratch_size, context);
   });
 }
@@ -222,7 +244,7 @@ void Plan::check_addresses(void* const* slots) const {
   for (int slot = 0; slot < input_count_ + output_count_; ++slot) {
     const Tensor& tensor = operands_[slot].tensor;
     if (!tensor.has_values() || tensor.shape.elements() == 0) continue;
-    const size_t alignment = tensor.aligned ? 16 : size_of(tensor.dtype);
+    const size_t alignment = tensor.aligned ? 16 : size_of(real_type(tensor.dtype));
     require(slots[slot] != nullptr, name_of(slot), " has a null address");
     require(is_aligned(slots[slot], alignment), name_of(slot), " is at ", slots[slot],
             "; it must be aligned to ", alignment, " bytes");
@@ -241,9 +263,9 @@ void Plan::check_addresses(void* const* slots) const {
 void Plan::run(const void* const* inputs, void* const* outputs,
                const pyconv_execution& execution) const {
   require((inputs || !input_count_) && (outputs || !output_count_), "the addresses are missing");
-  void* slots[2 * kMaxOperands];
+  void* slots[kSlots];
   std::copy_n(const_cast<void* const*>(inputs), input_count_, slots);
-  void** copies = std::copy_n(outputs, output_count_, slots + input_count_);
+  std::copy_n(outputs, output_count_, slots + input_count_);
   check_addresses(slots);
   if (execution.workspace) {
     require(execution.workspace_size >= workspace_size(), "the workspace has ",
@@ -253,8 +275,9 @@ void Plan::run(const void* const* inputs, void* const* outputs,
   }
 
   const auto body = [&](std::byte* workspace) {
-    for (size_t offset : copy_offsets_) *copies++ = workspace + offset;
     const Context context{execution.stream, workspace + copies_.size()};
+    slots[kCopiesSlot] = workspace;
+    slots[kScratchSlot] = context.scratch;
     for (const Step& step : steps_) step(Addresses{slots}, context);
   };
   backend_->enter(device_.id, execution.stream, static_cast<std::byte*>(execution.workspace),

@@ -1,5 +1,5 @@
 // A plan is a short list of kernel launches over numbered tensors: the call's inputs, its outputs,
-// and dense copies of those that kernels cannot use in place. Each operation has a planner function
+// and copies of those that kernels cannot use as they are. Each operation has a planner function
 // that checks the call and writes that list.
 #pragma once
 
@@ -11,23 +11,10 @@
 
 #include "core/backend.h"
 #include "core/error.h"
+#include "core/geometry.h"
+#include "core/tensor.h"
 
 namespace pyconv {
-
-// A view of one of a plan's tensors.
-struct Tensor : Layout {
-  int slot = -1;            // where a run finds its address; -1 if only the shape is known
-  bool aligned = true;      // to 16 bytes
-  bool accumulate = false;  // of an output: add to it
-
-  bool has_values() const { return slot >= 0; }
-};
-
-// The addresses of a plan's tensors during a run.
-struct Addresses {
-  void* const* slots;
-  void* operator[](int slot) const { return slot < 0 ? nullptr : slots[slot]; }
-};
 
 class Plan;
 
@@ -54,7 +41,8 @@ class Plan {
   size_t scratch_limit() const { return scratch_limit_; }
   // The type of the first input, which `input` requires of the others.
   DType dtype() const { return dtype_; }
-  void require_floating_point() const;
+  // Fails if that type is an integer or, unless `or_complex`, complex.
+  void require_floating_point(bool or_complex = false) const;
 
   bool has_input(int index) const { return index < input_count_ && operands_[index].present; }
   bool wants(int index) const { return index < output_count_ && result(index).present; }
@@ -78,6 +66,8 @@ class Plan {
   // Fails unless input `index` has the shape that the caller would write for `image`.
   void require_image_shape(int index, const Shape& image) const;
 
+  // Room for a copy of an operand, outside the scratch limit.
+  Tensor temporary(const Layout& layout);
   // The tensor if it is dense in `order`; else a copy, made now.
   Tensor readable(const Tensor& tensor, Order order);
   // The tensor if it is dense in `order`; else a stand-in that is copied to it last of all.
@@ -85,11 +75,11 @@ class Plan {
 
   void add_step(size_t scratch_size, Step step);
   // `operands` are the formula's inputs and then its results, and must broadcast together.
+  // If they are complex, the formula is applied to each part on its own.
   void add_sweep(const Formula& formula, DType dtype, std::span<const Tensor* const> operands,
                  std::span<const double> constants = {});
-  void add_sweep(std::string_view formula, std::initializer_list<const Tensor*> operands) {
-    add_sweep(Formula::named(formula), operands.end()[-1]->dtype, operands);
-  }
+  void add_sweep(std::string_view formula, std::initializer_list<Tensor> operands,
+                 std::initializer_list<double> constants = {});
   void add_zero_fill(const Tensor& output);
   // Adds the copies that `writable` promised.
   void finish();
@@ -113,7 +103,6 @@ class Plan {
  private:
   void adopt(int slot, const pyconv_tensor& tensor);
   const char* name_of(int slot) const;
-  Tensor dense_copy_of(const Tensor& tensor, Order order);
   void add_copy(const Tensor& source, Tensor target);
   void check_addresses(void* const* slots) const;
 
@@ -124,10 +113,9 @@ class Plan {
   Order natural_order_;  // that of a row-major activation
   size_t scratch_limit_;
   int input_count_, output_count_;
-  Operand operands_[kMaxOperands];  // slots: the inputs, then the outputs, then the copies
+  Operand operands_[kMaxOperands];  // slots: the inputs, then the outputs
 
   Arena copies_;
-  std::vector<size_t> copy_offsets_;
   std::vector<std::pair<Tensor, Tensor>> write_backs_;
   std::vector<Step> steps_;
   size_t scratch_size_ = 0;

@@ -81,7 +81,18 @@ class Factors {
   Shape shape_;
 };
 
-// result = factor * (what the result is listed with), summed if `repeated`.
+// result = a b, summed over the axes that it lacks if `summed`.
+void add_product(Plan& plan, const Tensor& a, const Tensor& b, const Tensor& result,
+                 bool summed = false, bool conjugate_b = false) {
+  if (!is_complex(result.dtype)) {
+    return plan.add_sweep(summed ? "product_summed" : "product", {a, b, result});
+  }
+  plan.add_sweep(summed ? "complex_product_summed" : "complex_product",
+                 {a.part(0), a.part(1), b.part(0), b.part(1), result.part(0), result.part(1)},
+                 {conjugate_b ? -1.0 : 1.0});
+}
+
+// result = conj(factor) * (what the result is listed with), summed if `repeated`.
 struct Term {
   const Tensor* factor;
   const Tensor* result;
@@ -90,30 +101,29 @@ struct Term {
 
 // Multiplies `common` by each term's factor, reading it once if at most one term is a sum.
 void add_products(Plan& plan, const Tensor& common, std::span<Term> terms) {
-  if (terms.size() == 2 && !(terms[0].repeated && terms[1].repeated)) {
+  if (terms.size() == 2 && !is_complex(common.dtype) && !(terms[0].repeated && terms[1].repeated)) {
     if (terms[0].repeated) std::swap(terms[0], terms[1]);
     return plan.add_sweep(
         terms[1].repeated ? "two_products_summed" : "two_products",
-        {&common, terms[0].factor, terms[1].factor, terms[0].result, terms[1].result});
+        {common, *terms[0].factor, *terms[1].factor, *terms[0].result, *terms[1].result});
   }
   for (const Term& term : terms) {
-    plan.add_sweep(term.repeated ? "product_summed" : "product",
-                   {&common, term.factor, term.result});
+    add_product(plan, common, *term.factor, *term.result, term.repeated, true);
   }
-}
-
-void plan_binary(Plan& plan, const pyconv_options& options, std::string_view formula) {
-  const Factors factors(plan, options, 0);
-  plan.add_sweep(formula, {&factors.values(0), &factors.values(1),
-                           &factors.output_like_product(0, factors.larger())});
 }
 
 }  // namespace
 
-void plan_add(Plan& plan, const pyconv_options& options) { plan_binary(plan, options, "add"); }
+void plan_add(Plan& plan, const pyconv_options& options) {
+  const Factors terms(plan, options, 0);
+  plan.add_sweep("add",
+                 {terms.values(0), terms.values(1), terms.output_like_product(0, terms.larger())});
+}
 
 void plan_multiply(Plan& plan, const pyconv_options& options) {
-  plan_binary(plan, options, "product");
+  const Factors factors(plan, options, 0);
+  const Tensor &x = factors.values(0), &y = factors.values(1);
+  add_product(plan, x, y, factors.output_like_product(0, factors.larger()));
 }
 
 void plan_multiply_backward(Plan& plan, const pyconv_options& options) {
@@ -148,20 +158,23 @@ void plan_multiply_double_backward(Plan& plan, const pyconv_options& options) {
   }
 
   if (plan.wants(2)) {
-    const Tensor& ddz = factors.output_like_product(2, dz);
-    if (end == terms + 2 && !(factors.is_repeated(0) && factors.is_repeated(1))) {
+    Tensor ddz = factors.output_like_product(2, dz);
+    const bool real = !is_complex(dz.dtype);
+    if (real && end == terms + 2 && !(factors.is_repeated(0) && factors.is_repeated(1))) {
       const int whole = factors.is_repeated(0), other = 1 - whole;
       return plan.add_sweep(factors.is_repeated(other) ? "second_order_summed" : "second_order",
-                            {&dz, &tangents[whole], &factors.values(other), &tangents[other],
-                             &factors.values(whole), &ddz, &gradients[whole], &gradients[other]});
+                            {dz, tangents[whole], factors.values(other), tangents[other],
+                             factors.values(whole), ddz, gradients[whole], gradients[other]});
     }
-    const int given = tangents[1].has_values();
-    if (tangents[0].has_values() && tangents[1].has_values()) {
+    if (tangents[0].has_values() && tangents[1].has_values() && real) {
       plan.add_sweep("product_rule",
-                     {&tangents[0], &factors.values(1), &tangents[1], &factors.values(0), &ddz});
-    } else if (tangents[given].has_values()) {
-      plan.add_sweep("product", {&tangents[given], &factors.values(1 - given), &ddz});
+                     {tangents[0], factors.values(1), tangents[1], factors.values(0), ddz});
     } else {
+      for (int i = 0; i < 2; ++i) {
+        if (!tangents[i].has_values()) continue;
+        add_product(plan, tangents[i], factors.values(1 - i), ddz);
+        ddz.accumulate = true;
+      }
       plan.add_zero_fill(ddz);
     }
   }
@@ -169,7 +182,9 @@ void plan_multiply_double_backward(Plan& plan, const pyconv_options& options) {
 }
 
 void plan_formula(Plan& plan, const Formula& formula, std::span<const double> constants) {
-  if (!formula.takes_integers) plan.require_floating_point();
+  // Of the formulas that are asked for by name, only these treat the parts alike.
+  const bool linear = formula.name == "zero" || formula.name == "copy" || formula.name == "add";
+  if (!formula.takes_integers || is_complex(plan.dtype())) plan.require_floating_point(linear);
   require(constants.size() <= kMaxConstants, "there are too many constants");
   const Tensor* operands[kMaxOperands];
   const Layout* layouts[kMaxOperands];

@@ -51,7 +51,7 @@ PYCONV_INLINE Point<int64_t> unflatten(int64_t index, int64_t height, int64_t wi
   return {index / width / height, index / width % height, index % width};
 }
 
-// Always three axes: a problem with fewer has leading axes of size 1.
+// What the fast kernels see. Always three axes: a problem with fewer has leading axes of size 1.
 struct Window {
   int rank = 0;
   Axis axes[kMaxAxes];
@@ -67,22 +67,6 @@ struct Window {
   PYCONV_INLINE bool is_identity() const {
     return depth().is_identity() && height().is_identity() && width().is_identity();
   }
-
-  Shape input_shape(int64_t batch, int64_t channels) const;
-  Shape output_shape(int64_t batch, int64_t channels) const;
 };
-
-// The sizes of the axes of `shape` from the third on. Fails unless there are one to three.
-Shape spatial_sizes(const Shape& shape, const char* name);
-
-// The numbers of a per-axis option, each at least `minimum`; `fallback` if it was not given.
-Shape per_axis(const pyconv_axes& option, const Shape& fallback, int64_t minimum, const char* name);
-// The required option kernel_size, for `rank` axes.
-Shape kernel_option(const pyconv_options& options, int rank);
-
-Window conv_window(const pyconv_options& options, const Shape& input, const Shape& kernel);
-Window pool_window(const pyconv_options& options, const Shape& input);
-// The window of the convolution whose adjoint this is: its outputs are the caller's `input`.
-Window transposed_window(const pyconv_options& options, const Shape& input, const Shape& kernel);
 
 }  // namespace pyconv

@@ -1,4 +1,4 @@
-#include "core/window.h"
+#include "core/geometry.h"
 
 #include <algorithm>
 
@@ -13,11 +13,9 @@ Shape filled(int rank, int64_t value) {
   return shape;
 }
 
-Axis& own_axis(Window& window, int axis) { return window.axes[kMaxAxes - window.rank + axis]; }
-
 // A window with all but its lengths. "same" padding depends on those, and is left at zero.
-Window unsized_window(const pyconv_options& options, const Shape& kernel,
-                      const Shape& default_stride) {
+Geometry unsized_geometry(const pyconv_options& options, const Shape& kernel,
+                          const Shape& default_stride) {
   const int rank = kernel.rank;
   const Shape stride = per_axis(options.stride, default_stride, 1, "stride");
   const Shape dilation = per_axis(options.dilation, filled(rank, 1), 1, "dilation");
@@ -26,11 +24,11 @@ Window unsized_window(const pyconv_options& options, const Shape& kernel,
   require(options.padding_rule >= 0 && options.padding_rule <= PYCONV_PADDING_FULL,
           "padding_rule is ", options.padding_rule, "; use a PYCONV_PADDING_* constant");
 
-  Window window{.rank = rank};
+  Geometry window{.rank = rank};
   for (int i = 0; i < rank; ++i) {
     require(kernel[i] >= 1, "the kernel has size ", kernel, "; each axis needs at least one tap");
     checked_mul(kernel[i], dilation[i]);
-    Axis& axis = own_axis(window, i);
+    Axis& axis = window.axes[i];
     axis = {.kernel = kernel[i], .stride = stride[i], .dilation = dilation[i]};
     if (options.padding_rule == PYCONV_PADDING_EXPLICIT) {
       axis.before = before[i];
@@ -51,7 +49,7 @@ void pad_same(Axis& axis) {
 }
 
 // Checks the sizes that kernels multiply freely, and shrinks steps that are never taken.
-Window finished(Window window) {
+Geometry finished(Geometry window) {
   int64_t inputs = 1, outputs = 1, taps = 1;
   for (Axis& axis : window.axes) {
     inputs = checked_mul(inputs, axis.input);
@@ -63,11 +61,11 @@ Window finished(Window window) {
   return window;
 }
 
-Window sized_window(const pyconv_options& options, const Shape& input, const Shape& kernel,
-                    const Shape& default_stride, bool round_up) {
-  Window window = unsized_window(options, kernel, default_stride);
+Geometry sized_geometry(const pyconv_options& options, const Shape& input, const Shape& kernel,
+                        const Shape& default_stride, bool round_up) {
+  Geometry window = unsized_geometry(options, kernel, default_stride);
   for (int i = 0; i < window.rank; ++i) {
-    Axis& axis = own_axis(window, i);
+    Axis& axis = window.axes[i];
     axis.input = input[i];
     if (options.padding_rule == PYCONV_PADDING_SAME) {
       axis.output = ceil_div(axis.input, axis.stride);
@@ -96,25 +94,34 @@ int64_t first_empty_window(const Axis& axis) {
   return axis.taps_inside(axis.output - 1).size() == 0 ? axis.output - 1 : -1;
 }
 
-Shape image_shape(const Window& window, int64_t batch, int64_t channels, int64_t Axis::* length) {
-  Shape shape{batch, channels};
-  for (int i = kMaxAxes - window.rank; i < kMaxAxes; ++i) shape.push_back(window.axes[i].*length);
+Shape with_lengths(Shape shape, const Geometry& geometry, int64_t Axis::* length) {
+  for (int i = 0; i < geometry.rank; ++i) shape.push_back(geometry.axes[i].*length);
   return shape;
 }
 
 }  // namespace
 
-Shape Window::input_shape(int64_t batch, int64_t channels) const {
-  return image_shape(*this, batch, channels, &Axis::input);
+int64_t Geometry::outputs() const { return with_lengths({}, *this, &Axis::output).elements(); }
+
+int64_t Geometry::taps() const { return with_lengths({}, *this, &Axis::kernel).elements(); }
+
+Shape Geometry::input_shape(int64_t batch, int64_t channels) const {
+  return with_lengths({batch, channels}, *this, &Axis::input);
 }
 
-Shape Window::output_shape(int64_t batch, int64_t channels) const {
-  return image_shape(*this, batch, channels, &Axis::output);
+Shape Geometry::output_shape(int64_t batch, int64_t channels) const {
+  return with_lengths({batch, channels}, *this, &Axis::output);
+}
+
+Window Geometry::window() const {
+  Window window{.rank = std::min(rank, kMaxAxes)};
+  std::copy_backward(axes + rank - window.rank, axes + rank, window.axes + kMaxAxes);
+  return window;
 }
 
 Shape spatial_sizes(const Shape& shape, const char* name) {
-  require(shape.rank >= 3 && shape.rank <= 2 + kMaxAxes, name, " has shape ", shape,
-          "; it needs two leading axes and then 1 to ", kMaxAxes, " spatial axes");
+  require(shape.rank >= 3 && shape.rank <= 2 + kMaxSpatialAxes, name, " has shape ", shape,
+          "; it needs two leading axes and then 1 to ", kMaxSpatialAxes, " spatial axes");
   Shape sizes;
   for (int axis = 2; axis < shape.rank; ++axis) {
     require(shape[axis] > 0, name, " has shape ", shape, "; a spatial axis cannot be empty");
@@ -145,15 +152,15 @@ Shape kernel_option(const pyconv_options& options, int rank) {
   return per_axis(options.kernel_size, filled(rank, 1), 1, "kernel_size");
 }
 
-Window conv_window(const pyconv_options& options, const Shape& input, const Shape& kernel) {
-  return sized_window(options, input, kernel, filled(kernel.rank, 1), false);
+Geometry conv_geometry(const pyconv_options& options, const Shape& input, const Shape& kernel) {
+  return sized_geometry(options, input, kernel, filled(kernel.rank, 1), false);
 }
 
-Window pool_window(const pyconv_options& options, const Shape& input) {
+Geometry pool_geometry(const pyconv_options& options, const Shape& input) {
   const Shape kernel = kernel_option(options, input.rank);
-  Window window = sized_window(options, input, kernel, kernel, options.ceil_mode);
+  Geometry window = sized_geometry(options, input, kernel, kernel, options.ceil_mode);
   for (int i = 0; i < window.rank; ++i) {
-    const Axis& axis = own_axis(window, i);
+    const Axis& axis = window.axes[i];
     const int64_t empty = first_empty_window(axis);
     require(empty < 0, "window ", empty, " on spatial axis ", i,
             " holds no input element (kernel_size ", axis.kernel, ", dilation ", axis.dilation,
@@ -163,7 +170,8 @@ Window pool_window(const pyconv_options& options, const Shape& input) {
   return window;
 }
 
-Window transposed_window(const pyconv_options& options, const Shape& input, const Shape& kernel) {
+Geometry transposed_geometry(const pyconv_options& options, const Shape& input,
+                             const Shape& kernel) {
   const int rank = kernel.rank;
   const bool same = options.padding_rule == PYCONV_PADDING_SAME;
   const bool sized = options.output_size.count != 0;
@@ -175,9 +183,9 @@ Window transposed_window(const pyconv_options& options, const Shape& input, cons
     require(!same, "output_padding is ", extra, ", but padding=\"same\" takes output_size instead");
   }
 
-  Window window = unsized_window(options, kernel, filled(rank, 1));
+  Geometry window = unsized_geometry(options, kernel, filled(rank, 1));
   for (int i = 0; i < rank; ++i) {
-    Axis& axis = own_axis(window, i);
+    Axis& axis = window.axes[i];
     axis.output = input[i];
     const int64_t last_start = checked_mul(axis.output - 1, axis.stride);
     const int64_t shortest =
