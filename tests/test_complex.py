@@ -173,3 +173,37 @@ def test_autograd_twice(device, torch, name):
     ]
     assert torch.autograd.gradcheck(function, arguments, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, arguments, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam"])
+def test_a_layer_trains_as_pytorchs_does(device, torch, rng, name, tmp_path):
+    theirs = torch.nn.Conv2d(2, 3, 3, dtype=torch.complex64)
+    ours = pyconv.nn.Conv2d(2, 3, 3, dtype=np.complex64)
+    assert ours.weight.value.imag.all()
+    ours.to(device).load_state_dict(theirs.state_dict())
+    pairs = [(torch.optim, theirs), (pyconv.optim, ours)]
+    optimizers = [getattr(optim, name)(layer.parameters(), lr=0.1) for optim, layer in pairs]
+    for _ in range(2):
+        x, dy = gaussian(rng, (2, 2, 5, 6), COMPLEX64), gaussian(rng, (2, 3, 3, 4), COMPLEX64)
+        theirs(torch.tensor(x)).backward(torch.tensor(dy))
+        ours(put(x, device))
+        ours.backward(put(dy, device))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    pyconv.nn.save({"layer": ours, "optimizer": optimizers[1]}, tmp_path / "file")
+    pyconv.nn.load({"layer": ours, "optimizer": optimizers[1]}, tmp_path / "file")
+    for key, value in theirs.state_dict().items():
+        assert_close(ours.state_dict()[key], value.numpy(), key)
+    with pytest.raises(TypeError, match=r"weight.*complex128"):
+        pyconv.nn.save(ours.to("complex128"), tmp_path / "file")
+
+
+def test_accelerate_takes_complex_modules(device, torch):
+    from pyconv.torch import accelerate
+
+    layer = torch.nn.Conv2d(2, 3, 3, padding=1, padding_mode="circular", dtype=torch.complex128)
+    x = torch.randn(2, 2, 5, 4, dtype=torch.complex128)
+    want, got = layer(x), accelerate(layer.to(device))(x.to(device))
+    assert "pyconv" in got.grad_fn.name()
+    torch.testing.assert_close(got.cpu(), want)

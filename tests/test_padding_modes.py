@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import pyconv
-import pyconv.nn
 import reference
 from conv_checks import Variant, check_all, rotation, sweep
 from conv_problems import conv

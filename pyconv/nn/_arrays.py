@@ -13,22 +13,27 @@ from pyconv._core import formula
 from pyconv.functional import Array
 
 FLOAT_TYPES = ("float64", "float32", "float16", "bfloat16")
+PARAMETER_TYPES = (*FLOAT_TYPES, "complex128", "complex64")
 
 
 @cache
-def float_type(dtype: Any, subject: str = "dtype") -> np.dtype[Any]:
+def float_type(
+    dtype: Any, subject: str = "dtype", names: tuple[str, ...] = FLOAT_TYPES
+) -> np.dtype[Any]:
     """The NumPy type for a floating-point type of NumPy's or PyTorch's, or for its name."""
     name = str(dtype).removeprefix("torch.")
     if name == "bfloat16":
         return _dtypes.numpy_type(_dtypes.BFLOAT16)
     name = np.dtype(dtype if isinstance(dtype, type | np.dtype) else name).name
-    if name not in FLOAT_TYPES:
-        raise TypeError(f"{subject} is {name}; it must be one of {', '.join(FLOAT_TYPES)}")
+    if name not in names:
+        raise TypeError(f"{subject} is {name}; it must be one of {', '.join(names)}")
     return np.dtype(name)
 
 
 def wide_type(array: Array) -> np.dtype[Any]:
     """The type in which the core computes on `array`: float32 for the 16-bit types."""
+    if isinstance(array.dtype, np.dtype) and array.dtype.kind == "c":
+        return array.dtype
     return np.dtype(np.float64 if array.dtype.itemsize == 8 else np.float32)
 
 

@@ -47,6 +47,9 @@ def save(
         for prefix, part in _parts("save", what).items()
         for key, array in part._arrays().items()
     }
+    for key, array in tensors.items():
+        if array.dtype.name == "complex128":
+            raise TypeError(f"save: {key!r} is complex128, which safetensors lacks; use complex64")
     content = safetensors.numpy.save(tensors, _encoded(metadata or {}))
     target = Path(path).resolve()
     draft = target.with_name(f".pyconv-{os.urandom(8).hex()}.tmp")

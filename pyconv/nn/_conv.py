@@ -9,7 +9,7 @@ import numpy as np
 from pyconv import functional
 from pyconv._array import to_device
 from pyconv.functional import Array, ConvGradients, Padding, Precision, Sizes
-from pyconv.nn._arrays import as_array, float_type, positive
+from pyconv.nn._arrays import PARAMETER_TYPES, as_array, float_type, positive
 from pyconv.nn._layer import Layer
 from pyconv.nn._parameter import Parameter
 from pyconv.nn._tape import Callback
@@ -27,12 +27,15 @@ class _Weighted(Layer):
         self, shape: tuple[int, ...], biases: int, device: Any, dtype: Any, rng: Any
     ) -> None:
         """Draws both uniformly from within ``1 / sqrt(fan_in)`` of zero, as PyTorch does."""
-        dtype = float_type(np.float32 if dtype is None else dtype, f"{type(self).__name__}: dtype")
+        subject = f"{type(self).__name__}: dtype"
+        dtype = float_type(np.float32 if dtype is None else dtype, subject, PARAMETER_TYPES)
         rng = np.random.default_rng(rng)
         bound = math.prod(shape[1:]) ** -0.5
 
         def drawn(*shape: int) -> Parameter:
             values = rng.uniform(-bound, bound, shape).astype(dtype)
+            if dtype.kind == "c":
+                values.imag = rng.uniform(-bound, bound, shape)
             return Parameter(to_device(values, "cpu" if device is None else device))
 
         self.weight = drawn(*shape)
@@ -89,6 +92,13 @@ class _Windowed(_Weighted):
         x, keywords = self.saved_values()
         return x() if callable(x) else x, keywords
 
+    def _check_mode(self, mode: str, modes: tuple[str, ...]) -> None:
+        if mode not in modes:
+            choices = " or ".join(f'"{name}"' for name in modes)
+            raise ValueError(
+                f"{type(self).__name__}: padding_mode is {mode!r}; it must be {choices}"
+            )
+
     def _keywords(self, names: tuple[str, ...]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
@@ -107,6 +117,7 @@ class Convolution(_Windowed):
         precision: Precision = "full", workspace_mb: float = 4096, algorithm: str | None = None,
         channels_last: bool = False, rng: np.random.Generator | None = None,
     ) -> None:  # fmt: skip
+        self._check_mode(padding_mode, ("zeros", "reflect", "replicate", "circular"))
         self._set_sizes(in_channels, out_channels, kernel_size, groups)
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.padding_mode, self.channels_last = padding_mode, channels_last
@@ -135,10 +146,7 @@ class ConvolutionTransposed(_Windowed):
         precision: Precision = "full", workspace_mb: float = 4096, algorithm: str | None = None,
         channels_last: bool = False, rng: np.random.Generator | None = None,
     ) -> None:  # fmt: skip
-        if padding_mode != "zeros":
-            raise ValueError(
-                f'{type(self).__name__}: padding_mode is {padding_mode!r}; it must be "zeros"'
-            )
+        self._check_mode(padding_mode, ("zeros",))
         self._set_sizes(in_channels, out_channels, kernel_size, groups)
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.output_padding, self.channels_last = output_padding, channels_last

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pyconv._array import to_device
 from pyconv._device import parse_device
 from pyconv.functional import Array
-from pyconv.nn._arrays import FLOAT_TYPES, assign, device_of, float_type, host_copy
+from pyconv.nn._arrays import PARAMETER_TYPES, assign, device_of, float_type, host_copy
 from pyconv.nn._parameter import Block, Parameter, zero_gradients
 from pyconv.nn._state import UnmatchedKeys, checked_copy, match_keys
 from pyconv.nn._tape import Tape, recording, running, unwinding
@@ -108,13 +108,13 @@ class Layer:
 
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         """Moves the tree to a device such as "cpu" or "cuda", converts it to a type, or both."""
-        names_type = str(device).removeprefix("torch.") in FLOAT_TYPES
+        names_type = str(device).removeprefix("torch.") in PARAMETER_TYPES
         if dtype is None and (names_type or isinstance(device, type | np.dtype)):
             device, dtype = None, device
         if device is not None:
             device = "cpu" if (index := parse_device(device)) < 0 else f"cuda:{index}"
         if dtype is not None:
-            dtype = float_type(dtype, f"{type(self).__name__}.to: dtype")
+            dtype = float_type(dtype, f"{type(self).__name__}.to: dtype", PARAMETER_TYPES)
 
         def goal(array: Array) -> tuple[str, np.dtype[Any]]:
             return device or device_of(array), array.dtype if dtype is None else dtype

@@ -9,7 +9,7 @@ import numpy as np
 from pyconv._array import to_device
 from pyconv._device import DeviceArray
 from pyconv.functional import Array
-from pyconv.nn._arrays import device_of, float_type, host_copy, zero, zeros
+from pyconv.nn._arrays import PARAMETER_TYPES, device_of, float_type, host_copy, zero, zeros
 
 _ALIGNMENT = 64  # elements
 
@@ -27,7 +27,7 @@ class Parameter:
         if not isinstance(value, np.ndarray | DeviceArray):
             device = device_of(value) if hasattr(value, "__dlpack_device__") else "cpu"
             value = to_device(host_copy(value), device)
-        float_type(value.dtype, "Parameter: the type of value")
+        float_type(value.dtype, "Parameter: the type of value", PARAMETER_TYPES)
         self.value: Array = value
         self.grad: Array = zeros(value)
         self.trainable = trainable

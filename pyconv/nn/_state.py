@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pyconv.functional import Array
@@ -34,7 +35,8 @@ def checked_copy(
 ) -> NDArray[Any]:
     """A host copy of the entry `key`, converted to `dtype`."""
     values = host_copy(array)
-    if values.dtype.kind not in "biu" and values.dtype.name not in FLOAT_TYPES:
+    kinds = "biuc" if np.dtype(dtype).kind == "c" else "biu"
+    if values.dtype.kind not in kinds and values.dtype.name not in FLOAT_TYPES:
         raise TypeError(f"{subject}: {key!r} has type {values.dtype}; it must hold real numbers")
     if values.shape != shape:
         raise ValueError(f"{subject}: {key!r} has shape {values.shape}; it must be {shape}")

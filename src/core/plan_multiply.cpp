@@ -7,6 +7,9 @@ namespace pyconv {
 namespace {
 
 constexpr char kAlgorithm[] = "sweep";
+// The formulas that may be asked for on complex numbers, whose parts they take one by one.
+constexpr std::string_view kPartwiseFormulas[] = {"zero", "copy",         "sum",  "add",
+                                                  "sgd",  "sgd_momentum", "adam", "amsgrad"};
 
 // The two operands of a broadcast, lined up as `axis` says.
 class Factors {
@@ -182,9 +185,9 @@ void plan_multiply_double_backward(Plan& plan, const pyconv_options& options) {
 }
 
 void plan_formula(Plan& plan, const Formula& formula, std::span<const double> constants) {
-  // Of the formulas that are asked for by name, only these treat the parts alike.
-  const bool linear = formula.name == "zero" || formula.name == "copy" || formula.name == "add";
-  if (!formula.takes_integers || is_complex(plan.dtype())) plan.require_floating_point(linear);
+  if (!formula.takes_integers || is_complex(plan.dtype())) {
+    plan.require_floating_point(std::ranges::count(kPartwiseFormulas, formula.name) > 0);
+  }
   require(constants.size() <= kMaxConstants, "there are too many constants");
   const Tensor* operands[kMaxOperands];
   const Layout* layouts[kMaxOperands];
