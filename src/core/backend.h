@@ -17,7 +17,6 @@ struct Backend {
   std::span<const ConvAlgorithm* const> conv_algorithms;
   void (*pool)(const PoolProblem&, const PoolData&, const Context&);
   void (*patches)(const PatchProblem&, const void* source, void* target, const Context&);
-  void (*four_axes)(const FourAxisProblem&, const Context&);
   // Scratch for partial sums. With less than this, which is at most `limit`, a sweep is slower.
   size_t (*sweep_scratch_size)(const Sweep&, size_t limit);
   void (*sweep)(const Sweep&, void* const* operands, size_t scratch_size, const Context&);
@@ -26,6 +25,8 @@ struct Backend {
   // duration if `workspace` is null.
   void (*enter)(int device, void* stream, std::byte* workspace, size_t size,
                 const std::function<void(std::byte*)>& body);
+
+  void (*four_axes)(const FourAxisProblem&, const Context&);
 };
 
 const Backend& cpu_backend();

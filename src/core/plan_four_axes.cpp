@@ -5,6 +5,10 @@
 #include <numeric>
 
 namespace pyconv {
+namespace cuda {
+void four_axes(const FourAxisProblem&, const Context&);
+}
+
 namespace {
 
 const Tensor& result_of(FourAxisOp op, const FourAxisTensors& tensors) {
@@ -43,16 +47,16 @@ void add_four_axes(Plan& plan, FourAxisProblem p, const Geometry& geometry,
     return std::pair(p.sizes[axis] == 1, std::abs(result.strides[axis]));
   });
 
-  plan.add_step(scratch_size,
-                [=, run = plan.backend().four_axes](Addresses at, const Context& context) {
-                  FourAxisProblem problem = p;
-                  problem.x.data = at[x];
-                  problem.y.data = at[y];
-                  problem.w.data = at[w];
-                  problem.indices.data = at[indices];
-                  problem.bias = at[bias];
-                  run(problem, context);
-                });
+  const auto run = plan.device().type == PYCONV_CUDA ? cuda::four_axes : plan.backend().four_axes;
+  plan.add_step(scratch_size, [=](Addresses at, const Context& context) {
+    FourAxisProblem problem = p;
+    problem.x.data = at[x];
+    problem.y.data = at[y];
+    problem.w.data = at[w];
+    problem.indices.data = at[indices];
+    problem.bias = at[bias];
+    run(problem, context);
+  });
 }
 
 }  // namespace pyconv
