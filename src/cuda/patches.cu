@@ -16,6 +16,7 @@ namespace pyconv::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kSumBlock = 256;  // longer sums are made of sums about this long
 
 enum class Along : uint8_t { kChannels, kTaps, kSamples };
 
@@ -107,7 +108,7 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const Arguments<I> a)
 }
 
 template <class Column, class T, class I>
-__global__ void __launch_bounds__(kThreads, 4) gather_image(const Arguments<I> a) {
+__global__ void __launch_bounds__(kThreads, 16 / sizeof(I)) gather_image(const Arguments<I> a) {
   constexpr int kSize = kPackSize<T>;
   const I index = I(blockIdx.x) * kThreads + threadIdx.x;
   if (index >= a.threads) return;
@@ -120,24 +121,32 @@ __global__ void __launch_bounds__(kThreads, 4) gather_image(const Arguments<I> a
   const I target =
       plane.n * a.image.sample + plane.c * a.image.channel + position * run * a.image.position;
 
-  // Summing each row of taps on its own keeps large windows accurate.
-  Wide<T> sums[kSize] = {};
+  Wide<T> sums[kSize] = {}, block[kSize] = {};
+  int terms = 0;  // in the block
+  const auto end_block = [&] {
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) sums[j] += block[j], block[j] = 0;
+    terms = 0;
+  };
   const Range<I> across = X.outputs_covering(i.w);
   D.for_each_reader(i.d, [&](I od, I td) {
     H.for_each_reader(i.h, [&](I oh, I th) {
       const I row = source + (td * H.kernel + th) * X.kernel * a.columns.tap +
                     a.window.output_index(od, oh, 0) * a.columns.position;
-      Wide<T> row_sums[kSize] = {};
-      X.for_each_reader(i.w, across, [&](I ow, I tw) {
-        const auto pack = a.columns.template load<Column, kSize>(
-            row + tw * a.columns.tap + ow * a.columns.position, plane.count);
+#pragma unroll 1
+      for (I begin = across.begin, length; begin < across.end; begin += length) {
+        length = min(across.end - begin, I(kSumBlock));
+        X.for_each_reader(i.w, {begin, begin + length}, [&](I ow, I tw) {
+          const auto pack = a.columns.template load<Column, kSize>(
+              row + tw * a.columns.tap + ow * a.columns.position, plane.count);
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) row_sums[j] += pack[j];
-      });
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) sums[j] += row_sums[j];
+          for (int j = 0; j < kSize; ++j) block[j] += pack[j];
+        });
+        if ((terms += length) >= kSumBlock) end_block();
+      }
     });
   });
+  end_block();
 
   if (a.bias) {
     const T* bias = static_cast<const T*>(a.bias) + plane.c;
