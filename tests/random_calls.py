@@ -58,6 +58,8 @@ class Dice(random.Random):
                 "padding": self.choice([0, (k - 1) // 2, k // 2, k // 2, "same"]),
             }
             return (k,) * axes, options
+        if self.chance(0.1):
+            return self._far_window(axes)
         longest = round(600 ** (1 / axes)) if self.chance(0.2) else 5
         kernel = tuple(self.size(longest) for _ in range(axes))
         pads = tuple((self.randint(0, k + 1), self.randint(0, k)) for k in kernel)
@@ -66,6 +68,21 @@ class Dice(random.Random):
             "padding": self.choice([pads, pads, pads, "valid", "same", "full"]),
             "dilation": tuple(self.choice([1, 1, 1, 2, 3, self.size(9)]) for _ in kernel),
         }
+
+    def _far_window(self, axes):
+        """Strides, dilations and padding far longer than any array, on some axes."""
+        kernel, settings = tuple(self.randint(1, 3) for _ in range(axes)), []
+        for k in kernel:
+            far, tap = (
+                2 ** self.choice([15, 16, 31, 32, 50]) + self.randint(-1, 1),
+                self.randrange(k),
+            )
+            settings.append(self.choice([
+                (1, 1, (1, 1)), (far, 1, (1, 0)), (far, 1, (far, far)), (far, far, (far, far)),
+                (self.randint(1, 2), far, (tap * far, (k - 1 - tap) * far)),
+            ]))  # fmt: skip
+        columns = zip(*settings, strict=True)
+        return kernel, dict(zip(("stride", "dilation", "padding"), columns, strict=True))
 
     def batch_and_counts(self, axes, positions):
         """A batch, and windows on each axis, with up to about so many positions in all."""
@@ -91,7 +108,8 @@ class Dice(random.Random):
 
 
 def _per_axis(options, name, kernel):
-    return np.broadcast_to(options.get(name, 1), len(kernel)).tolist()
+    """A stride or dilation for choosing sizes by, and so never a far one."""
+    return np.minimum(np.broadcast_to(options.get(name, 1), len(kernel)), 40).tolist()
 
 
 def _require(condition):
