@@ -245,6 +245,32 @@ def test_what_the_divisor_counts(device, options, want):
     assert_close(pyconv.avg_pool(x, 3, stride=2, **options), [[want]])
 
 
+def test_a_window_whose_taps_straddle_the_input_is_refused(rng):
+    outcomes = set()
+    for _ in range(2000):
+        length, kernel, stride, gap = rng.integers(1, [12, 8, 30, 4]).tolist()
+        window = {"stride": stride, "dilation": length + gap}
+        window["padding"] = [
+            tuple(rng.integers((kernel - 1) * (length + gap) + 1, size=2).tolist())
+        ]
+        x = np.ones((1, 1, length))
+        try:
+            want = reference.avg_pool(x, kernel, **window)
+        except ValueError:
+            with pytest.raises(ValueError, match=r"holds no input|spans") as refusal:
+                pyconv.avg_pool(x, kernel, **window)
+            outcomes.add("holds" in str(refusal.value))
+        else:
+            assert_close(pyconv.avg_pool(x, kernel, **window), want)
+    assert outcomes == {False, True}
+
+
+def test_an_empty_window_is_found_among_trillions():
+    n = 2**40
+    with pytest.raises(ValueError, match=f"window {n} on spatial axis 0 holds no input"):
+        pyconv.avg_pool_backward([[[1.0]]], (1, 1, n), 2, stride=1, dilation=n + 1, padding=n + 1)
+
+
 def test_ceil_mode_lets_the_only_window_overhang(device):
     x = put([[[1, 3]]], device, FLOAT32)
     assert_equal(pyconv.max_pool(x, 3, stride=2, ceil_mode=True), [[[3]]])

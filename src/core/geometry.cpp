@@ -83,15 +83,26 @@ Geometry sized_geometry(const pyconv_options& options, const Shape& input, const
   return finished(window);
 }
 
-// The first window that holds no input element, or -1.
-int64_t first_empty_window(const Axis& axis) {
-  // Taps can straddle the input only if they are further apart than it is long. Windows then
-  // repeat, or miss it, within input + 1 steps.
-  const int64_t leading = axis.dilation > axis.input ? std::min(axis.output, axis.input + 1) : 1;
-  for (int64_t o = 0; o < leading; ++o) {
+// The least count for which count * step % modulus is from `low` to `high`, or -1; by Euclid's
+// algorithm. It needs step < modulus, and 0 < low <= high < modulus.
+int64_t steps_until(int64_t step, int64_t modulus, int64_t low, int64_t high) {
+  if (step == 0) return -1;
+  if (round_up(low, step) <= high) return ceil_div(low, step);
+  const int64_t laps = steps_until(modulus % step, step, step - high % step, step - low % step);
+  return laps < 0 ? -1 : ceil_div(low + __int128{laps} * modulus, step);
+}
+
+// A window that holds no input element, or -1.
+int64_t empty_window(const Axis& axis) {
+  for (const int64_t o : {int64_t{0}, axis.output - 1}) {
     if (axis.taps_inside(o).size() == 0) return o;
   }
-  return axis.taps_inside(axis.output - 1).size() == 0 ? axis.output - 1 : -1;
+  // Those between can miss the input only if their taps are further apart than it is long.
+  if (axis.dilation <= axis.input) return -1;
+  const int64_t tap = floor_mod(axis.source(0, 0), axis.dilation);  // window 0's, in the input
+  const int64_t o = steps_until(axis.stride % axis.dilation, axis.dilation, axis.input - tap,
+                                axis.dilation - 1 - tap);
+  return o < axis.output ? o : -1;
 }
 
 Shape with_lengths(Shape shape, const Geometry& geometry, int64_t Axis::* length) {
@@ -161,7 +172,7 @@ Geometry pool_geometry(const pyconv_options& options, const Shape& input) {
   Geometry window = sized_geometry(options, input, kernel, kernel, options.ceil_mode);
   for (int i = 0; i < window.rank; ++i) {
     const Axis& axis = window.axes[i];
-    const int64_t empty = first_empty_window(axis);
+    const int64_t empty = empty_window(axis);
     require(empty < 0, "window ", empty, " on spatial axis ", i,
             " holds no input element (kernel_size ", axis.kernel, ", dilation ", axis.dilation,
             ", padding (", axis.before, ", ", axis.after, "), length ", axis.input,
