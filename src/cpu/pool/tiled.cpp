@@ -32,7 +32,8 @@ PYCONV_INLINE Range<int64_t> taps_of(const Axis& axis, int64_t o) {
 
 // The runs of outputs, whose windows are their taps.
 Runs runs_of_outputs(const Axis& axis, Run* room) {
-  Runs runs{room, 0, axis.dilation, 1, axis.stride};
+  // A step longer than the input is never taken, and could overflow an offset.
+  Runs runs{room, 0, std::min(axis.dilation, axis.input), 1, std::min(axis.stride, axis.input)};
   // Those with all their taps inside are one run.
   const Range<int64_t> interior =
       steps_inside(-axis.before, axis.stride, axis.output, axis.input - axis.span() + 1);
@@ -59,7 +60,8 @@ Runs runs_of_inputs(const Axis& axis, Run* room) {
       if (own.taps++ == 0) own.first = o;
     }
   }
-  Runs runs{room, 0, axis.dilation / std::gcd(axis.stride, axis.dilation), axis.stride, 1};
+  const int64_t between_holders = axis.dilation / std::gcd(axis.stride, axis.dilation);
+  Runs runs{room, 0, std::min(between_holders, axis.output), axis.stride, 1};
   // Inputs a stride apart are alike, and so are most neighbours if the stride is long.
   if (axis.stride > axis.output) runs = {room, 0, runs.tap_step, 1, 0};
   for (int64_t phase = 0; phase < std::min(runs.point_step, axis.input); ++phase) {
