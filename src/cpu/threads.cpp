@@ -22,8 +22,9 @@ constexpr int kMaxThreads = 1024;
 using Memory = std::unique_ptr<std::byte, decltype([](std::byte* p) { std::free(p); })>;
 
 Memory allocate(size_t size) {
-  return Memory(
-      static_cast<std::byte*>(std::aligned_alloc(kPageBytes, round_up(size, kPageBytes))));
+  void* memory;  // of just this size, so that the address sanitizer sees any overrun
+  return Memory(posix_memalign(&memory, kPageBytes, size) ? nullptr
+                                                          : static_cast<std::byte*>(memory));
 }
 
 std::byte* own_tile() {
