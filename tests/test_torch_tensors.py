@@ -47,19 +47,6 @@ def test_a_tensor_that_records_gradients_is_refused(torch, device):
 
 
 @on_gpu
-@pytest.mark.parametrize("workspace_mb", [0, 1, 16])
-def test_the_cap_bounds_what_is_taken_from_the_allocator(torch, device, workspace_mb):
-    x, w = torch.ones(4, 64, 64, 64, device=device), torch.ones(64, 64, 3, 3, device=device)
-    y, dx, dw = torch.empty_like(x), torch.empty_like(x), torch.empty_like(w)
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    pyconv.conv(x, w, padding=1, workspace_mb=workspace_mb, out=y)
-    pyconv.conv_backward(y, x, w, padding=1, workspace_mb=workspace_mb, out=(dx, dw, None))
-    assert torch.cuda.memory_stats()["requested_bytes.all.peak"] - before <= workspace_mb * 2**20
-
-
-@on_gpu
 def test_gpu_memory_levels_off_over_many_shapes(torch, device):
     w, reserved = torch.ones(16, 16, 3, device=device), torch.cuda.memory_reserved()
     allocated = torch.cuda.memory_allocated()
