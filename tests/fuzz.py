@@ -23,7 +23,16 @@ import pyconv
 import reference
 from poisoned import Placed, on_device
 from random_calls import Dice, draw
-from support import BFLOAT16, FLOAT16, FLOAT32, TOLERANCE, assert_close, assert_equal, host
+from support import (
+    BFLOAT16,
+    COMPLEX64,
+    FLOAT16,
+    FLOAT32,
+    TOLERANCE,
+    assert_close,
+    assert_equal,
+    host,
+)
 
 # The range of a call's budget, as powers of two.
 BUDGETS = {"cpu": (7, 18), "cuda": (13, 21)}
@@ -47,13 +56,17 @@ class Trial:
     def __str__(self):
         return f"{self.call} | {self.data} | {'+'.join(self.algorithms)}"
 
-    def _values(self, name, shape):
+    def _real_values(self, name, shape):
         if self.data == "gaussian":
-            values = self.rng.standard_normal(shape)
-        elif self.data == "non-finite" and name != "x":
-            values = self.rng.choice([-1, 1], shape)
-        else:
-            values = self.rng.integers(-1, 2, shape, np.int8)
+            return self.rng.standard_normal(shape)
+        if self.data == "non-finite" and name != "x":
+            return self.rng.choice([-1, 1], shape)
+        return self.rng.integers(-1, 2, shape, np.int8)
+
+    def _values(self, name, shape):
+        values = self._real_values(name, shape)
+        if self.call.dtype.kind == "c":
+            values = values + 1j * self._real_values(name, shape)
         if self.data == "integers" and name != "out" and self.dice.chance(0.05):
             return np.broadcast_to(self._repeated(np.array(values, self.call.dtype)), shape)
         values = np.array(values, self.call.dtype)
@@ -160,7 +173,8 @@ class Trial:
 
     def _compare(self, got, want, label):
         call = self.call
-        rounded = self.device == "cuda" and "precision" in call.keywords and got.dtype == FLOAT32
+        is_single = got.dtype in (FLOAT32, COMPLEX64)
+        rounded = self.device == "cuda" and "precision" in call.keywords and is_single
         tolerance = TOLERANCE.get("tf32" if rounded else got.dtype, 0)
         if self.data != "gaussian" and "avg" in call.op:
             assert_equal(got, want, label, rtol=tolerance, atol=min(tolerance, 1e-5))

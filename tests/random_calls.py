@@ -10,9 +10,10 @@ from math import prod
 import numpy as np
 
 import reference
-from support import DTYPES, INTEGER_DTYPES
+from support import COMPLEX_DTYPES, DTYPES, INTEGER_DTYPES
 
-AXES = (1, 1, 2, 2, 2, 2, 2, 3, 3)
+ALL_DTYPES = (*DTYPES, *COMPLEX_DTYPES, *INTEGER_DTYPES)
+AXES = (1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 4)
 
 
 @dataclass
@@ -156,7 +157,10 @@ def _convolution(dice, budget):
     work = x[0] * prod(counts) * weights
     _require(prod(y) <= 2 * budget and x[0] * prod(counts) * patch <= 4 * budget)
 
-    call = Call(op, dice.choice([*DTYPES, DTYPES[1]]), {"x": x, "w": w}, options, work)
+    dtype = dice.choice(COMPLEX_DTYPES if dice.chance(0.12) else [*DTYPES, DTYPES[1]])
+    call = Call(op, dtype, {"x": x, "w": w}, options, work)
+    if op == "conv" and dice.chance(0.25):
+        options["padding_mode"] = _padding_mode(dice, x, kernel, options, budget)
     if dice.chance(0.3):
         call.keywords["workspace_mb"] = dice.choice([0, *[dice.size(32 * budget) / 2**20] * 4])
     if dice.chance(0.3):
@@ -169,6 +173,15 @@ def _convolution(dice, budget):
     elif dice.chance(0.5):
         call.operands["bias"] = y[1:2]
     return call
+
+
+def _padding_mode(dice, x, kernel, options, budget):
+    """One that this padding allows."""
+    lengths, spans = np.array(x[2:]), (np.array(kernel) - 1) * options.get("dilation", 1) + 1
+    pads = np.array(reference._pads(options["padding"], lengths, spans, options["stride"]))
+    _require(x[1] * prod((lengths + pads.sum(0)).tolist()) * max(x[0], 1) <= 8 * budget)
+    room = int((lengths - pads).min())
+    return dice.choice(["replicate", "circular", "reflect"][: max(2 + room, 1)])
 
 
 def _counts(x, kernel, options, windows=reference.Windows):
@@ -199,7 +212,7 @@ def _windowed(dice, budget):
     work = prod((*x[:2], *kernel, *counts))
     _require(channels * prod((*kernel, *counts)) * max(x[0], 1) <= 4 * budget)
 
-    dtypes = DTYPES if is_pool else (*DTYPES, *INTEGER_DTYPES)
+    dtypes = DTYPES if is_pool else ALL_DTYPES
     call = Call(op, dice.choice(dtypes), {"x": x}, options | {"kernel_size": kernel}, work)
     if op == "col2im":
         call.operands = {"cols": (x[0], channels * prod(kernel), prod(counts))}
@@ -235,7 +248,7 @@ def _broadcast(dice, budget):
     z = np.broadcast_shapes(x, y)
     x, y = dice.sample([tuple(x), tuple(y[first:end])], 2)
 
-    call = Call(op, dice.choice([*DTYPES, *INTEGER_DTYPES]), {"x": x, "y": y}, options, 2 * prod(z))
+    call = Call(op, dice.choice(ALL_DTYPES), {"x": x, "y": y}, options, 2 * prod(z))
     if op.endswith("backward"):
         call.operands = {"dz": z, "x": x, "y": y}
         call.keywords["needs"] = dice.subset(("x", "y", "dz") if "double" in op else ("x", "y"))

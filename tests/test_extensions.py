@@ -138,11 +138,21 @@ def test_an_extension_for_a_later_version_fails_to_import(tmp_path):
         compile_extension(later / "consumer.c", later, tmp_path)
 
 
+def compile_program(name, folder, include=INCLUDE):
+    link = [f"-L{PACKAGE}", "-lpyconv", f"-Wl,-rpath,{PACKAGE}"]
+    run("cc", *STRICT, f"-I{include}", SOURCES / f"{name}.c", *link, "-o", folder / name)
+    return folder / name
+
+
 @pytest.mark.parametrize("include", [INCLUDE, SOURCES / "v1"], ids=["current", "v1"])
 def test_wrong_descriptors_return_a_status(tmp_path, include):
-    link = [f"-L{PACKAGE}", "-lpyconv", f"-Wl,-rpath,{PACKAGE}"]
-    run("cc", *STRICT, f"-I{include}", SOURCES / "descriptors.c", *link, "-o", tmp_path / "program")
-    assert run(tmp_path / "program") == ""
+    assert run(compile_program("descriptors", tmp_path, include)) == ""
+
+
+def test_random_descriptors_return_a_status(tmp_path, device):
+    output = run(compile_program("random_descriptors", tmp_path), "0", "20000", device)
+    refused, planned = map(int, re.match(r"(\d+) refused, (\d+) planned", output).groups())
+    assert min(refused, planned) > 5000
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
