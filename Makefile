@@ -11,7 +11,7 @@ BUILD := --config-settings=build-dir=build/package
 # cuBLAS is a 400 MB download, so only a machine that can use it gets it.
 GPU_EXTRA := $(and $(shell command -v nvidia-smi),$(shell command -v nvcc),cuda13)
 
-.PHONY: demo test test-aarch64 bench lint wheel clean
+.PHONY: demo test test-aarch64 fuzz bench lint wheel clean
 
 demo: $(VENV)/with-examples
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -21,6 +21,9 @@ test: $(VENV)/with-test
 
 test-aarch64:
 	scripts/test-aarch64.sh $(ARGS)
+
+fuzz: $(VENV)/with-test
+	scripts/sanitize.sh $(ARGS)
 
 bench: $(VENV)/with-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
