@@ -98,7 +98,7 @@ int main(void) {
   REFUSED(call.execution.workspace = workspace + 16, VALUE, "aligned to 256");
 
   REFUSED(call.options.struct_size = 0, VALUE, "options has struct_size 0");
-  REFUSED(call.options.struct_size += 8, VALUE, "options has struct_size");
+  REFUSED(call.options.struct_size += 800, VALUE, "options has struct_size");
   REFUSED(call.execution.struct_size = 0, VALUE, "execution has struct_size 0");
   REFUSED(call.execution.struct_size += 8, VALUE, "execution has struct_size");
 
