@@ -45,7 +45,7 @@ struct Slices {
     const int64_t patch = p.group_channels() * p.window.taps(), filters = p.group_filters();
     const int64_t bytes = patch * filters * size_of(wide_type(p.dtype));
     const int64_t tiles = ceil_div(patch, 128) * ceil_div(filters, 128);
-    count = std::min<int64_t>(ceil_div(2 * device_info(p.device).multiprocessors, tiles),
+    count = std::min<int64_t>(ceil_div(int64_t{2} * device_info(p.device).multiprocessors, tiles),
                               std::min(kMostPartialBytes, p.scratch_limit / 4) / bytes);
     count = std::max<int64_t>(count, 1);
     length = std::clamp<int64_t>(round_up(ceil_div(rows.length, count), 64), 512, kLongestSum);
