@@ -11,7 +11,7 @@ BUILD := --config-settings=build-dir=build/package
 # cuBLAS is a 400 MB download, so only a machine that can use it gets it.
 GPU_EXTRA := $(and $(shell command -v nvidia-smi),$(shell command -v nvcc),cuda13)
 
-.PHONY: demo test test-aarch64 fuzz bench lint wheel clean
+.PHONY: demo test test-aarch64 fuzz bench lint wheel check-install clean
 
 demo: $(VENV)/with-examples
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -37,8 +37,17 @@ lint: $(VENV)/with-test
 		$(shell find examples tests -name "*.c")
 	$(BIN)/mypy
 
+# The wheel is built from the sdist, which shows that the sdist is complete.
 wheel: $(VENV)/created
-	$(BIN)/pip wheel --no-deps $(BUILD) --wheel-dir dist .
+	$(BIN)/pip install --quiet --group wheel
+	rm -rf dist
+	$(BIN)/pyproject-build -Ccmake.define.PYCONV_BUNDLE_OPENMP=ON
+	$(BIN)/auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+	$(BIN)/abi3audit --strict --summary dist/*.whl
+
+check-install: wheel
+	$(BIN)/python scripts/check_install.py
 
 clean:
 	rm -rf $(VENV) build dist out

@@ -1,7 +1,10 @@
 """Convolution, pooling, patches and broadcast multiply, with their gradients, on CPUs and GPUs."""
 
+import importlib as _importlib
+import typing as _typing
+
 from pyconv import _capi as _capi  # for other extensions
-from pyconv import _core, cuda, nn, optim
+from pyconv import _core, cuda
 from pyconv._array import to_device
 from pyconv._config import get_cmake_dir, get_include, show_config
 from pyconv._core import get_num_threads, set_num_threads
@@ -24,6 +27,17 @@ from pyconv.functional import (
     multiply_backward,
     multiply_double_backward,
 )
+
+if _typing.TYPE_CHECKING:
+    from pyconv import nn, optim
+else:
+
+    def __getattr__(name: str) -> object:
+        """The layers take longer to import than all the rest, so they wait for their first use."""
+        if name in ("nn", "optim"):
+            return _importlib.import_module(f"pyconv.{name}")
+        raise AttributeError(f"module 'pyconv' has no attribute {name!r}")
+
 
 __version__ = _core.version()
 

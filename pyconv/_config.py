@@ -1,6 +1,6 @@
 """What this installation is and where its parts are."""
 
-from pathlib import Path
+import os
 
 from pyconv import _core, _device
 from pyconv._errors import CudaError
@@ -8,12 +8,12 @@ from pyconv._errors import CudaError
 
 def get_include() -> str:
     """The folder that holds ``pyconv/pyconv.h``, for a C compiler's include path."""
-    return str(Path(_core.__file__).parent / "include")
+    return os.path.join(os.path.dirname(_core.__file__), "include")
 
 
 def get_cmake_dir() -> str:
     """The folder that holds pyconv's CMake package, for ``pyconv_DIR``."""
-    return str(Path(_core.__file__).parent / "cmake")
+    return os.path.join(os.path.dirname(_core.__file__), "cmake")
 
 
 def show_config() -> None:

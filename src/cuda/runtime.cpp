@@ -27,10 +27,12 @@ int device_count() {
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status == cudaSuccess) return count;
   cudaGetLastError();
-  fail(PYCONV_ERROR_CUDA, "no GPU can be used: ",
-       status == cudaErrorInsufficientDriver
-           ? "there is no NVIDIA driver, or it is older than the 580 that CUDA 13 needs"
-           : cudaGetErrorString(status));
+  if (status == cudaErrorInsufficientDriver) {
+    fail(PYCONV_ERROR_CUDA,
+         "no GPU can be used: there is no NVIDIA driver, or it is too old; install 580 or later");
+  }
+  fail(PYCONV_ERROR_CUDA, "no GPU can be used: ", cudaGetErrorString(status),
+       "; check that nvidia-smi lists one, and that CUDA_VISIBLE_DEVICES does not hide it");
 }
 
 int attribute(cudaDeviceAttr name, int device) {
@@ -147,8 +149,9 @@ pyconv_status pyconv_internal_gpu_describe(int32_t device, char* text, size_t si
     if (device < 0) return void(std::snprintf(text, size, "%s", describe_cublas().c_str()));
     cudaDeviceProp properties;
     check(cudaGetDeviceProperties(&properties, device));
-    std::snprintf(text, size, "%s, sm_%d%d, %zu MiB", properties.name, properties.major,
-                  properties.minor, properties.totalGlobalMem >> 20);
+    std::snprintf(text, size, "%s, sm_%d%d, %zu MiB%s", properties.name, properties.major,
+                  properties.minor, properties.totalGlobalMem >> 20,
+                  properties.major < 8 ? "; too old, as pyconv needs sm_80" : "");
   });
 }
 
