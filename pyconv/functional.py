@@ -255,7 +255,7 @@ def avg_pool_backward(
 def add(
     x: Array, y: Array, *, axis: int | None = None, out: Array | None = None, stream: object = None,
 ) -> Array:
-    """``x + y``, broadcast as in `multiply`."""
+    """``x + y``, in the shape to which they broadcast as in `multiply`."""
     return _core.broadcast(_OPS["add"], (x, y), 1, 1, out, False, stream, axis)[0]
 
 

@@ -228,7 +228,8 @@ def _subclass(mixin: type, axes: int) -> tuple[type, type]:
     """PyTorch's class and ours, which gets a name in this module so that it can be pickled."""
     theirs = getattr(nn, f"{mixin.__name__[1:]}{axes}d")
     name = f"Pyconv{theirs.__name__}"
-    ours = globals()[name] = type(name, (mixin, theirs), {"_axes": axes, "__module__": __name__})
+    members = {"_axes": axes, "__module__": __name__, "__qualname__": f"_{name}"}
+    ours = globals()[f"_{name}"] = type(name, (mixin, theirs), members)
     return theirs, ours
 
 

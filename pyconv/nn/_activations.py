@@ -7,7 +7,7 @@ from pyconv.nn._layer import Layer
 
 
 class LeakyReLU(Layer):
-    """x where it is positive, and ``negative_slope * x`` elsewhere. `inplace` is ignored."""
+    """x, of any shape, if positive, and else ``negative_slope * x``. `inplace` is ignored."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
         self.negative_slope = float(negative_slope)
@@ -31,7 +31,7 @@ class LeakyReLU(Layer):
 
 
 class ReLU(LeakyReLU):
-    """``max(x, 0)``. `inplace` is ignored."""
+    """``max(x, 0)``, for x of any shape. `inplace` is ignored."""
 
     def __init__(self, inplace: bool = False) -> None:
         super().__init__(0)
@@ -50,12 +50,12 @@ class _Squashing(Layer):
 
 
 class Sigmoid(_Squashing):
-    """``1 / (1 + exp(-x))``."""
+    """``1 / (1 + exp(-x))``, for x of any shape."""
 
     _formula = "sigmoid"
 
 
 class Tanh(_Squashing):
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent, for x of any shape."""
 
     _formula = "tanh"

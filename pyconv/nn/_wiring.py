@@ -19,7 +19,7 @@ from pyconv.nn._layer import Layer
 
 
 class Identity(Layer):
-    """Returns its input. The constructor takes any arguments, and ignores them."""
+    """Returns its input, of any shape. The constructor takes any arguments, and ignores them."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         pass
@@ -32,7 +32,7 @@ class Identity(Layer):
 
 
 class Flatten(Layer):
-    """Merges the axes from `start_dim` to `end_dim`, both included."""
+    """Merges axes `start_dim` to `end_dim`, both included: by default, to ``(N, features)``."""
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
@@ -54,7 +54,7 @@ class Flatten(Layer):
 
 
 class Multiply(Layer):
-    """`pyconv.multiply` of two inputs."""
+    """`pyconv.multiply` of two inputs, in the shape to which they broadcast."""
 
     def __init__(self, axis: int | None = None) -> None:
         self.axis = axis
@@ -68,7 +68,7 @@ class Multiply(Layer):
 
 
 class Add(Layer):
-    """The sum of two or more inputs, which broadcast as in NumPy."""
+    """The sum of two or more inputs, whose shapes broadcast as in NumPy."""
 
     def forward(self, x: Array, y: Array, *more: Array) -> Array:
         terms = x, y, *more
@@ -84,7 +84,7 @@ class Add(Layer):
 
 
 class Concat(Layer):
-    """Joins its inputs along `axis`; their other sizes must be equal."""
+    """Joins its inputs along `axis`; their shapes must be otherwise equal."""
 
     def __init__(self, axis: int = 1) -> None:
         self.axis = axis

@@ -1,0 +1,77 @@
+"""What is public, and that all of it is documented."""
+
+import importlib
+import inspect
+import pkgutil
+import re
+
+import pytest
+
+import pyconv
+from operations import OPERATIONS
+from pyconv import nn
+from support import run_python
+
+FUNCTIONS = " ".join(operation.name for operation in OPERATIONS)
+PUBLIC = {
+    "pyconv": f"""{FUNCTIONS} algorithms explain to_device DeviceArray CudaError UnsupportedError
+        get_num_threads set_num_threads get_include get_cmake_dir show_config cuda nn optim""",
+    "pyconv.cuda": "device_count empty_cache is_available synchronize",
+    "pyconv.functional": FUNCTIONS,
+    "pyconv.nn": """Layer Parameter Sequential Linear Flatten Identity Add Multiply Concat
+        Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d Pool GlobalAvgPool
+        MaxPool1d MaxPool2d MaxPool3d AvgPool1d AvgPool2d AvgPool3d
+        BatchNorm1d BatchNorm2d BatchNorm3d ReLU LeakyReLU Sigmoid Tanh
+        mse_loss l1_loss cross_entropy bce_with_logits save load""",
+    "pyconv.optim": "Optimizer SGD Adam AdamW",
+    "pyconv.torch": "accelerate conv conv_transpose max_pool avg_pool im2col col2im multiply",
+}
+RESULT_TYPES = {"ConvGradients", "MultiplyGradients", "MultiplySecondGradients"}
+GIVES_SHAPES = re.compile(r"``\((N|\.\.\.), |shape")
+
+each_module = pytest.mark.parametrize("name", PUBLIC)
+
+
+def takes_arrays(value):
+    if inspect.isclass(value):
+        return issubclass(value, nn.Layer) and value not in (nn.Layer, nn.Sequential)
+    return inspect.isfunction(value) and {"x", "dy", "cols", "prediction"} & set(
+        inspect.signature(value).parameters
+    )
+
+
+def test_every_other_module_is_private():
+    modules = {module.name for module in pkgutil.walk_packages(pyconv.__path__, "pyconv.")}
+    public = {name for name in modules if "._" not in name and not name.startswith("pyconv.lib")}
+    assert public == PUBLIC.keys() - {"pyconv"}
+
+
+@each_module
+def test_a_module_exports_what_it_should_and_no_more(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    defined = {key for key, value in vars(module).items() if inspect.getmodule(value) is module}
+    assert {key for key in defined if key[0] != "_"} - RESULT_TYPES <= set(module.__all__)
+
+
+@each_module
+def test_public_names_have_docstrings_with_shapes(name):
+    module = importlib.import_module(name)
+    values = {key: getattr(module, key) for key in module.__all__}
+    assert module.__doc__
+    assert [key for key, value in values.items() if not value.__doc__] == []
+    with_arrays = {key: value.__doc__ for key, value in values.items() if takes_arrays(value)}
+    assert [key for key, text in with_arrays.items() if not GIVES_SHAPES.search(text)] == []
+    undocumented = [
+        f"{key}.{attribute}"
+        for key, value in values.items()
+        if inspect.isclass(value) and not issubclass(value, Exception)
+        for attribute, member in inspect.getmembers(value)
+        if attribute[0] != "_" and hasattr(member, "__get__") and not inspect.getdoc(member)
+    ]
+    assert undocumented == []
+
+
+def test_the_layers_are_imported_on_first_use():
+    program = "import sys, pyconv; print('pyconv.nn' in sys.modules, pyconv.nn.ReLU.__name__)"
+    assert run_python("-c", program).split() == ["False", "ReLU"]
