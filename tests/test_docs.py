@@ -9,7 +9,8 @@ ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/operations.md", "docs/arrays.md", "docs/pytorch.md"]
+    "page",
+    ["README.md", "docs/operations.md", "docs/arrays.md", "docs/pytorch.md", "docs/coming-from.md"],
 )
 def test_examples_run(page):
     blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
