@@ -46,10 +46,11 @@ class Torch(Kind):
 
     def put(self, array):
         dtype = getattr(self.torch, array.dtype.name)
-        return self.torch.from_numpy(array.astype(np.float64)).to(dtype).to(self.device)
+        wide = array.astype(np.complex128 if dtype.is_complex else np.float64)
+        return self.torch.from_numpy(wide).to(dtype).to(self.device)
 
     def get(self, array):
-        return array.cpu().double().numpy()
+        return (array if array.is_complex() else array.double()).cpu().numpy()
 
     @contextmanager
     def on_new_stream(self):

@@ -13,6 +13,7 @@ from kinds import CuPy, Jax, Own, Torch, each_kind
 from operations import OPERATIONS, X, listed, nans
 from pyconv import nn
 from support import (
+    COMPLEX_DTYPES,
     DEVICES,
     FLOAT32,
     assert_close,
@@ -38,6 +39,15 @@ def test_results_are_of_the_same_kind(kind, dtype):
             assert isinstance(result, kind.type)
             assert (result.dtype, result.device) == (arrays[0].dtype, arrays[0].device)
         operation.check(tuple(map(kind.get, results)))
+
+
+@each_framework
+@pytest.mark.parametrize("dtype", COMPLEX_DTYPES, ids=str)
+def test_complex_results_are_of_the_same_kind(kind, dtype):
+    x = kind.put(np.array([[[1, 2j, 3]]], dtype))
+    y = pyconv.conv(x, [[[1j, 1]]])
+    assert (type(y), y.dtype) == (type(x), x.dtype)
+    assert_equal(kind.get(y), np.array([[[3j, 1]]]))
 
 
 @each_framework

@@ -12,7 +12,7 @@ import reference
 from conv_checks import algorithm_names
 from kinds import CuPy, Jax, Own, Torch, each_kind
 from operations import OPERATIONS, listed
-from support import FLOAT16, FLOAT32, assert_equal, integers, put
+from support import COMPLEX64, FLOAT16, FLOAT32, assert_equal, integers, put
 
 every_kind = each_kind(Own, Torch, CuPy, Jax)
 with_graphs = each_kind(Torch, CuPy)
@@ -120,6 +120,17 @@ def check_replays(kind, rng, shapes, call, oracle, dtype=FLOAT32):
 def test_a_graph_replays_every_operation(kind, rng):
     for operation in OPERATIONS:
         check_replays(kind, rng, operation.shapes, operation, operation.right)
+
+
+@with_graphs
+def test_a_graph_replays_a_complex_padded_convolution_on_four_axes(kind, rng):
+    window = {"padding": 1, "padding_mode": "reflect"}
+
+    def oracle(values):
+        return [reference.conv(*values, **window).astype(COMPLEX64)]
+
+    shapes = (1, 2, 3, 4, 4, 4), (2, 2, 3, 3, 3, 3)
+    check_replays(kind, rng, shapes, partial(pyconv.conv, **window), oracle, COMPLEX64)
 
 
 @with_graphs
