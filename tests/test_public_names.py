@@ -2,8 +2,8 @@
 
 import importlib
 import inspect
-import pkgutil
 import re
+from pathlib import Path
 
 import pytest
 
@@ -41,9 +41,8 @@ def takes_arrays(value):
 
 
 def test_every_other_module_is_private():
-    modules = {module.name for module in pkgutil.walk_packages(pyconv.__path__, "pyconv.")}
-    public = {name for name in modules if "._" not in name and not name.startswith("pyconv.lib")}
-    assert public == PUBLIC.keys() - {"pyconv"}
+    sources = Path(pyconv.__file__).parent.rglob("[!_]*.py")
+    assert sorted(path.stem for path in sources) == ["cuda", "functional", "optim", "torch"]
 
 
 @each_module
