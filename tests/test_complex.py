@@ -207,3 +207,8 @@ def test_accelerate_takes_complex_modules(device, torch):
     want, got = layer(x), accelerate(layer.to(device))(x.to(device))
     assert "pyconv" in got.grad_fn.name()
     torch.testing.assert_close(got.cpu(), want)
+
+
+def test_a_large_thin_batch_goes_in_uneven_pieces(device):
+    problem = conv((5, 2, 190, 190), 2, (1, 2), groups=2)
+    check_all([(problem, Variant(COMPLEX128, together=True, accumulate=True))], device, None)

@@ -118,11 +118,11 @@ Planes planes_like(Plan& plan, const Tensor& tensor) {
   return {plan.temporary(layout), plan.temporary(layout), plan.temporary(layout)};
 }
 
-Planes split(Plan& plan, const Tensor& tensor, const Mix& m) {
-  const Planes planes = planes_like(plan, tensor);
+// The planes may be longer than the tensor on their first axis, and are cut to fit.
+void split(Plan& plan, const Tensor& tensor, const Mix& m, Planes& planes) {
+  for (Tensor& plane : planes) plane.shape[0] = tensor.shape[0];
   plan.add_sweep("two_to_three", {tensor.part(0), tensor.part(1), planes[0], planes[1], planes[2]},
                  {m.re[0], m.im[0], m.re[1], m.im[1], m.re[2], m.im[2]});
-  return planes;
 }
 
 void merge(Plan& plan, const Planes& planes, const Mix& m, const Tensor& tensor) {
@@ -130,28 +130,56 @@ void merge(Plan& plan, const Planes& planes, const Mix& m, const Tensor& tensor)
                  {m.re[0], m.re[1], m.re[2], m.im[0], m.im[1], m.im[2]});
 }
 
+// Thin layers wait for memory, so a CPU takes as few samples at a time as stay in its cache.
+int64_t samples_at_a_time(const Plan& plan, const Convolution& conv) {
+  constexpr double kCacheBytes = 2 << 20, kMostPieces = 32;
+  const int64_t batch = conv.x.shape[0];
+  if (plan.device().type != PYCONV_CPU || conv.w.shape[1] > 4) return batch;
+  const double elements = conv.x.shape.elements() + conv.y.shape.elements();
+  return ceil_div(batch,
+                  std::clamp(elements * size_of(plan.dtype()) / kCacheBytes, 1.0, kMostPieces));
+}
+
 void add_planar(Plan& plan, const Convolution& conv) {
-  Convolution real[] = {conv, conv, conv};
+  const int64_t batch = conv.x.shape[0], step = samples_at_a_time(plan, conv);
+  const auto piece = [&](Pass role, const Tensor& tensor, int64_t first) {
+    return role == Pass::kBackwardWeight ? tensor
+                                         : tensor.slice(0, first, std::min(step, batch - first));
+  };
+  Planes operands[std::size(kPasses)], results[std::size(kPasses)], bias;
   for (Pass role : kPasses) {
-    if (!conv.reads(role)) continue;
-    const Planes planes = split(plan, conv.like(role), mix_of(conv, role));
-    for (int i = 0; i < 3; ++i) real[i].like(role) = planes[i];
+    if (conv.reads(role)) operands[int(role)] = planes_like(plan, piece(role, conv.like(role), 0));
+  }
+  for (const auto& [pass, output, tensor] : conv.results) {
+    results[int(pass)] = planes_like(plan, piece(pass, tensor, 0));
   }
   if (conv.bias.has_values()) {
     // The last two planes of an image each hold one part, and the first must not add to them.
     Mix mix = mix_of(conv, conv.results[0].pass);
     mix.re[0] = mix.im[0] = 0;
-    const Planes planes = split(plan, conv.bias, mix);
-    for (int i = 0; i < 3; ++i) real[i].bias = planes[i];
+    split(plan, conv.bias, mix, bias = planes_like(plan, conv.bias));
   }
-  std::vector<Planes> results;
-  for (const auto& result : conv.results) results.push_back(planes_like(plan, result.tensor));
-  for (int i = 0; i < 3; ++i) {
-    for (size_t r = 0; r < results.size(); ++r) real[i].results[r].tensor = results[r][i];
-    add_real_conv(plan, real[i]);
-  }
-  for (size_t r = 0; r < results.size(); ++r) {
-    merge(plan, results[r], mix_of(conv, conv.results[r].pass), conv.results[r].tensor);
+
+  for (int64_t first = 0; first < batch; first += step) {
+    for (Pass role : kPasses) {
+      if (!conv.reads(role) || (first > 0 && role == Pass::kBackwardWeight)) continue;
+      split(plan, piece(role, conv.like(role), first), mix_of(conv, role), operands[int(role)]);
+    }
+    for (int i = 0; i < 3; ++i) {
+      Convolution real = conv;
+      real.bias = bias[i];
+      for (Pass role : kPasses) real.like(role) = operands[int(role)][i];
+      for (auto& [pass, output, tensor] : real.results) {
+        results[int(pass)][i].shape = piece(pass, tensor, first).shape;
+        tensor = results[int(pass)][i];
+      }
+      add_real_conv(plan, real);
+    }
+    for (const auto& [pass, output, tensor] : conv.results) {
+      Tensor target = piece(pass, tensor, first);
+      target.accumulate |= first > 0 && pass == Pass::kBackwardWeight;
+      merge(plan, results[int(pass)], mix_of(conv, pass), target);
+    }
   }
 }
 

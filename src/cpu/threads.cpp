@@ -2,6 +2,7 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -15,7 +16,7 @@
 namespace pyconv::cpu {
 namespace {
 
-constexpr size_t kPageBytes = 4096;
+constexpr size_t kPageBytes = 4096, kHugePageBytes = 2 << 20;
 constexpr double kNanosecondsWorthAThread = 4000;
 constexpr int kMaxThreads = 1024;
 
@@ -78,6 +79,9 @@ void enter(int, void*, std::byte* workspace, size_t size,
   if (workspace || size == 0) return body(workspace);
   const Memory own = allocate(size);
   if (!own) fail(PYCONV_ERROR_MEMORY, "cannot allocate a workspace of ", size, " bytes");
+  // A large block is fresh from the system, and faulting it in page by page costs more than using
+  // it.
+  if (size >= 2 * kHugePageBytes) madvise(own.get(), size, MADV_HUGEPAGE);
   body(own.get());
 }
 
