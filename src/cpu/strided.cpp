@@ -1,7 +1,7 @@
-// A strided copy is a nest of loops around a two-dimensional block, which is moved in one of three
-// ways: in runs of vectors, in square tiles that are transposed in registers, or an element at a
-// time. Ragged ends repeat the last vector or tile, shifted back; a block too small for that tries
-// vectors of half the width.
+// A strided copy is a nest of loops around a two-dimensional block, which is moved in one of four
+// ways: in runs of vectors, in square tiles that are transposed in registers, as two runs that are
+// zipped into one, or an element at a time. Ragged ends repeat the last vector or tile, shifted
+// back; a block too small for that tries vectors of half the width.
 #include "cpu/strided.h"
 
 #include <algorithm>
@@ -18,6 +18,14 @@ PYCONV_INLINE V shuffle(V a, V b, Pick) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
     return __builtin_shufflevector(a, b, Pick{}(kLane)...);
   }(std::make_integer_sequence<int, sizeof a / sizeof a[0]>());
+}
+
+// The first kCount lanes of a vector, which is repeated if it has fewer.
+template <int kCount, class V>
+PYCONV_INLINE auto resize(V values) {
+  return [&]<size_t... kLane>(std::index_sequence<kLane...>) {
+    return __builtin_shufflevector(values, values, (kLane % (sizeof(V) / sizeof values[0]))...);
+  }(std::make_index_sequence<kCount>());
 }
 
 // Transposes a square of vectors. It first zips within 16-byte groups of lanes, which is what
@@ -62,8 +70,13 @@ struct Block {
 
   template <class T>
   PYCONV_INLINE static V get(const T* source) {
-    if constexpr (sizeof(T) == 2) {
-      return __builtin_convertvector(load(source), V);
+    if constexpr (sizeof(T) == 2 && kCount == kLanes<T>) {
+      return load(source);
+    } else if constexpr (sizeof(T) == 2) {
+      Lanes<uint16_t, kCount> bits;
+      std::memcpy(&bits, source, sizeof bits);
+      const auto whole = resize<kLanes<T>>(bits);
+      return resize<kCount>(load(reinterpret_cast<const T*>(&whole)));
     } else {
       Lanes<T, kCount> values;
       std::memcpy(&values, source, sizeof values);
@@ -74,9 +87,21 @@ struct Block {
     }
   }
 
+  // Every kStep-th element, without touching any beyond the last.
+  template <int kStep>
+  PYCONV_INLINE static V every(const From* source) {
+    if constexpr (kStep == 1) return get(source);
+    return shuffle(get(source), get(source + kCount - 1),
+                   [](int lane) { return 2 * lane + (2 * lane >= kCount); });
+  }
+
   PYCONV_INLINE static void put(To* target, V values) {
-    if constexpr (sizeof(To) == 2) {
+    if constexpr (sizeof(To) == 2 && kCount == kLanes<To>) {
       store(target, values);
+    } else if constexpr (sizeof(To) == 2) {
+      To whole[kLanes<To>];
+      store(whole, resize<kLanes<To>>(values));
+      std::memcpy(target, whole, kCount * sizeof(To));
     } else {
       std::memcpy(target, &values, sizeof values);
     }
@@ -96,25 +121,44 @@ struct Block {
     }
   }
 
-  // The source is contiguous along the rows, and the target along the columns.
+  // The source has two runs, `apart` from each other, whose elements take turns in the target.
+  static void zip(const From* from, To* to, int64_t length, int64_t apart) {
+    const int64_t whole = length - length % kCount;
+    for (int64_t i = 0; i < whole; i += kCount) {
+      constexpr auto low = [](int lane) { return lane / 2 + lane % 2 * kCount; };
+      const V a = get(from + i), b = get(from + apart + i);
+      const V first = shuffle(a, b, low),
+              second = shuffle(a, b, [](int lane) { return decltype(low){}(lane) + kCount / 2; });
+      To* target = to + 2 * i;
+      put(target, kAdd ? get(target) + first : first);
+      put(target + kCount, kAdd ? get(target + kCount) + second : second);
+    }
+    elements(from + whole, to + 2 * whole, {2, apart, 1}, {length - whole, 1, 2});
+  }
+
+  // The source has a stride of kStep along the rows, and the target is contiguous along the
+  // columns.
+  template <int kStep>
   static void transpose(const From* from, To* to, Loop rows, Loop columns) {
-    constexpr int64_t kStrip = 64;  // so many source lines stay in the cache
+    // So many source lines stay in the cache, unless they are far apart and share its sets.
+    const int64_t strip_width = columns.from >= 256 && columns.from > rows.to ? 16 : 64;
     // Processors do not foresee short lines that lie apart, so these are fetched ahead.
     const auto is_scattered = [](int64_t length, int64_t stride) {
       return length < 256 && stride >= 32 && stride < 4096;
     };
-    const int64_t from_ahead =
-        is_scattered(rows.size, columns.from) ? std::min(kStrip, columns.size) * columns.from : 0;
+    const int64_t from_ahead = is_scattered(rows.size, columns.from)
+                                   ? std::min(strip_width, columns.size) * columns.from
+                                   : 0;
     const int64_t to_ahead = is_scattered(columns.size, rows.to) ? 2 * kCount * rows.to : 0;
     V lane;
     for (int i = 0; i < kCount; ++i) lane[i] = i;
-    for (int64_t strip = 0; strip < columns.size; strip += kStrip) {
-      const int64_t strip_end = std::min(strip + kStrip, columns.size);
+    for (int64_t strip = 0; strip < columns.size; strip += strip_width) {
+      const int64_t strip_end = std::min(strip + strip_width, columns.size);
       for (int64_t row = 0; row < rows.size; row += kCount) {
         const int64_t r = std::min(row, rows.size - kCount);
         for (int64_t column = strip; column < strip_end; column += kCount) {
           const int64_t c = std::min(column, columns.size - kCount);
-          const From* source = from + c * columns.from + r;
+          const From* source = from + c * columns.from + r * kStep;
           To* target = to + r * rows.to + c;
           for (int i = 0; from_ahead && i < kCount; ++i)
             __builtin_prefetch(source + from_ahead + i * columns.from);
@@ -122,7 +166,7 @@ struct Block {
             __builtin_prefetch(target + to_ahead + i * rows.to);
           V tile[kCount];
 #pragma GCC unroll 16
-          for (int i = 0; i < kCount; ++i, source += columns.from) tile[i] = get(source);
+          for (int i = 0; i < kCount; ++i, source += columns.from) tile[i] = every<kStep>(source);
           transpose_square(tile);
 #pragma GCC unroll 16
           for (int i = 0; i < kCount; ++i, target += rows.to) {
@@ -164,16 +208,20 @@ struct Block {
         return runs(from, to, rows, columns.size,
                     [](const From* p, int64_t) { return get_one(p) - V{}; });
       }
-      if (rows.from == 1 && rows.size >= kCount) return transpose(from, to, rows, columns);
+      if (rows.from == 1 && rows.size >= kCount) return transpose<1>(from, to, rows, columns);
       if (columns.from == 2) {
-        return runs(from, to, rows, columns.size, [](const From* p, int64_t i) {
-          return shuffle(get(p + 2 * i), get(p + 2 * i + kCount - 1),
-                         [](int lane) { return 2 * lane + (2 * lane >= kCount); });
-        });
+        return runs(from, to, rows, columns.size,
+                    [](const From* p, int64_t i) { return every<2>(p + 2 * i); });
+      }
+      if constexpr (!kAdd && !std::is_integral_v<To>) {
+        if (rows.from == 2 && rows.size >= kCount) return transpose<2>(from, to, rows, columns);
       }
     }
-    if constexpr (kCount * std::min(sizeof(From), sizeof(To)) > 16 && sizeof(From) > 2 &&
-                  sizeof(To) > 2) {
+    if (columns.to == 1 && columns.size == 2 && rows.from == 1 && rows.to == 2 &&
+        rows.size >= kCount) {
+      return zip(from, to, rows.size, columns.from);
+    }
+    if constexpr (kCount * std::min(sizeof(Wide<From>), sizeof(Wide<To>)) > 16) {
       Block<From, To, kAdd, kCount / 2>::move(from, to, rows, columns);
     } else {
       elements(from, to, rows, columns);

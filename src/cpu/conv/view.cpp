@@ -2,13 +2,14 @@
 
 #include <algorithm>
 
+#include "cpu/strided.h"
+
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
-constexpr double kZero = 0;  // in every type
-
+// The bits of zero are the same in every type.
 View zeros(DType dtype, const Index& size) {
-  return {const_cast<double*>(&kZero), dtype, size, {}};
+  return {const_cast<double*>(&kZero<double>), dtype, size, {}};
 }
 
 // The indices of the box's elements that lie inside the image.
@@ -27,6 +28,61 @@ Box select(Box box, const Box& kept) {
   for (int axis = 0; axis < kAxes; ++axis) box.begin[axis] += kept.begin[axis] * box.step[axis];
   box.size = kept.size;
   return box;
+}
+
+// The loops of a copy from the innermost on, with the two that vectors can serve first.
+std::array<Loop, kAxes> loops_of(const View& from, const View& to) {
+  std::array<Loop, kAxes> sorted, loops;
+  loops.fill(sorted[0] = {1, 0, 0});
+  int count = 0;
+  for (int axis = kAxes - 1; axis >= 0; --axis) {
+    if (to.size[axis] == 1) continue;
+    int at = count++;
+    for (; at > 0 && sorted[at - 1].to > to.stride[axis]; --at) sorted[at] = sorted[at - 1];
+    sorted[at] = {to.size[axis], from.stride[axis], to.stride[axis]};
+  }
+  Loop* last = &(loops[0] = sorted[0]);
+  for (int i = 1; i < count; ++i) {
+    if (sorted[i].from == last->from * last->size && sorted[i].to == last->to * last->size) {
+      last->size *= sorted[i].size;
+    } else {
+      *++last = sorted[i];
+    }
+  }
+
+  Loop &columns = loops[0], &rows = loops[1];
+  // The other axis of a transposition.
+  Loop* across = std::min_element(&rows, loops.end(), [](Loop a, Loop b) {
+    return uint64_t(a.from - 1) < uint64_t(b.from - 1);
+  });
+  const bool vectors = columns.to == 1 && columns.size >= 16 / size_of(wide_type(to.dtype));
+  const bool transposes = vectors && across->size >= 4 && (across->from == 1 || across->from == 2);
+  const bool zips = columns.to == 1 && columns.size == 2 && across->from == 1 && across->to == 2;
+  if (vectors && (columns.from < 2 || (columns.from == 2 && !(transposes && across->from == 1)))) {
+    if (rows.size < 4)
+      std::swap(rows, *std::ranges::max_element(&rows, loops.end(), {}, &Loop::size));
+  } else if (transposes || zips) {
+    std::rotate(&rows, across, across + 1);
+  } else {
+    // Innermost go the loops that are long enough and stay closest on both sides.
+    std::ranges::sort(loops, {}, [](Loop loop) {
+      return std::pair(-std::min<int64_t>(loop.size, 4), std::max(loop.from, loop.to));
+    });
+  }
+  return loops;
+}
+
+void transfer(const View& from, const View& to, bool adding) {
+  const auto [a, b, c, d, e] = loops_of(from, to);
+  const std::initializer_list<Loop> loops{e, d, c, b, a};
+  const bool narrowing = size_of(to.dtype) < size_of(from.dtype);
+  with_float_type(narrowing ? to.dtype : from.dtype, [&]<class T>() {
+    if (narrowing) {
+      copy_strided(static_cast<const Wide<T>*>(from.data), static_cast<T*>(to.data), loops, adding);
+    } else {
+      copy_strided(static_cast<const T*>(from.data), static_cast<Wide<T>*>(to.data), loops, adding);
+    }
+  });
 }
 
 }  // namespace
@@ -85,6 +141,10 @@ View Operands::weights(int64_t group, int64_t groups) const {
   const View part = w.part(kOuter, group, groups);
   return backward_data ? part.transposed() : part;
 }
+
+void copy(const View& from, const View& to) { transfer(from, to, false); }
+
+void add(const View& from, const View& to) { transfer(from, to, true); }
 
 void clear(const View& view) { copy(zeros(view.dtype, view.size), view); }
 

@@ -164,12 +164,22 @@ class Walker {
     letter(i) == 'w' ? from.template operator()<W>() : from.template operator()<T>();
   }
 
-  void write(int i, int64_t at) const {
+  // Whether results i and i + 1 take turns in memory, as the parts of complex numbers do.
+  bool interleave(int i, const int64_t* at) const {
+    return i + 1 < first_summed_ && column_stride(i) == 2 && column_stride(i + 1) == 2 &&
+           letter(i) == 'd' && letter(i + 1) == 'd' && accumulates(i) == accumulates(i + 1) &&
+           row_stride(i) == row_stride(i + 1) &&
+           static_cast<T*>(data_[i]) + at[i] + 1 == static_cast<T*>(data_[i + 1]) + at[i + 1];
+  }
+
+  // Writes `count` results, which must interleave if there are two.
+  void write(int i, int64_t at, int count = 1) const {
     const auto to = [&](auto* data) {
-      copy_strided(
-          buffer(i), data + at,
-          {{size_.rows, size_.columns, row_stride(i)}, {size_.columns, 1, column_stride(i)}},
-          accumulates(i));
+      copy_strided(buffer(i), data + at,
+                   {{size_.rows, size_.columns, row_stride(i)},
+                    {size_.columns, 1, column_stride(i)},
+                    {count, kBufferBytes / int64_t{sizeof(W)}, 1}},
+                   accumulates(i));
     };
     letter(i) == 'w' ? to(static_cast<W*>(data_[i])) : to(static_cast<T*>(data_[i]));
   }
@@ -210,8 +220,9 @@ class Walker {
       }
     }
 
-    for (int i = first_mapped_; i < first_summed_; ++i) {
-      if (operands[i] == buffer(i)) write(i, at[i]);
+    for (int i = first_mapped_, count; i < first_summed_; i += count) {
+      count = interleave(i, at) ? 2 : 1;
+      if (operands[i] == buffer(i)) write(i, at[i], count);
     }
   }
 
