@@ -340,3 +340,12 @@ def test_moving_to_a_missing_gpu_changes_nothing():
     with pytest.raises((pyconv.CudaError, ValueError)):
         model.to("cuda:999")
     assert model(ones(2, 2)).shape == (2, 2)
+
+
+def test_batch_norm_without_a_bias(device, rng):
+    plain, layer = nn.BatchNorm1d(3, device=device), nn.BatchNorm1d(3, bias=False, device=device)
+    assert [name for name, _ in layer.named_parameters()] == ["weight"]
+    x, dy = (put(gaussian(rng, (5, 3), np.float32), device) for _ in range(2))
+    assert_close(layer(x), plain(x))
+    assert_close(layer.backward(dy), plain.backward(dy))
+    assert_close(layer.weight.grad, plain.weight.grad)

@@ -21,7 +21,8 @@ class BatchNorm(Layer):
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1,
         affine: bool = True, track_running_stats: bool = True, device: Any = None,
-        dtype: Any = None, *, channels_last: bool = False, rng: np.random.Generator | None = None,
+        dtype: Any = None, *, bias: bool = True, channels_last: bool = False,
+        rng: np.random.Generator | None = None,
     ) -> None:  # fmt: skip
         name = type(self).__name__
         if not eps >= 0:
@@ -36,7 +37,7 @@ class BatchNorm(Layer):
             return to_device(values, "cpu" if device is None else device)
 
         self.weight = Parameter(filled(1)) if affine else None
-        self.bias = Parameter(filled(0)) if affine else None
+        self.bias = Parameter(filled(0)) if affine and bias else None
         self._ones, self._zeros = filled(1), filled(0)  # in place of whatever is None
         self._moved = ("_ones", "_zeros")
         self.running_mean: Array = None

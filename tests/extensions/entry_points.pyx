@@ -30,6 +30,12 @@ def convolve(bint transposed, x, *arrays):
         convolutions[double](transposed, x, w, bias, y, dx, dw, dbias)
 
 
+def reflected(const float[:, :, :, ::1] x, const float[:, :, :, ::1] w, float[:, :, :, ::1] y):
+    cdef capi.pyconv_options reflecting = options
+    reflecting.padding_mode = capi.PYCONV_MODE_REFLECT
+    capi.conv[float](x, w, None, y, &reflecting)
+
+
 def max_pool(const float[:, :, :, ::1] x, float[:, :, :, ::1] y, float[:, :, :, ::1] dx):
     with nogil:
         capi.max_pool(x, y, &options)
