@@ -21,5 +21,6 @@ done
 "$work/descriptors"
 "$work/random_descriptors" 0 "${DESCRIPTORS:-300000}"
 # The installed bindings take the library that is already loaded.
-LD_PRELOAD="$(cc -print-file-name=libasan.so) $library" ASAN_OPTIONS+=:detect_leaks=0 \
+ASAN_OPTIONS+=:detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16
+LD_PRELOAD="$(cc -print-file-name=libasan.so) $library" \
   python tests/fuzz.py "$@"

@@ -16,6 +16,7 @@ from math import prod
 from multiprocessing.connection import wait
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # the processes share their cores
 
 import numpy as np
 
@@ -196,7 +197,7 @@ def work(seeds, device, pipe):
     """Sends the algorithms of each call that passes, and None for one that does not."""
     for seed in seeds:
         signal.alarm(SECONDS_FOR_A_CALL)
-        pyconv.set_num_threads(1 + seed % 3)
+        pyconv.set_num_threads(1 + seed // 100 % 3)  # seldom changed, since that restarts them
         trial = Trial(seed, device)
         try:
             trial.check()

@@ -149,7 +149,6 @@ on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
     ids=["batch", "channels", "height", "width"],
 )
 def test_axes_longer_than_65535(torch, device, family, period, axis):
-    """Long enough that even a stride of 2 leaves as many."""
     repeated = Repeated(torch, device, family, period, axis, 24_000)
     algorithms = [None, *algorithm_names(device) * (family is convolutions)]
     with Failures() as failures:
