@@ -6,7 +6,6 @@ asks for output i; the others are None.
 """
 
 cimport cython
-from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
 
@@ -15,9 +14,9 @@ from pyconv._array cimport (
     MAX_OPERANDS, Library, Operand, array_operand, indices_operand, numbers_operand, shape_operand
 )
 from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_tensor
-from pyconv._device cimport key_of, shape_of
+from pyconv._device cimport fill, key_of, shape_of
 from pyconv._options cimport (
-    clear, integer, set_axes, set_padding_mode, set_window, set_workspace_limit
+    integer, set_axes, set_padding_mode, set_precision, set_window, set_workspace_limit
 )
 from pyconv._plans cimport Plan, plan_for
 
@@ -26,9 +25,6 @@ import math
 import numpy as np
 
 from pyconv import _dtypes
-
-cdef extern from "Python.h":
-    int PyTuple_SetItem(object, Py_ssize_t, object stolen) except -1
 
 cdef enum:
     FORMULA = 0
@@ -94,12 +90,15 @@ cdef class Call:
     cdef int input_count, output_count
     cdef const pyconv_tensor* tensors[MAX_OPERANDS]  # the inputs, then the outputs
     cdef Operand model  # the first array, whose kind the results have
+    cdef bint mixes_libraries
 
     cdef int hold(self, int slot, Operand operand) except -1:
         operand.previous, self.last = self.last, operand
         self.tensors[slot] = &operand.tensor
-        if self.model is None and operand.library is not None:
-            self.model = operand
+        if operand.library is not None:
+            if self.model is None:
+                self.model = operand
+            self.mixes_libraries |= operand.library is not self.model.library
         return 0
 
     cdef int set_inputs(self, tuple arguments) except -1:
@@ -199,7 +198,7 @@ cdef class Call:
                 check(c.pyconv_plan_output(self.plan.handle, index, &layout))
                 outputs[index] = (
                     c.pyconv_plan_algorithm(self.plan.handle, index).decode(),
-                    tuple(shape_of(&layout)),
+                    shape_of(&layout),
                     c.pyconv_plan_reasons(self.plan.handle, index).decode())
         return Planned(c.pyconv_plan_scratch_size(self.plan.handle), outputs)
 
@@ -219,8 +218,7 @@ cdef class Call:
                 addresses[slot] = self.model.library.address_of(array)
             else:
                 array = self.out[index] if self.tensors[slot] else None
-            Py_INCREF(array)
-            PyTuple_SetItem(results, index, array)
+            fill(results, index, array)
 
         if self.model.tensor.device.type == c.PYCONV_CUDA:
             self.launch_on_gpu(addresses, &execution, stream)
@@ -262,23 +260,30 @@ cdef class Call:
 
     cdef int launch_on_gpu(self, void** addresses, c.pyconv_execution* execution,
                            object stream) except -1:
-        """Every operand's own stream is joined to the working stream, before and after."""
-        cdef Operand operand = self.last
         cdef Library library = self.model.library
         cdef int device = self.model.tensor.device.id
         cdef int64_t size = c.pyconv_plan_workspace_size(self.plan.handle), step = 1
         cdef pyconv_tensor layout
-        cdef bint must_wait = False
-        cdef c.pyconv_status status
         cdef void* own = library.current_stream(device)
-        cdef void* its
         execution.stream = own if stream is None else stream_handle(self.op, stream)
         if size and library.lends_scratch:
             layout = pyconv_tensor(
                 NULL, self.model.tensor.device, 1, c.pyconv_dtype(1, 8, 1), &size, &step, 0)
             workspace = library.temporary(self.model, &layout)
             execution.workspace, execution.workspace_size = library.address_of(workspace), size
+        if execution.stream == own and library.shows_stream and not self.mixes_libraries:
+            return self.launch(addresses, execution)
+        return self.launch_joined(addresses, execution, own)
 
+    cdef int launch_joined(self, void** addresses, const c.pyconv_execution* execution,
+                           void* own) except -1:
+        """Every operand's own stream is joined to the working stream, before and after."""
+        cdef Operand operand = self.last
+        cdef Library library = self.model.library
+        cdef int device = self.model.tensor.device.id
+        cdef bint must_wait = False
+        cdef c.pyconv_status status
+        cdef void* its
         cdef list others = []
         while operand is not None:
             if operand.library is not None:
@@ -303,7 +308,7 @@ cdef class Call:
 cdef Call new_call(pyconv_op op):
     cdef Call call = Call.__new__(Call)
     call.op = op
-    clear(&call.options)
+    call.options.struct_size = sizeof(pyconv_options)
     return call
 
 
@@ -322,9 +327,7 @@ def convolution(
         options.groups = integer("groups", groups)
         if options.groups == 0:
             raise ValueError("groups is 0; it must be at least 1")
-        if precision not in ("full", "tf32"):
-            raise ValueError(f'precision is {precision!r}; it must be "full" or "tf32"')
-        options.precision = c.PYCONV_PRECISION_TF32 if precision == "tf32" else 0
+        set_precision(options, precision)
         if algorithm is not None:
             if not isinstance(algorithm, str):
                 raise TypeError(f"algorithm is {algorithm!r}; give a name from pyconv.algorithms")

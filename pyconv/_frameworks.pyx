@@ -1,6 +1,8 @@
 """The arrays of PyTorch, CuPy and JAX. This is imported when the first of them is met."""
 
-from cpython.object cimport PyObject, PyObject_CallFunctionObjArgs, PyObject_CallMethodObjArgs
+from cpython.object cimport (
+    PyObject, PyObject_CallFunctionObjArgs, PyObject_CallMethodObjArgs, PyObject_CallObject
+)
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcmp
@@ -8,7 +10,9 @@ from libc.string cimport memcmp
 from pyconv cimport _c as c
 from pyconv._array cimport DLPackProducer, Library, Operand, view_gpu_memory
 from pyconv._c cimport pyconv_tensor
-from pyconv._device cimport aligned_ndarray, byte_strides_of, key_of, shape_of, size_in_bytes
+from pyconv._device cimport (
+    aligned_ndarray, byte_strides_of, key_of, shape_of, size_in_bytes, tuple_of
+)
 
 import sys
 from functools import cache
@@ -24,14 +28,25 @@ cdef bint same_layout(const pyconv_tensor* a, const pyconv_tensor* b) noexcept:
             and not memcmp(a.strides, b.strides, a.ndim * sizeof(int64_t)))
 
 
+cdef bint is_row_major(const pyconv_tensor* layout) noexcept:
+    """Whether `layout` has just the strides that PyTorch gives a new tensor."""
+    cdef int axis
+    cdef int64_t step = 1
+    for axis in reversed(range(layout.ndim)):
+        if layout.strides[axis] != step:
+            return False
+        step *= max(layout.shape[axis], 1)
+    return True
+
+
 cdef class Torch(Library):
     """PyTorch tensors, through DLPack's C exchange interface.
 
-    What every call needs of PyTorch goes through Python's C API, which builds no bound method and
-    no tuple of arguments.
+    What every call needs of PyTorch goes through Python's C API, as Cython would build a bound
+    method and a tuple of arguments each time.
     """
 
-    cdef object torch, empty_like
+    cdef object torch, empty_like, is_grad_enabled, is_neg
     cdef dict types
     cdef c.DLPackExchangeAPI* exchange
 
@@ -39,6 +54,7 @@ cdef class Torch(Library):
         if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
             raise TypeError(f"is from PyTorch {torch.__version__}; pyconv needs 2.10 or later")
         self.torch, self.empty_like = torch, torch.empty_like
+        self.is_grad_enabled, self.is_neg = torch.is_grad_enabled, torch.Tensor.is_neg
         self.shows_stream = self.lends_scratch = True
         self.exchange = <c.DLPackExchangeAPI*>PyCapsule_GetPointer(
             torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api")
@@ -49,11 +65,11 @@ cdef class Torch(Library):
     cdef int view(self, Operand operand) except -1:
         cdef pyconv_tensor tensor
         array = operand.array
-        if array.requires_grad and self.torch.is_grad_enabled():
+        if array.requires_grad and self.is_grad_enabled():
             raise TypeError(
                 "is a PyTorch tensor that records gradients, which this call would lose; "
                 "detach() it, or use pyconv.torch for autograd")
-        operand.writable = not PyObject_CallMethodObjArgs(array, "is_neg", NULL)
+        operand.writable = not PyObject_CallFunctionObjArgs(self.is_neg, <PyObject*>array, NULL)
         if not operand.writable:
             operand.memory = array = array.resolve_neg()
         try:
@@ -67,12 +83,16 @@ cdef class Torch(Library):
         return operand.adopt(&tensor)
 
     cdef object empty(self, Operand model, const pyconv_tensor* layout):
+        """By the cheapest of PyTorch's functions that can make `layout`."""
         try:
             if same_layout(layout, &model.tensor):
                 return PyObject_CallFunctionObjArgs(self.empty_like, <PyObject*>model.array, NULL)
             shape = shape_of(layout)
-            strides = [layout.strides[axis] for axis in range(layout.ndim)]
-            if key_of(layout) == key_of(&model.tensor):
+            same_type = key_of(layout) == key_of(&model.tensor)
+            if same_type and layout.ndim and is_row_major(layout):
+                return PyObject_CallObject(model.array.new_empty, shape)
+            strides = tuple_of(layout.strides, layout.ndim)
+            if same_type:
                 return PyObject_CallMethodObjArgs(
                     model.array, "new_empty_strided", <PyObject*>shape, <PyObject*>strides, NULL)
             return model.array.new_empty_strided(shape, strides, dtype=self.types[key_of(layout)])

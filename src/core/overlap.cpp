@@ -8,20 +8,6 @@
 namespace pyconv {
 namespace {
 
-// The addresses of a tensor's first and last bytes.
-struct Bounds {
-  int64_t low, high;
-
-  Bounds(const Layout& layout, const void* data) {
-    low = reinterpret_cast<intptr_t>(data);
-    high = low + size_of(layout.dtype) - 1;
-    for (int axis = 0; axis < layout.rank(); ++axis) {
-      const int64_t reach = (layout.shape[axis] - 1) * layout.strides[axis] * size_of(layout.dtype);
-      (reach < 0 ? low : high) += reach;
-    }
-  }
-};
-
 // For each stride in bytes, largest first, how many times it may be taken.
 using Steps = std::map<int64_t, int64_t, std::greater<>>;
 
@@ -45,9 +31,16 @@ bool reachable(Steps::const_iterator first, Steps::const_iterator end, int64_t t
 
 }  // namespace
 
+Bounds::Bounds(const Layout& layout) : low(0), high(size_of(layout.dtype) - 1) {
+  for (int axis = 0; axis < layout.rank(); ++axis) {
+    const int64_t reach = (layout.shape[axis] - 1) * layout.strides[axis] * size_of(layout.dtype);
+    (reach < 0 ? low : high) += reach;
+  }
+}
+
 bool overlap(const Layout& a, const void* a_data, const Layout& b, const void* b_data) {
-  const Bounds a_bounds(a, a_data), b_bounds(b, b_data);
-  if (a_bounds.high < b_bounds.low || b_bounds.high < a_bounds.low) return false;
+  const Bounds a_bounds = Bounds(a).at(a_data), b_bounds = Bounds(b).at(b_data);
+  if (!a_bounds.meet(b_bounds)) return false;
   if (a.shape.elements() == 0 || b.shape.elements() == 0) return false;
 
   // They meet if a walk up from a's first byte and one down from b's last can close the gap.

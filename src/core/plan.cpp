@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "core/overlap.h"
-
 namespace pyconv {
 namespace {
 
 constexpr size_t kDefaultScratchLimit = size_t{4} << 30;
 
-bool is_aligned(const void* address, size_t alignment) {
-  return reinterpret_cast<uintptr_t>(address) % alignment == 0;
+bool is_aligned(const void* address, size_t power_of_two) {
+  return (reinterpret_cast<uintptr_t>(address) & (power_of_two - 1)) == 0;
 }
 
 }  // namespace
@@ -175,6 +173,10 @@ Tensor Plan::writable(const Tensor& tensor, Order order) {
 
 void Plan::finish() {
   for (const auto& [copy, output] : write_backs_) add_copy(copy, output);
+  for (Operand& operand : std::span(operands_, input_count_ + output_count_)) {
+    const Tensor& tensor = operand.tensor;
+    if (tensor.has_values() && tensor.shape.elements() != 0) operand.bounds.emplace(tensor);
+  }
 }
 
 void Plan::add_step(size_t scratch_size, Step step) {
@@ -242,16 +244,19 @@ void Plan::add_sweep(const Formula& formula, DType dtype, std::span<const Tensor
 
 void Plan::check_addresses(void* const* slots) const {
   for (int slot = 0; slot < input_count_ + output_count_; ++slot) {
+    if (!operands_[slot].bounds) continue;
     const Tensor& tensor = operands_[slot].tensor;
-    if (!tensor.has_values() || tensor.shape.elements() == 0) continue;
     const size_t alignment = tensor.aligned ? 16 : size_of(real_type(tensor.dtype));
     require(slots[slot] != nullptr, name_of(slot), " has a null address");
     require(is_aligned(slots[slot], alignment), name_of(slot), " is at ", slots[slot],
             "; it must be aligned to ", alignment, " bytes");
 
-    for (int other = 0; slot >= input_count_ && other < slot; ++other) {
+    if (slot < input_count_) continue;
+    const Bounds bounds = operands_[slot].bounds->at(slots[slot]);
+    for (int other = 0; other < slot; ++other) {
+      const auto& its_bounds = operands_[other].bounds;
+      if (!its_bounds || !bounds.meet(its_bounds->at(slots[other]))) continue;
       const Tensor& earlier = operands_[other].tensor;
-      if (!earlier.has_values()) continue;
       const bool alias = operation_.in_place && other < input_count_ &&
                          slots[other] == slots[slot] && tensor.same_places(earlier);
       require(alias || !overlap(tensor, slots[slot], earlier, slots[other]), name_of(slot),

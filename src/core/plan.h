@@ -6,12 +6,14 @@
 #include <array>
 #include <functional>
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "core/backend.h"
 #include "core/error.h"
 #include "core/geometry.h"
+#include "core/overlap.h"
 #include "core/tensor.h"
 
 namespace pyconv {
@@ -81,7 +83,7 @@ class Plan {
   void add_sweep(std::string_view formula, std::initializer_list<Tensor> operands,
                  std::initializer_list<double> constants = {});
   void add_zero_fill(const Tensor& output);
-  // Adds the copies that `writable` promised.
+  // Adds the copies that `writable` promised, and readies the plan to run.
   void finish();
 
   // ---- For callers ----
@@ -90,6 +92,7 @@ class Plan {
     bool present = false;
     bool given = false;  // the caller described its memory
     Tensor tensor;
+    std::optional<Bounds> bounds;  // if it has values, and at least one
     const char* algorithm = nullptr;
     std::string reasons;
   };

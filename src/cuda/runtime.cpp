@@ -66,11 +66,10 @@ const Device& device_at(int id) {
   return devices[id];
 }
 
-// Makes a device current for a scope.
+// Makes a device, which has been opened, current for a scope.
 class Current {
  public:
   explicit Current(int device) : device_(device) {
-    device_at(device);
     check(cudaGetDevice(&previous_));
     if (previous_ != device) check(cudaSetDevice(device));
   }
@@ -107,6 +106,7 @@ cudaError_t release(void* address, cudaStream_t stream) {
 template <class Body>
 pyconv_status on_device(int device, Body body) {
   return guarded("cuda", [&] {
+    device_at(device);
     const Current current(device);
     body();
   });
