@@ -11,6 +11,7 @@
 // A transposed convolution is the backward-data pass, and its input gradient the forward pass.
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "core/context.h"
@@ -78,6 +79,8 @@ struct ConvData {
   const void* bias;  // null unless has_bias
 };
 
+using ConvRun = std::function<void(const ConvData&, const Context&)>;
+
 // A row of a back end's table. The planner takes the first row that supports the problem, fits
 // the scratch limit and prefers it; failing that, the first that supports it and fits. The last row
 // supports everything with no scratch.
@@ -92,6 +95,8 @@ struct ConvAlgorithm {
   void (*run)(const ConvProblem&, const ConvData&, const Context&);
   // Whether x and y may differ in order. If not, the planner first converts one, within the limit.
   bool mixes_orders;
+  // In place of `run`, where choosing tiles takes as long as a launch: does that once, for a plan.
+  ConvRun (*prepare)(const ConvProblem&);
 };
 
 }  // namespace pyconv

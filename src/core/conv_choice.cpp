@@ -56,6 +56,13 @@ ConvChoice first_willing(std::span<const ConvAlgorithm* const> table, const Conv
   return *able;
 }
 
+bool can_share_scratch(const ConvChoice& first, const ConvChoice& second) {
+  const ConvProblem &a = first.problem, &b = second.problem;
+  return first.algorithm == second.algorithm && !first.reorder_size && !second.reorder_size &&
+         a.x_order == b.x_order && a.y_order == b.y_order && a.w_order == b.w_order &&
+         a.aligned == b.aligned && a.window.outputs() > 1;
+}
+
 }  // namespace
 
 const ConvAlgorithm& algorithm_named(const Backend& backend, const char* name) {
@@ -73,26 +80,23 @@ void refuse(const ConvAlgorithm& algorithm, const char* reason) {
 }
 
 ConvChoice choose_algorithm(const Backend& backend, ConvProblem problem, const char* name,
-                            std::string& reasons) {
+                            std::string& reasons, const ConvChoice* previous) {
   if (problem.pass == Pass::kBackwardData && problem.window.outputs() == 1) {
     // A lone window is the same at any stride. At this one each input has a single tap to sum.
     for (Axis& axis : problem.window.axes) {
       if (axis.dilation == 1) axis.stride = axis.kernel;
     }
   }
-  if (!name) return first_willing(backend.conv_algorithms, problem, reasons);
-  const ConvChoice choice = consider(algorithm_named(backend, name), problem);
+  ConvChoice choice = name ? consider(algorithm_named(backend, name), problem)
+                           : first_willing(backend.conv_algorithms, problem, reasons);
   if (choice.refusal) refuse(*choice.algorithm, choice.refusal);
-  return choice;
-}
-
-void ConvChoice::follow(const ConvChoice& previous) {
-  const ConvProblem &a = previous.problem, &b = problem;
-  if (previous.algorithm == algorithm && !previous.reorder_size && !reorder_size &&
-      a.x_order == b.x_order && a.y_order == b.y_order && a.w_order == b.w_order &&
-      a.aligned == b.aligned && a.window.outputs() > 1) {
-    problem.preceded_by = a.pass;
+  if (previous && can_share_scratch(*previous, choice)) {
+    problem.preceded_by = previous->problem.pass;  // which may change how much scratch it takes
+    const ConvChoice sharing = consider(*choice.algorithm, problem);
+    if (!sharing.refusal) choice = sharing;
   }
+  if (choice.algorithm->prepare) choice.prepared = choice.algorithm->prepare(choice.problem);
+  return choice;
 }
 
 void ConvChoice::run(const Backend& backend, ConvData data, Context context) const {
@@ -109,7 +113,7 @@ void ConvChoice::run(const Backend& backend, ConvData data, Context context) con
     operand = context.scratch;
     context.scratch += reorder_size;
   }
-  algorithm->run(problem, data, context);
+  prepared ? prepared(data, context) : algorithm->run(problem, data, context);
 }
 
 }  // namespace pyconv

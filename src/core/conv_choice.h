@@ -15,9 +15,8 @@ struct ConvChoice {
   size_t reorder_size = 0;
   size_t scratch_size = 0;  // in all
   const char* refusal = nullptr;
+  ConvRun prepared;
 
-  // Says that `previous` runs just before, so that the two can share what their algorithm packs.
-  void follow(const ConvChoice& previous);
   void run(const Backend&, ConvData, Context) const;
 };
 
@@ -25,7 +24,8 @@ const ConvAlgorithm& algorithm_named(const Backend&, const char* name);
 [[noreturn]] void refuse(const ConvAlgorithm&, const char* reason);
 
 // The algorithm called `name` or, if that is null, the first willing one. `reasons` gains a line
-// for each that is passed over.
-ConvChoice choose_algorithm(const Backend&, ConvProblem, const char* name, std::string& reasons);
+// for each that is passed over. If `previous` runs just before, the two may share what they pack.
+ConvChoice choose_algorithm(const Backend&, ConvProblem, const char* name, std::string& reasons,
+                            const ConvChoice* previous = nullptr);
 
 }  // namespace pyconv

@@ -133,6 +133,7 @@ PYCONV_INLINE double backward_weight_element(const ConvProblem& p, const T* x, c
       sum.add(widen(x[xs.at(n, 0, inputs + W.source(ow, t.w))]) *
               widen(y[ys.at(n, 0, outputs + ow)]));
     }
+    if (sum.total() != sum.total()) break;  // a NaN is final
   }
   return sum.total();
 }

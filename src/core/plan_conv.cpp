@@ -142,9 +142,9 @@ void add_real_conv(Plan& plan, const Convolution& conv) {
     const Convolution single =
         dense.only({pass, output, plan.writable(tensor, order_of(pass, tensor))});
     std::string reasons;
-    ConvChoice choice = choose_algorithm(plan.backend(), single.problem(plan, pass),
-                                         conv.options.algorithm, reasons);
-    if (previous) choice.follow(*previous);
+    const ConvChoice choice =
+        choose_algorithm(plan.backend(), single.problem(plan, pass), conv.options.algorithm,
+                         reasons, previous ? &*previous : nullptr);
     previous = choice;
     plan.set_choice(output, choice.algorithm->name, std::move(reasons));
     const Place x = single.x, y = single.y, w = single.w, bias = single.bias;

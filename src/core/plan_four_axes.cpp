@@ -5,10 +5,6 @@
 #include <numeric>
 
 namespace pyconv {
-namespace cuda {
-void four_axes(const FourAxisProblem&, const Context&);
-}
-
 namespace {
 
 const Tensor& result_of(FourAxisOp op, const FourAxisTensors& tensors) {
@@ -47,7 +43,7 @@ void add_four_axes(Plan& plan, FourAxisProblem p, const Geometry& geometry,
     return std::pair(p.sizes[axis] == 1, std::abs(result.strides[axis]));
   });
 
-  const auto run = plan.device().type == PYCONV_CUDA ? cuda::four_axes : plan.backend().four_axes;
+  const auto run = plan.backend().four_axes;
   plan.add_step(scratch_size, [=](Addresses at, const Context& context) {
     FourAxisProblem problem = p;
     problem.x.data = at[x];

@@ -10,10 +10,6 @@ const Backend& cuda_backend() {
   return backend;
 }
 
-namespace cuda {
-void four_axes(const FourAxisProblem&, const Context&) { require_gpu(0); }
-}  // namespace cuda
-
 void require_gpu(int) {
   fail(PYCONV_ERROR_CUDA,
        "no GPU can be used, as pyconv was built without CUDA; put nvcc 13 on the PATH and install "

@@ -7,6 +7,7 @@ namespace pyconv::cuda {
 
 void pool(const PoolProblem&, const PoolData&, const Context&);
 void patches(const PatchProblem&, const void* source, void* target, const Context&);
+void four_axes(const FourAxisProblem&, const Context&);
 size_t sweep_scratch_size(const Sweep&, size_t limit);
 void sweep(const Sweep&, void* const* operands, size_t scratch_size, const Context&);
 

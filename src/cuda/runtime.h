@@ -19,6 +19,17 @@ struct DeviceInfo {
 
 const DeviceInfo& device_info(int device);
 
+struct Grid {
+  int64_t blocks;
+  int threads;
+  int shared_bytes = 0;
+  // The kernel may start before the one ahead of it has finished, and waits for that itself.
+  bool starts_early = false;
+};
+
+// See launch.cuh.
+void launch_entry(const void* entry, Grid, const Context&, const void* arguments);
+
 // Backend::enter for the GPU.
 void enter(int device, void* stream, std::byte* workspace, size_t size,
            const std::function<void(std::byte*)>& body);

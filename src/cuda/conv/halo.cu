@@ -383,7 +383,7 @@ class Plan {
     while (!across_ && grow(planes_, p_.channels)) continue;
   }
 
-  const ConvProblem& p_;
+  const ConvProblem p_;
   Window window_;
   const bool weights_ = p_.pass == Pass::kBackwardWeight;
   const bool across_ = p_.x_order == Order::kChannelsLast && p_.channels > 1;
@@ -420,20 +420,23 @@ Kernel kernel_for(Pass pass) {
   return pass == Pass::kBackwardWeight ? correlate_tiles<T, kRun> : filter_tile<T, kRun>;
 }
 
-void run(const ConvProblem& p, const ConvData& data, const Context& context) {
+ConvRun prepare(const ConvProblem& p) {
   const Plan plan(p);
+  Kernel kernel;
   with_float_type(p.dtype, [&]<class T>() {
-    const auto choose = plan.run == 3   ? kernel_for<T, 3>
-                        : plan.run == 5 ? kernel_for<T, 5>
-                        : plan.run == 7 ? kernel_for<T, 7>
-                                        : kernel_for<T, kRunSlots>;
-    launch(choose(p.pass), {plan.blocks(), kThreads, plan.shared_bytes()}, context,
-           plan.arguments(data, context.scratch));
+    kernel = (plan.run == 3   ? kernel_for<T, 3>
+              : plan.run == 5 ? kernel_for<T, 5>
+              : plan.run == 7 ? kernel_for<T, 7>
+                              : kernel_for<T, kRunSlots>)(p.pass);
   });
-  if (p.pass != Pass::kBackwardWeight) return;
-  const Layout partials = plan.partials();
-  sum_partials(p.device, partials, context.scratch, Layout::dense(p.dtype, {1, partials.shape[1]}),
-               data.w, p.accumulate, context);
+  return [=](const ConvData& data, const Context& context) {
+    launch(kernel, {plan.blocks(), kThreads, plan.shared_bytes()}, context,
+           plan.arguments(data, context.scratch));
+    if (p.pass != Pass::kBackwardWeight) return;
+    const Layout partials = plan.partials();
+    sum_partials(p.device, partials, context.scratch,
+                 Layout::dense(p.dtype, {1, partials.shape[1]}), data.w, p.accumulate, context);
+  };
 }
 
 }  // namespace
@@ -441,7 +444,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,
                           .scratch_size = scratch_size,
-                          .run = run,
-                          .mixes_orders = true};
+                          .mixes_orders = true,
+                          .prepare = prepare};
 
 }  // namespace pyconv::cuda

@@ -95,7 +95,7 @@ class Pieces {
     return piece;
   }
 
-  const ConvProblem& problem_;
+  ConvProblem problem_;
   int axis_ = 0;
   int64_t batch_, rows_;
 };

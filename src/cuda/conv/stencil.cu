@@ -350,38 +350,51 @@ Image with_filters_innermost(const ConvProblem& p, void* weights, const Context&
   return {context.scratch, {to.strides[0], to.strides[1], to.strides[2]}};
 }
 
+using ImageKernel = void (*)(Stencil);
+using WeightKernel = void (*)(WeightStencil);
+
 template <class T, int kRun>
-void launch_stencil(Pass pass, const Plan& plan, const Context& context) {
-  const Grid grid{ceil_div(plan.thread_count, kThreads), kThreads};
-  if (pass == Pass::kBackwardWeight)
-    return launch(slide_over_weights<T, kRun>, grid, context, plan);
-  launch(
+std::pair<ImageKernel, WeightKernel> kernels_for(Pass pass) {
+  return {
       pass == Pass::kForward ? slide_over_image<T, kRun, true> : slide_over_image<T, kRun, false>,
-      grid, context, plan);
+      slide_over_weights<T, kRun>};
 }
 
-void run(const ConvProblem& p, const ConvData& data, const Context& context) {
-  const bool weight = p.pass == Pass::kBackwardWeight;
-  Plan plan(p);
-  plan.threads = plan.thread_count;
-  plan.x = {data.x, p.x_strides()};
-  plan.y = {data.y, p.y_strides()};
-  plan.w = {weight ? context.scratch : data.w, p.w_strides()};
-  if (!weight && lanes_take_channels(p)) plan.w = with_filters_innermost(p, data.w, context);
-  plan.bias = data.bias;
+ConvRun prepare(const ConvProblem& p) {
+  const Plan plan(p);
+  std::pair<ImageKernel, WeightKernel> kernels;
   with_float_type(p.dtype, [&]<class T>() {
-    (plan.run == 2   ? launch_stencil<T, 2>
-     : plan.run == 3 ? launch_stencil<T, 3>
-                     : launch_stencil<T, 5>)(p.pass, plan, context);
+    kernels = (plan.run == 2   ? kernels_for<T, 2>
+               : plan.run == 3 ? kernels_for<T, 3>
+                               : kernels_for<T, 5>)(p.pass);
   });
-  if (!weight) return;
-  sum_partials(p.device, Layout::dense(wide_type(p.dtype), {plan.slices, plan.weights}),
-               context.scratch, Layout::dense(p.dtype, {1, plan.weights}), data.w, p.accumulate,
-               context);
+  return [=](const ConvData& data, const Context& context) {
+    const Grid grid{ceil_div(plan.thread_count, kThreads), kThreads};
+    WeightStencil arguments = plan;
+    arguments.threads = plan.thread_count;
+    arguments.x = {data.x, p.x_strides()};
+    arguments.y = {data.y, p.y_strides()};
+    arguments.w = {data.w, p.w_strides()};
+    arguments.bias = data.bias;
+    if (p.pass != Pass::kBackwardWeight) {
+      if (lanes_take_channels(p)) arguments.w = with_filters_innermost(p, data.w, context);
+      return launch(kernels.first, grid, context, arguments);
+    }
+    arguments.w.data = context.scratch;
+    launch(kernels.second, grid, context, arguments);
+    sum_partials(p.device, Layout::dense(wide_type(p.dtype), {plan.slices, plan.weights}),
+                 context.scratch, Layout::dense(p.dtype, {1, plan.weights}), data.w, p.accumulate,
+                 context);
+  };
 }
 
 }  // namespace
 
-const ConvAlgorithm kStencil{"stencil", refusal, reluctance, scratch_size, run, true};
+const ConvAlgorithm kStencil{.name = "stencil",
+                             .refusal = refusal,
+                             .reluctance = reluctance,
+                             .scratch_size = scratch_size,
+                             .mixes_orders = true,
+                             .prepare = prepare};
 
 }  // namespace pyconv::cuda

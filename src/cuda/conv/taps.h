@@ -3,6 +3,7 @@
 // `stride` dense convolutions, its phases, and never multiplies an inserted zero.
 #pragma once
 
+#include <algorithm>
 #include <numeric>
 
 #include "cuda/device/index.h"

@@ -1,9 +1,14 @@
 #include "cuda/conv/implicit/lowering.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 namespace pyconv::cuda::implicit {
 namespace {
+
+// What merging and stacking aim at; and the most pixels that a stack may step over.
+constexpr int kWidestColumns = 64, kLongestStep = 8;
 
 Math math_of(const ConvProblem& p) {
   if (p.dtype == DType::kFloat32) return p.allow_tf32 ? Math::kTf32 : Math::kSplit;
@@ -12,71 +17,119 @@ Math math_of(const ConvProblem& p) {
                                       : Math::kBFloat16;
 }
 
-// A step of a tile costs its width, plus this much for fetching its patches.
-int patch_cost(Math math) { return math == Math::kFloat64 ? 12 : math == Math::kSplit ? 24 : 96; }
-
-int groups_to_merge(const ConvProblem& p, Math math) {
-  const int64_t width = math <= Math::kSplit ? 16 : 32;
-  int merged = std::max<int64_t>(width / std::max(p.group_channels(), p.group_filters()), 1);
-  while (p.groups % merged != 0) --merged;
-  return merged;
-}
-
-// The time of a step for `row_tiles` of 128 by `columns`; and the tile width that gives it.
-std::pair<double, int> best_width(const ConvProblem& p, Math math, TileWidths widths,
-                                  double row_tiles, int64_t columns) {
-  const int multiprocessors = device_info(p.device).multiprocessors;
-  std::pair<double, int> best{1e300, 0};
-  for (int width = std::min(widths.widest, widest_tile(math)); width >= widths.narrowest;
-       width /= 2) {
-    const double tiles = std::max(row_tiles * ceil_div(columns, width), 1.5 * multiprocessors);
-    if (const double time = tiles * (width + patch_cost(math)); time < best.first)
-      best = {time, width};
-  }
-  return best;
-}
-
 }  // namespace
 
-Lowering::Lowering(const ConvProblem& p, TileWidths widths)
-    : math(math_of(p)), chunk(16 / size_of(p.dtype)), merged(groups_to_merge(p, math)) {
+// Takes the merging, folding and stacking that cost least.
+Lowering::Lowering(const ConvProblem& p, const Family& family)
+    : pass(p.pass), math(math_of(p)), chunk(16 / size_of(p.dtype)) {
+  pads_narrow = family.pads_pixels && p.window.width().kernel > 1;
+  pads_odd = pads_narrow && math != Math::kSplit;  // which is not bound by fetching
+  merge(p, kWidestColumns);
+  Lowering trial = *this;
+  double least = INFINITY;
+  for (int width = kWidestColumns, tried = 0; width >= 16; width /= 2) {
+    trial.merge(p, width);
+    if (std::exchange(tried, trial.merged) == trial.merged) continue;
+    trial.for_each_shape(p, [&] {
+      const Product product = trial.product(p, p.window, p.batch);
+      if (family.refusal(product)) return;
+      double cost = family.kernel(product, INT32_MAX)->cost;
+      if (tuned("STACK", 1) == 0 && trial.stack.h * trial.stack.w > 1) cost *= 100;
+      if (tuned("MERGE", width) != width) cost *= 100;
+      if (tuned("FOLD", -1) >= 0 && tuned("FOLD", -1) != (trial.folding.phases.volume() == 1 ? 0
+                                                          : trial.folding.phases.h == 1      ? 1
+                                                                                             : 2))
+        cost *= 100;
+      if (cost < least) least = cost, *this = trial;
+    });
+  }
+  const bool pads_taps =
+      product(p, p.window, 1).window.taps() * folding.phases.volume() > p.window.taps();
+  needs_repair =
+      math == Math::kSplit || (pass != Pass::kBackwardWeight && (merged > 1 || pads_taps));
+}
+
+// Merges groups up to `width` channels.
+void Lowering::merge(const ConvProblem& p, int width) {
+  merged = std::max<int64_t>(width / std::max(p.group_channels(), p.group_filters()), 1);
+  while (p.groups % merged != 0) --merged;
   groups = p.groups / merged;
   filters = p.group_filters() * merged;
   folding = {{1, 1, 1}, p.group_channels() * merged, p.x_order == Order::kChannelsLast};
-  const bool backward = p.pass == Pass::kBackwardData;
-  if (p.pass == Pass::kBackwardWeight) widths.narrowest = kNarrowestWeightTile;
+}
 
-  // Picks the tile width for the present folding, and returns the time it would take.
-  const auto estimate = [&] {
-    const Window window = fold(p.window);
-    const int64_t phases =
-        backward ? window.depth().stride * window.height().stride * window.width().stride : 1;
-    const double pixels = 1.0 * p.batch * (backward ? window.inputs() : window.outputs());
-    const double row_tiles = p.pass == Pass::kBackwardWeight ? 1e6 : groups * pixels / kTileRows;
-    const auto [time, width] = best_width(p, math, widths, row_tiles, columns(p.pass));
-    tile_width = width;
-    const double steps = 1.0 * window.taps() / phases * source_channels(p.pass) / (8 * chunk);
-    // Phases write channels-first results an element here and an element there.
-    const bool scatters =
-        backward && window.width().stride > 1 && p.x_order == Order::kChannelsFirst;
-    return time * (steps + (scatters ? 8 : 3));
-  };
-
+template <class Visit>
+void Lowering::for_each_shape(const ConvProblem& p, Visit visit) {
   const auto factor = [](const Axis& a) {
     return a.dilation == 1 && a.kernel >= a.stride ? a.stride : 1;
   };
   const auto& [d, h, w] = p.window.axes;
-  const double unfolded_time = estimate();
-  // Folding x as a source means packing it, which pays only if it has very few channels.
-  if (factor(d) * factor(h) * factor(w) > 1 && (backward || folding.channels < 2 * chunk)) {
-    const int unfolded_width = tile_width;
-    folding.phases = {factor(d), factor(h), factor(w)};
-    if (estimate() > unfolded_time) folding.phases = {1, 1, 1}, tile_width = unfolded_width;
-  }
+  const bool backward = pass == Pass::kBackwardData;
+  const Box<int> foldings[] = {{1, 1, 1}, {1, 1, factor(w)}, {factor(d), factor(h), factor(w)}};
+  for (int tried = 0; const Box<int>& phases : foldings) {
+    if (std::exchange(tried, phases.volume()) == phases.volume()) continue;
+    // Folding x as a source means packing it, which pays only if it has very few channels.
+    if (phases.volume() > 1 && !backward && folding.channels >= 2 * chunk) break;
+    folding.phases = phases;
+    stack = {1, 1, 1};
+    flips = backward && phases.volume() == d.stride * h.stride * w.stride;
+    visit();
 
-  const bool pads_taps = fold(p.window).taps() * folding.phases.volume() > p.window.taps();
-  needs_repair =
-      math == Math::kSplit || (p.pass != Pass::kBackwardWeight && (merged > 1 || pads_taps));
+    const Product plain = product(p, p.window, p.batch);
+    const bool along_height = plain.window.height().kernel > 1;
+    const Axis& axis = along_height ? plain.window.height() : plain.window.width();
+    if (plain.pass != Pass::kForward || axis.dilation > 1 || axis.kernel <= axis.stride) continue;
+    const int most = std::min<int64_t>(
+        {kWidestColumns / plain.columns, kLongestStep / axis.stride, axis.output});
+    if (most < 2) continue;
+    (along_height ? stack.h : stack.w) = most;
+    visit();
+  }
+}
+
+int Lowering::packed_channels(bool x) const {
+  const int count = channels_of(x).count();
+  const unsigned chunks = ceil_div(count, chunk);
+  if (chunks < 4) return chunk * (pads_narrow ? std::bit_ceil(std::max(chunks, 2u)) : chunks);
+  return chunk * (pads_odd && count % chunk != 0 ? round_up(chunks, 4) : chunks);
+}
+
+bool Lowering::packs_like(const Lowering& other, bool x, bool other_x) const {
+  const Folding ours = channels_of(x), theirs = other.channels_of(other_x);
+  const bool both_plain =
+      ours.channels == packed_channels(x) && theirs.channels == other.packed_channels(other_x);
+  return ours.phases.volume() == theirs.phases.volume() &&
+         (merged == other.merged || (both_plain && ours.phases.volume() == 1));
+}
+
+Folding Lowering::columns(const ConvProblem& p) const {
+  const bool x = pass == Pass::kBackwardData;
+  const Folding plain = channels_of(x);
+  return {{plain.phases.d, plain.phases.h * stack.h, plain.phases.w * stack.w},
+          plain.channels,
+          (x ? p.x_order : p.y_order) == Order::kChannelsLast};
+}
+
+Product Lowering::product(const ConvProblem& p, const Window& window, int64_t batch) const {
+  Window lowered = fold(window);
+  const int stacked[] = {stack.d, stack.h, stack.w};
+  for (int i = 0; i < kMaxAxes; ++i) {
+    Axis& a = lowered.axes[i];
+    if (flips) a = flipped(a);
+    a.kernel += (stacked[i] - 1) * a.stride;
+    a.stride *= stacked[i];
+    a.output = ceil_div(a.output, stacked[i]);
+  }
+  const Folding result = columns(p);
+  return {flips ? Pass::kForward : pass,
+          math,
+          p.device,
+          lowered,
+          batch,
+          groups,
+          packed_channels(pass != Pass::kBackwardData),
+          result.count(),
+          result.channels_last};
 }
 
 Window Lowering::fold(const Window& window) const {
@@ -99,22 +152,6 @@ Point<int> Lowering::shift(const Window& window) const {
   };
   return {on(window.depth(), folding.phases.d), on(window.height(), folding.phases.h),
           on(window.width(), folding.phases.w)};
-}
-
-int choose_slices(const DeviceInfo& device, const Lowering& lowering, int64_t tiles, int64_t steps,
-                  int64_t most) {
-  constexpr int kStepsToStartAndFinish = 12;
-  const int64_t resident =
-      device.multiprocessors * resident_blocks(lowering.math, lowering.tile_width);
-  std::pair<int64_t, int64_t> best{INT64_MAX, 1};
-  for (int waves = 1; waves <= 4; ++waves) {
-    const int64_t slices =
-        std::max<int64_t>(std::min({waves * resident / tiles, steps / 4, most}), 1);
-    const int64_t time =
-        ceil_div(tiles * slices, resident) * (steps / slices + kStepsToStartAndFinish);
-    best = std::min(best, {time, slices});
-  }
-  return best.second;
 }
 
 }  // namespace pyconv::cuda::implicit

@@ -80,34 +80,52 @@ struct ImagePacking {
   Divisor<int> group_chunks;
 };
 
+// Finding a chunk's elements costs more than moving them, so a thread does so for several samples.
+constexpr int kSamples = 4;
+
 template <class T>
 __global__ void __launch_bounds__(kBlock) gather_chunks(const ImagePacking a) {
   int n, pixel, chunk;
   if (!a.weave.locate(n, pixel, chunk)) return;
+  n *= kSamples;
   int group = chunk;
   const int first = a.group_chunks.take(group) * kPackSize<T>;
   const int channel_stride = a.from.strides.channel, pixel_stride = a.from.strides.position;
-  const T* source =
-      static_cast<const T*>(a.from.data) + a.from.strides.at(n, group * a.folding.channels, 0);
 
-  Pack<T> pack;
+  int offsets[kPackSize<T>];
   if (a.folding.phases.volume() == 1) {
-    pack = gather<T>(source, [&](int j) {
-      return first + j < a.folding.channels ? (first + j) * channel_stride + pixel * pixel_stride
-                                            : -1;
-    });
+#pragma unroll
+    for (int j = 0; j < kPackSize<T>; ++j) {
+      offsets[j] =
+          first + j < a.folding.channels ? (first + j) * channel_stride + pixel * pixel_stride : -1;
+    }
   } else {
     const Point<int> q = a.size.split(pixel);
     const Box<int>& step = a.folding.phases;
-    pack = gather<T>(source, [&](int j) {
+#pragma unroll
+    for (int j = 0; j < kPackSize<T>; ++j) {
       const auto [channel, r] = a.folding.split(first + j);
       const Point<int> at{q.d * step.d + r.d - a.shift.d, q.h * step.h + r.h - a.shift.h,
                           q.w * step.w + r.w - a.shift.w};
       const bool exists = first + j < a.folding.count() && a.from.size.contains(at);
-      return exists ? channel * channel_stride + a.from.size.flat(at) * pixel_stride : -1;
-    });
+      offsets[j] = exists ? channel * channel_stride + a.from.size.flat(at) * pixel_stride : -1;
+    }
   }
-  static_cast<Pack<T>*>(a.packed)[(n * a.weave.middle + pixel) * a.weave.inner + chunk] = pack;
+
+  Pack<T> packs[kSamples];
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) {
+    const int sample = min(n + i, a.from.batch - 1);
+    packs[i] = gather<T>(static_cast<const T*>(a.from.data) +
+                             a.from.strides.at(sample, group * a.folding.channels, 0),
+                         [&](int j) { return offsets[j]; });
+  }
+#pragma unroll
+  for (int i = 0; i < kSamples; ++i) {
+    if (n + i < a.from.batch)
+      static_cast<Pack<T>*>(a.packed)[((n + i) * a.weave.middle + pixel) * a.weave.inner + chunk] =
+          packs[i];
+  }
 }
 
 // The usual channels-first case: a thread transposes a square of chunks in registers.
@@ -192,8 +210,11 @@ struct WeightPacking {
   const void* weights;
   void* packed;
   int low_parts;
-  bool columns_are_channels, taps_innermost;
+  bool columns_are_channels, taps_innermost, flipped;
   Divisor<int> columns, taps;
+  Box<int> kernel;         // the product's
+  Folding stacked, plain;  // the columns, with and without stacking
+  Point<int> stride;       // between stacked pixels
 };
 
 template <class T>
@@ -202,12 +223,19 @@ __global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) 
   if (!a.weave.locate(group, rest, chunk)) return;
   const int digit = (a.taps_innermost ? a.taps : a.columns).take(rest);
   const int tap = a.taps_innermost ? digit : rest, column = a.taps_innermost ? rest : digit;
-  const Point<int> t = a.map.folded_kernel.split(tap);
+  auto [channel, r] = a.stacked.split(column);
+  const Box<int>&phases = a.plain.phases, &size = a.map.folded_kernel;
+  const int own =
+      a.plain.index(channel, {phases.d.take(r.d), phases.h.take(r.h), phases.w.take(r.w)});
+  Point<int> t = a.kernel.split(tap);
+  // What is left of r is the column's place in the stack.
+  t = {t.d, t.h - r.h * a.stride.h, t.w - r.w * a.stride.w};
+  if (a.flipped) t = {size.d - 1 - t.d, size.h - 1 - t.h, size.w - 1 - t.w};
   const int first = chunk * kPackSize<T>;
   const auto pack =
       a.columns_are_channels
-          ? gather<T>(a.weights, [&](int j) { return a.map.offset(group, first + j, t, column); })
-          : gather<T>(a.weights, [&](int j) { return a.map.offset(group, column, t, first + j); });
+          ? gather<T>(a.weights, [&](int j) { return a.map.offset(group, first + j, t, own); })
+          : gather<T>(a.weights, [&](int j) { return a.map.offset(group, own, t, first + j); });
   store_operand(pack, a.packed,
                 ((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, a.low_parts);
 }
@@ -217,7 +245,7 @@ struct WeightSum {
   const void* partials;
   int count, slices, slice_size, source_channels;
   Divisor<int> taps;
-  bool needs_repair;
+  bool exchanged, needs_repair;
   ConvProblem problem;
   ConvData data;
 };
@@ -256,31 +284,33 @@ __global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) sum += terms[i];
   }
-  if constexpr (sizeof(T) == 4) {
-    if (a.needs_repair && !isfinite(sum)) {
-      sum = backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
-                                    static_cast<const T*>(a.data.y), filter, channel, tap);
-    }
+  if (a.exchanged) {
+    const int own = map.group_filters.take(filter);
+    filter = filter * map.group_channels + channel, channel = own, tap = a.taps - 1 - tap;
   }
-  put(static_cast<T*>(a.data.w) +
-          (filter * map.filter_stride + channel * map.channel_stride + tap * map.tap_stride),
-      sum, a.problem.accumulate);
+  if (a.needs_repair && !isfinite(sum)) {
+    sum = backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
+                                  static_cast<const T*>(a.data.y), filter, channel, tap);
+  }
+  put(static_cast<T*>(a.data.w) + a.problem.w_strides().at(filter, channel, tap), sum,
+      a.problem.accumulate);
 }
 
 }  // namespace
 
 void pack_image(DType dtype, const ImageView& from, const Folding& folding, Point<int> shift,
-                Box<int> size, int groups, void* packed, const Context& context) {
+                Box<int> size, int groups, int channels, void* packed, const Context& context) {
   with_size(dtype, [&]<class T>() {
     constexpr int kSize = kPackSize<T>;
-    const int group_chunks = ceil_div(folding.count(), kSize), chunks = groups * group_chunks;
+    const int group_chunks = channels / kSize, chunks = groups * group_chunks;
     const int pixels = size.volume();
     const bool channels_first = from.strides.position == 1;
     const bool in_squares = channels_first && folding.phases.volume() == 1 &&
-                            is_aligned(from.data) &&
-                            (folding.channels | pixels | from.strides.channel) % kSize == 0;
+                            is_aligned(from.data) && folding.channels == channels &&
+                            (pixels | from.strides.channel) % kSize == 0;
     const Weave weave = in_squares ? Weave(from.batch, pixels / kSize, chunks, 8, 4)
-                                   : Weave(from.batch, pixels, chunks, channels_first ? 16 : 1, 2);
+                                   : Weave(ceil_div(from.batch, kSamples), pixels, chunks,
+                                           channels_first ? 16 : 1, 2);
     launch(in_squares ? transpose_chunks<T> : gather_chunks<T>, weave.grid(), context,
            {weave, from, packed, folding, shift, size, group_chunks});
   });
@@ -296,11 +326,13 @@ void pack_channels_as_rows(Math math, const ImageView& from, int channels, int l
          {weave, from, from.size.volume(), packed, math == Math::kSplit ? channels * chunks : 0});
 }
 
-void pack_weights(const ConvProblem& p, const Lowering& lowering, const void* weights, void* packed,
-                  const Context& context) {
+void pack_weights(const ConvProblem& p, const Lowering& lowering, const Product& product,
+                  const void* weights, void* packed, const Context& context) {
   const WeightMap map(p, lowering);
-  const int columns = lowering.columns(p.pass), taps = map.folded_kernel.volume();
-  const int chunks = lowering.source_channels(p.pass) / lowering.chunk;
+  const int columns = product.columns, taps = product.window.taps();
+  const int chunks = product.channels / lowering.chunk;
+  const Point<int> stride{1, int(product.window.height().stride / lowering.stack.h),
+                          int(product.window.width().stride / lowering.stack.w)};
   const bool backward = p.pass == Pass::kBackwardData,
              taps_innermost = p.w_order == Order::kChannelsFirst || !backward;
   const bool in_order = p.w_order == Order::kChannelsLast && !backward;
@@ -309,24 +341,27 @@ void pack_weights(const ConvProblem& p, const Lowering& lowering, const void* we
       lowering.math == Math::kSplit ? lowering.groups * columns * taps * chunks : 0;
   with_float_type(p.dtype, [&]<class T>() {
     launch(gather_weights<T>, weave.grid(), context,
-           {weave, map, weights, packed, low_parts, backward, taps_innermost, columns, taps});
+           {weave, map, weights, packed, low_parts, backward, taps_innermost, lowering.flips,
+            columns, taps, box_of<int>(product.window, &Axis::kernel), lowering.columns(p),
+            lowering.channels_of(backward), stride});
   });
 }
 
-void finish_weights(const ConvProblem& p, const ConvData& data, const Lowering& lowering,
-                    const void* partials, int slices, const Context& context) {
+void finish_weights(const ConvProblem& p, const Lowering& lowering, const Partials& partials,
+                    const ConvProblem& given, const ConvData& data, const Context& context) {
   const WeightMap map(p, lowering);
-  const int count = p.filters * p.group_channels() * p.window.taps(),
-            channels = lowering.source_channels(p.pass);
-  if (!lowering.needs_repair && lowering.keeps_weights(p)) {
-    return sum_partials(p.device, Layout::dense(wide_type(p.dtype), {slices, count}), partials,
+  const int count = p.filters * p.group_channels() * p.window.taps(), slices = partials.slices,
+            channels = lowering.packed_channels(true);
+  if (!partials.needs_repair && !partials.exchanged && lowering.keeps_weights(p)) {
+    return sum_partials(p.device, Layout::dense(wide_type(p.dtype), {slices, count}), partials.data,
                         Layout::dense(p.dtype, {1, count}), data.w, p.accumulate, context);
   }
   with_float_type(p.dtype, [&]<class T>() {
-    launch(slices > 8 ? sum_slices<T, 24> : sum_slices<T, 4>, {ceil_div(count, kBlock), kBlock},
-           context,
-           {map, partials, count, slices, int(p.filters) * map.folded_kernel.volume() * channels,
-            channels, p.window.taps(), lowering.needs_repair, p, data});
+    launch(
+        slices > 8 ? sum_slices<T, 24> : sum_slices<T, 4>, {ceil_div(count, kBlock), kBlock},
+        context,
+        {map, partials.data, count, slices, int(p.filters) * map.folded_kernel.volume() * channels,
+         channels, p.window.taps(), partials.exchanged, partials.needs_repair, given, data});
   });
 }
 

@@ -5,29 +5,28 @@
 
 namespace pyconv::cuda::implicit {
 
-// Some samples of an image, or a slab of one.
-struct ImageView {
-  const void* data;
-  Strides strides;
-  int batch;
-  Box<int> size;
-};
-
-// To (batch, pixels of `size`, groups, folded channels rounded up to a chunk).
+// To (batch, pixels of `size`, groups, `channels`): the folded channels, and then zeros.
 void pack_image(DType, const ImageView&, const Folding&, Point<int> shift, Box<int> size,
-                int groups, void* packed, const Context&);
+                int groups, int channels, void* packed, const Context&);
 
 // To (channels, `length`) with a channel's pixels of all samples in a row, then zeros. A float is
 // rounded to TF32, and for Math::kSplit its low part follows in a second such matrix.
 void pack_channels_as_rows(Math, const ImageView&, int channels, int length, void* packed,
                            const Context&);
 
-// To (groups, columns, folded taps, source channels), with floats treated in the same way.
-void pack_weights(const ConvProblem&, const Lowering&, const void* weights, void* packed,
-                  const Context&);
+// To the product's (groups, columns, taps, channels), with floats treated in the same way.
+void pack_weights(const ConvProblem&, const Lowering&, const Product&, const void* weights,
+                  void* packed, const Context&);
 
-// Sums the slices of a WeightProduct's partials into the weight gradient.
-void finish_weights(const ConvProblem&, const ConvData&, const Lowering&, const void* partials,
-                    int slices, const Context&);
+struct Partials {
+  const void* data;  // see WeightOperands
+  int slices;
+  bool exchanged;  // they are of the convolution from y to x
+  bool needs_repair;
+};
+
+// Sums the partials of a `lowered` problem into the weight gradient of the `given` one.
+void finish_weights(const ConvProblem& lowered, const Lowering&, const Partials&,
+                    const ConvProblem& given, const ConvData&, const Context&);
 
 }  // namespace pyconv::cuda::implicit

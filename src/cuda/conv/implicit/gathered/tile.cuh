@@ -9,8 +9,8 @@
 // Each warp accumulates two slabs of 16 rows by the tile's width, in the layout of mma.
 #pragma once
 
-#include "cuda/conv/implicit/arguments.h"
-#include "cuda/device/pack.cuh"
+#include "cuda/conv/implicit/gathered/arguments.h"
+#include "cuda/conv/implicit/parcel.cuh"
 #include "cuda/launch.cuh"
 
 namespace pyconv::cuda::implicit {
@@ -35,10 +35,7 @@ struct Stage {
 template <Math kMathKind, int kTileWidth, bool kIsWeightProduct>
 struct Tile {
   static constexpr Math kMath = kMathKind;
-  using T = std::conditional_t<
-      kMath == Math::kFloat64, double,
-      std::conditional_t<kMath == Math::kFloat16, Float16,
-                         std::conditional_t<kMath == Math::kBFloat16, BFloat16, float>>>;
+  using T = Element<kMath>;
   static constexpr int kWidth = kTileWidth, kDepth = kRowBytes / sizeof(T);
   static constexpr bool kAcrossA = kIsWeightProduct, kAcrossB = kIsWeightProduct && sizeof(T) == 2;
   static constexpr int kPanelBytes = kDepth * kRowBytes;
@@ -173,7 +170,8 @@ PYCONV_DEVICE void run_pipeline(Engine& engine, const Reuse& reuse, int steps, L
   for (; reader.step < steps; reader.advance(reuse)) {
     ptx::wait_for_copies<kStages - 2>();
     __syncthreads();
-    engine.multiply(reader.stage(reuse), fill);
+    fill();
+    engine.multiply(reader.stage(reuse));
   }
 }
 

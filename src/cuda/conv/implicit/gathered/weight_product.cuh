@@ -2,7 +2,7 @@
 // slice of the pixels.
 #pragma once
 
-#include "cuda/conv/implicit/tile.cuh"
+#include "cuda/conv/implicit/gathered/tile.cuh"
 
 namespace pyconv::cuda::implicit {
 

@@ -1,30 +1,27 @@
-// The arguments of the two product kernels, and the architectures that have them.
+// The gathered kernels, for any card. A block of four warps makes a tile of 128 rows with mma. Its
+// threads gather the patches themselves, 16 bytes at a time, so any window will do.
+//
+// Limits   a filter has at most 8192 taps, once each axis is rounded up to a power of two.
 #pragma once
 
-#include "cuda/conv/implicit/lowering.h"
-#include "cuda/conv/implicit/patch_matrix.h"
+#include "cuda/conv/implicit/destination.h"
+#include "cuda/conv/implicit/gathered/patch_matrix.h"
 
 namespace pyconv::cuda::implicit {
+
+inline constexpr int kTileRows = 128, kThreads = 128, kRowBytes = 128, kStages = 3;
+inline constexpr int kNarrowestWeightTile = 32, kWidestTile = 64;
+
+// How many blocks with a tile of this width share a multiprocessor.
+constexpr int resident_blocks(Math math, int width) {
+  return width == kWidestTile && math <= Math::kSplit ? 2 : 3;
+}
 
 // A matrix whose rows are contiguous, measured in 16-byte chunks.
 struct DenseMatrix {
   const void* data;
   int row_stride, group_stride;
   int low_parts;  // for Math::kSplit: how far on the low part of each number is
-};
-
-// Where the rows and columns of a product go in an image. A row is a pixel of the folded image.
-struct Destination {
-  void* data;
-  int sample_stride, channel_stride, pixel_stride;
-  Box<int> size, pixels;  // of the image; and of one of its phases
-  int rows;
-  Point<int> step, shift;  // pixel q of phase r is at q * step + r - shift
-  Folding folding;
-  const void* bias;
-  bool accumulate;
-  bool channels_last;
-  bool in_chunks;  // 16 bytes along the innermost axis are always aligned, and all there or none
 };
 
 // A pixel's next tap along the width is some neighbour's present one. So a tile can fetch its
@@ -48,10 +45,6 @@ struct ImageProduct {
   Destination result;
   Divisor<int> column_tiles, groups;  // digits of the block index, with the phase and the row tile
   Box<int> phases;
-
-  bool needs_repair;
-  ConvProblem problem;  // the whole, for repairs
-  ConvData data;
 };
 
 struct WeightProduct {
@@ -68,7 +61,7 @@ struct WeightProduct {
 };
 
 struct Architecture {
-  TileWidths widths;
+  int narrowest_tile;  // the others are powers of two
   void (*image_product)(Math, int tile_width, int64_t blocks, const ImageProduct&, const Context&);
   void (*weight_product)(Math, int tile_width, int64_t blocks, const WeightProduct&,
                          const Context&);

@@ -1,7 +1,7 @@
 // Multiplies a stage with mma.sync, both operands passing through registers.
 #pragma once
 
-#include "cuda/conv/implicit/tile.cuh"
+#include "cuda/conv/implicit/gathered/tile.cuh"
 
 namespace pyconv::cuda::implicit {
 
@@ -10,9 +10,7 @@ struct MmaEngine : Tile {
   using T = typename Tile::T;
   using Tile::kWidth, Tile::sums;
 
-  template <class Meanwhile>
-  PYCONV_DEVICE void multiply(Stage stage, Meanwhile meanwhile) {
-    meanwhile();
+  PYCONV_DEVICE void multiply(Stage stage) {
     if constexpr (sizeof(T) == 8) {
       multiply_doubles(stage);
     } else {
