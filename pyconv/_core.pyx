@@ -6,6 +6,7 @@ asks for output i; the others are None.
 """
 
 cimport cython
+from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
 
@@ -14,7 +15,7 @@ from pyconv._array cimport (
     MAX_OPERANDS, Library, Operand, array_operand, indices_operand, numbers_operand, shape_operand
 )
 from pyconv._c cimport check, pyconv_op, pyconv_options, pyconv_tensor
-from pyconv._device cimport fill, key_of, shape_of
+from pyconv._device cimport key_of, shape_of
 from pyconv._options cimport (
     integer, set_axes, set_padding_mode, set_precision, set_window, set_workspace_limit
 )
@@ -25,6 +26,9 @@ import math
 import numpy as np
 
 from pyconv import _dtypes
+
+cdef extern from "Python.h":
+    int PyTuple_SetItem(object, Py_ssize_t, object stolen) except -1
 
 cdef enum:
     FORMULA = 0
@@ -198,7 +202,7 @@ cdef class Call:
                 check(c.pyconv_plan_output(self.plan.handle, index, &layout))
                 outputs[index] = (
                     c.pyconv_plan_algorithm(self.plan.handle, index).decode(),
-                    shape_of(&layout),
+                    tuple(shape_of(&layout)),
                     c.pyconv_plan_reasons(self.plan.handle, index).decode())
         return Planned(c.pyconv_plan_scratch_size(self.plan.handle), outputs)
 
@@ -218,7 +222,8 @@ cdef class Call:
                 addresses[slot] = self.model.library.address_of(array)
             else:
                 array = self.out[index] if self.tensors[slot] else None
-            fill(results, index, array)
+            Py_INCREF(array)
+            PyTuple_SetItem(results, index, array)
 
         if self.model.tensor.device.type == c.PYCONV_CUDA:
             self.launch_on_gpu(addresses, &execution, stream)

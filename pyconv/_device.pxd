@@ -1,13 +1,7 @@
 cimport numpy as cnp
-from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_New
 from libc.stdint cimport int64_t
 
 from pyconv._c cimport pyconv_tensor
-
-
-cdef extern from "Python.h":
-    int PyTuple_SetItem(object, Py_ssize_t, object stolen) except -1
 
 
 cdef class Allocation:
@@ -47,22 +41,8 @@ cdef inline int64_t size_in_bytes(const pyconv_tensor* dense) noexcept:
     return size
 
 
-cdef inline int fill(tuple new, int index, object entry) except -1:
-    """Sets an entry of a tuple from PyTuple_New."""
-    Py_INCREF(entry)
-    return PyTuple_SetItem(new, index, entry)
-
-
-cdef inline tuple tuple_of(const int64_t* numbers, int count):
-    cdef int index
-    cdef tuple result = PyTuple_New(count)
-    for index in range(count):
-        fill(result, index, numbers[index])
-    return result
-
-
-cdef inline tuple shape_of(const pyconv_tensor* tensor):
-    return tuple_of(tensor.shape, tensor.ndim)
+cdef inline list shape_of(const pyconv_tensor* tensor):
+    return [tensor.shape[axis] for axis in range(tensor.ndim)]
 
 
 cdef inline list byte_strides_of(const pyconv_tensor* tensor):

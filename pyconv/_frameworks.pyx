@@ -1,18 +1,15 @@
 """The arrays of PyTorch, CuPy and JAX. This is imported when the first of them is met."""
 
-from cpython.object cimport (
-    PyObject, PyObject_CallFunctionObjArgs, PyObject_CallMethodObjArgs, PyObject_CallObject
-)
+cimport cython
+from cpython.object cimport PyObject, PyObject_CallFunctionObjArgs
 from cpython.pycapsule cimport PyCapsule_GetPointer
-from libc.stdint cimport int64_t, uintptr_t
+from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp
 
 from pyconv cimport _c as c
 from pyconv._array cimport DLPackProducer, Library, Operand, view_gpu_memory
 from pyconv._c cimport pyconv_tensor
-from pyconv._device cimport (
-    aligned_ndarray, byte_strides_of, key_of, shape_of, size_in_bytes, tuple_of
-)
+from pyconv._device cimport aligned_ndarray, byte_strides_of, key_of, shape_of, size_in_bytes
 
 import sys
 from functools import cache
@@ -21,24 +18,26 @@ import numpy as np
 
 from pyconv import _dtypes
 
+cdef enum:
+    MAX_TEMPLATES = 512
+
 
 cdef bint same_layout(const pyconv_tensor* a, const pyconv_tensor* b) noexcept:
     return (key_of(a) == key_of(b) and a.ndim == b.ndim
+            and a.device.type == b.device.type and a.device.id == b.device.id
             and not memcmp(a.shape, b.shape, a.ndim * sizeof(int64_t))
             and not memcmp(a.strides, b.strides, a.ndim * sizeof(int64_t)))
 
 
-cdef bint is_row_major(const pyconv_tensor* layout) noexcept:
-    """Whether `layout` has just the strides that PyTorch gives a new tensor."""
+cdef int64_t layout_hash(const pyconv_tensor* layout) noexcept:
     cdef int axis
-    cdef int64_t step = 1
-    for axis in reversed(range(layout.ndim)):
-        if layout.strides[axis] != step:
-            return False
-        step *= max(layout.shape[axis], 1)
-    return True
+    cdef uint64_t mixed = key_of(layout) << 16 | layout.device.id << 8 | layout.device.type
+    for axis in range(layout.ndim):
+        mixed = (mixed * 1000003 + layout.shape[axis]) * 1000003 + layout.strides[axis]
+    return mixed
 
 
+@cython.final
 cdef class Torch(Library):
     """PyTorch tensors, through DLPack's C exchange interface.
 
@@ -46,15 +45,17 @@ cdef class Torch(Library):
     method and a tuple of arguments each time.
     """
 
-    cdef object torch, empty_like, is_grad_enabled, is_neg
+    cdef object torch, Tensor, empty_like, is_grad_enabled, is_neg
     cdef dict types
+    cdef dict templates  # Operands, by `layout_hash`
     cdef c.DLPackExchangeAPI* exchange
 
     def __cinit__(self, torch):
         if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
             raise TypeError(f"is from PyTorch {torch.__version__}; pyconv needs 2.10 or later")
-        self.torch, self.empty_like = torch, torch.empty_like
+        self.torch, self.Tensor, self.empty_like = torch, torch.Tensor, torch.empty_like
         self.is_grad_enabled, self.is_neg = torch.is_grad_enabled, torch.Tensor.is_neg
+        self.templates = {}
         self.shows_stream = self.lends_scratch = True
         self.exchange = <c.DLPackExchangeAPI*>PyCapsule_GetPointer(
             torch.Tensor.__dlpack_c_exchange_api__, "dlpack_exchange_api")
@@ -83,23 +84,41 @@ cdef class Torch(Library):
         return operand.adopt(&tensor)
 
     cdef object empty(self, Operand model, const pyconv_tensor* layout):
-        """By the cheapest of PyTorch's functions that can make `layout`."""
         try:
             if same_layout(layout, &model.tensor):
-                return PyObject_CallFunctionObjArgs(self.empty_like, <PyObject*>model.array, NULL)
-            shape = shape_of(layout)
-            same_type = key_of(layout) == key_of(&model.tensor)
-            if same_type and layout.ndim and is_row_major(layout):
-                return PyObject_CallObject(model.array.new_empty, shape)
-            strides = tuple_of(layout.strides, layout.ndim)
-            if same_type:
-                return PyObject_CallMethodObjArgs(
-                    model.array, "new_empty_strided", <PyObject*>shape, <PyObject*>strides, NULL)
-            return model.array.new_empty_strided(shape, strides, dtype=self.types[key_of(layout)])
+                like = model.array
+            elif type(model.array) is self.Tensor:
+                like = self.template(model, layout)
+            else:  # a subclass, which decides the type of its results
+                return self.new_tensor(model, layout)
+            return PyObject_CallFunctionObjArgs(self.empty_like, <PyObject*>like, NULL)
         except RuntimeError as error:
             if "memory" not in str(error):
                 raise
             raise MemoryError(str(error)) from None
+
+    cdef object new_tensor(self, Operand model, const pyconv_tensor* layout):
+        strides = [layout.strides[axis] for axis in range(layout.ndim)]
+        return model.array.new_empty_strided(
+            shape_of(layout), strides, dtype=self.types[key_of(layout)])
+
+    cdef object template(self, Operand model, const pyconv_tensor* layout):
+        """A tensor with `layout` and no memory, whose elements must never be read.
+
+        It is for `empty_like`, which is much quicker than any function that parses sizes.
+        """
+        cdef object key = layout_hash(layout)
+        cdef Operand kept = <Operand>self.templates.get(key)
+        if kept is None or not same_layout(layout, &kept.tensor):
+            kept = Operand.__new__(Operand)
+            kept.adopt(layout)
+            kept.array = self.new_tensor(model, layout)
+            kept.array.untyped_storage().resize_(0)
+            if len(self.templates) >= MAX_TEMPLATES:
+                self.templates = {}
+            if type(kept.array) is self.Tensor:  # which under a dispatch mode it may not be
+                self.templates[key] = kept
+        return kept.array
 
     cdef void* address_of(self, object array) except? NULL:
         cdef pyconv_tensor tensor

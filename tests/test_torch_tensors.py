@@ -1,5 +1,7 @@
 """What is particular to PyTorch's tensors: views, autograd's bookkeeping and its allocator."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,37 @@ def test_memory_format_and_indices(torch, device):
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert torch.equal(y, want)
     assert torch.equal(indices, want_indices)
+
+
+def test_a_result_owes_nothing_to_earlier_calls_of_its_shape(torch, device):
+    class Subclass(torch.Tensor):
+        pass
+
+    x = torch.randn(3, 5, 14, 6, device=device)
+    with torch.inference_mode():
+        first = pyconv.max_pool(x, 2)
+    second = pyconv.max_pool(x, 2)
+    assert first.is_inference()
+    assert not second.is_inference()
+    assert type(pyconv.max_pool(x.as_subclass(Subclass), 2)) is Subclass
+    for other in x, x.cpu(), x.double(), x.contiguous(memory_format=torch.channels_last):
+        y, want = pyconv.max_pool(other, 2), torch.nn.functional.max_pool2d(other, 2)
+        assert (type(y), y.dtype, y.stride()) == (torch.Tensor, want.dtype, want.stride())
+        assert torch.equal(y, want)
+        assert y.untyped_storage().resizable()
+        assert y.data_ptr() not in (first.data_ptr(), second.data_ptr())
+
+
+def test_what_is_kept_of_past_results_is_bounded_and_holds_no_memory(torch):
+    def storage_sizes():
+        tensors = [entry for entry in gc.get_objects() if type(entry) is torch.Tensor]
+        return [t.untyped_storage().nbytes() for t in tensors if t.shape[:2] == (1, 23)]
+
+    for length in range(2, 1200):
+        pyconv.max_pool(torch.zeros(1, 23, length), 2, stride=1)
+    sizes = storage_sizes()
+    assert len(sizes) <= 512
+    assert not any(sizes)
 
 
 def test_a_tensor_that_records_gradients_is_refused(torch, device):
