@@ -1,4 +1,4 @@
-"""The manual's Python examples run. The blocks of a page share one namespace."""
+"""The manual's Python examples run, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -6,13 +6,37 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/operations.md", "docs/arrays.md", "docs/pytorch.md", "docs/coming-from.md"],
-)
-def test_examples_run(page):
-    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / page).read_text(), re.S | re.M)
-    assert blocks
-    exec(compile("\n".join(blocks), page, "exec"), {})
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}  # which the blocks of a page share
+    exec(compile(code_of(page), page, "exec"), names)
+    if page.name == "training.md":
+        assert float(names["loss"]) < 0.05
+        gated = names["Gated"](1).to(names["device"])
+        assert gated.backward(gated(names["x"])).shape == names["x"].shape
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors_of(target), anchor
+
+
+def test_the_readme_links_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []

@@ -149,16 +149,6 @@ def test_two_ranks_end_with_the_weights_of_one(tmp_path):
         assert_close(two[key], one[key], key, 1e-11)
 
 
-def test_the_manuals_code_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    manual, names = (EXAMPLES.parent / "docs/training.md").read_text(), {}
-    for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
-        exec(code, names)
-    assert float(names["loss"]) < 0.05
-    gated = names["Gated"](1).to(names["device"])
-    assert gated.backward(gated(names["x"])).shape == names["x"].shape
-
-
 def test_the_training_benchmark_verifies_and_times_both_sides(device, torch, capsys, monkeypatch):
     import training
 
