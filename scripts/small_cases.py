@@ -19,6 +19,9 @@ CONVOLUTIONS = [
     ((2, 16, 9, 9), (16, 1, 5, 5), {"padding": 2, "groups": 16}),
     ((1, 32, 3, 4, 5), (32, 8, 2, 2, 2), {"stride": 2, "groups": 4}),
     ((2, 24, 40), (16, 24, 1), {}),
+    ((8, 32, 8, 16), (24, 32, 3, 3), {"padding": 1}),  # lines of whole steps
+    ((1, 8, 40_000), (8, 8, 3), {"padding": 1}),  # more tiles than multiprocessors
+    ((1, 2, 3, 3, 4, 4), (2, 2, 2, 2, 2, 2), {}),
 ]
 # x, kernel size, keywords
 WINDOWS = [
@@ -37,7 +40,7 @@ FACTORS = [(2, 8, 9, 16), (8, 1, 1), (2, 1, 9, 16), (16,), ()]
 def main() -> None:
     rng = np.random.default_rng(0)
     algorithms = [name for name in pyconv.algorithms("conv", "cuda") if name not in sys.argv]
-    for dtype, channels_last in itertools.product(("f8", "f4", "f2"), (False, True)):
+    for dtype, channels_last in itertools.product(("f8", "f4", "f2", "c8"), (False, True)):
 
         def array(shape, dtype=dtype, channels_last=channels_last):
             values = rng.standard_normal(shape).astype(dtype)
@@ -55,7 +58,7 @@ def main() -> None:
                 y = pyconv.conv(x, w, array(w.shape[:1]), **keywords)
                 pyconv.conv_backward(y, x, w, needs=("x", "w", "bias"), **keywords)
 
-        for shape, size, keywords in WINDOWS:
+        for shape, size, keywords in WINDOWS if dtype != "c8" else []:
             x = array(shape)
             y, indices = pyconv.max_pool(x, size, return_indices=True, **keywords)
             pyconv.max_pool_backward(y, shape, size, indices=indices, **keywords)

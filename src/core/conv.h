@@ -54,6 +54,8 @@ struct ConvProblem {
   bool has_bias;
   bool accumulate;  // add to the result instead of overwriting it
   bool allow_tf32;
+  // Of complex numbers: w is conjugated as it is read, or written. Backward-weight conjugates x.
+  bool conjugates_w;
   bool aligned;  // x, y and w all start on a multiple of 16 bytes
   size_t scratch_limit;
   // Of backward-weight: the pass that the same algorithm has just run on a problem otherwise equal,
@@ -95,6 +97,8 @@ struct ConvAlgorithm {
   void (*run)(const ConvProblem&, const ConvData&, const Context&);
   // Whether x and y may differ in order. If not, the planner first converts one, within the limit.
   bool mixes_orders;
+  // If no algorithm that does can run a complex problem, the planner turns it into real ones.
+  bool takes_complex;
   // In place of `run`, where choosing tiles takes as long as a launch: does that once, for a plan.
   ConvRun (*prepare)(const ConvProblem&);
 };

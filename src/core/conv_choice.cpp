@@ -1,5 +1,6 @@
 #include "core/conv_choice.h"
 
+#include <algorithm>
 #include <array>
 #include <cstring>
 #include <optional>
@@ -26,7 +27,9 @@ ConvChoice consider(const ConvAlgorithm& algorithm, const ConvProblem& problem) 
     candidate.reorder_size = round_up(reordered_layout(p).bytes(), kWorkspaceAlignment);
     p.scratch_limit -= std::min(p.scratch_limit, candidate.reorder_size);
   }
-  candidate.refusal = algorithm.refusal(p);
+  candidate.refusal = is_complex(p.dtype) && !algorithm.takes_complex
+                          ? "it takes no complex numbers"
+                          : algorithm.refusal(p);
   if (candidate.refusal) return candidate;
   candidate.scratch_size =
       candidate.reorder_size + (algorithm.scratch_size ? algorithm.scratch_size(p) : 0);
@@ -77,6 +80,13 @@ const ConvAlgorithm& algorithm_named(const Backend& backend, const char* name) {
 void refuse(const ConvAlgorithm& algorithm, const char* reason) {
   fail(PYCONV_ERROR_UNSUPPORTED, "algorithm \"", algorithm.name,
        "\" cannot run this problem: ", reason);
+}
+
+bool can_run(const Backend& backend, const ConvProblem& problem, const char* name) {
+  if (name) return !consider(algorithm_named(backend, name), problem).refusal;
+  return std::ranges::any_of(backend.conv_algorithms, [&](const ConvAlgorithm* algorithm) {
+    return !consider(*algorithm, problem).refusal;
+  });
 }
 
 ConvChoice choose_algorithm(const Backend& backend, ConvProblem problem, const char* name,

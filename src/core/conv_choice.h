@@ -23,6 +23,9 @@ struct ConvChoice {
 const ConvAlgorithm& algorithm_named(const Backend&, const char* name);
 [[noreturn]] void refuse(const ConvAlgorithm&, const char* reason);
 
+// Whether the algorithm called `name` or, if that is null, any one can.
+bool can_run(const Backend&, const ConvProblem&, const char* name);
+
 // The algorithm called `name` or, if that is null, the first willing one. `reasons` gains a line
 // for each that is passed over. If `previous` runs just before, the two may share what they pack.
 ConvChoice choose_algorithm(const Backend&, ConvProblem, const char* name, std::string& reasons,

@@ -17,7 +17,7 @@ inline constexpr int kMaxRank = 12;
 int64_t checked_add(int64_t a, int64_t b);
 int64_t checked_mul(int64_t a, int64_t b);
 
-// Kernels never see the complex types, which planners turn into real ones.
+// Planners turn the complex types into real ones for nearly all kernels.
 enum class DType : uint8_t {
   kFloat64,
   kFloat32,

@@ -120,6 +120,7 @@ ConvProblem Convolution::problem(const Plan& plan, Pass pass) const {
           .has_bias = bias.has_values(),
           .accumulate = like(pass).accumulate,
           .allow_tf32 = options.precision == PYCONV_PRECISION_TF32,
+          .conjugates_w = (pass == Pass::kBackwardData) != transposed,
           .aligned = x.aligned && y.aligned && w.aligned,
           .scratch_limit = plan.scratch_limit()};
 }

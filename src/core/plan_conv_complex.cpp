@@ -1,4 +1,4 @@
-// Complex convolution as real convolution, in one of two ways.
+// Complex convolution that no kernel takes as it is becomes real convolution, in one of two ways.
 //
 // Interleaved   In channels-last memory, and so with a single channel, a complex image already is a
 //               real one with twice the channels. Each weight becomes the matrix (re, -im; im, re).
@@ -186,7 +186,13 @@ void add_planar(Plan& plan, const Convolution& conv) {
 }  // namespace
 
 void add_complex_conv(Plan& plan, const Convolution& conv) {
-  if (!is_complex(plan.dtype())) return add_real_conv(plan, conv);
+  const auto has_kernel = [&](const Convolution::Result& result) {
+    return conv.geometry.fits_window() &&
+           can_run(plan.backend(), conv.only(result).problem(plan, result.pass),
+                   conv.options.algorithm);
+  };
+  if (!is_complex(plan.dtype()) || std::ranges::all_of(conv.results, has_kernel))
+    return add_real_conv(plan, conv);
   interleaves(plan, conv) ? add_interleaved(plan, conv) : add_planar(plan, conv);
 }
 

@@ -230,7 +230,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 
 const char* refusal(const ConvProblem& p) {
   if (p.groups > kMostGroups) return "it takes at most 64 groups";
-  return has_cublas() ? nullptr : "cuBLAS was not found; install the cuda13 extra";
+  return has_cublas() ? pieces_of(p).refusal() : "cuBLAS was not found; install the cuda13 extra";
 }
 
 }  // namespace

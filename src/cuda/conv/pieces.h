@@ -53,6 +53,13 @@ class Pieces {
   }
   int64_t count() const { return ceil_div(problem_.batch, batch_) * ceil_div(whole_rows(), rows_); }
 
+  // Null unless adding up so many pieces, one after another, would lose float32's accuracy.
+  const char* refusal() const {
+    const bool sums = problem_.pass == Pass::kBackwardWeight && problem_.dtype == DType::kFloat32;
+    return sums && count() > 1 << 14 ? "workspace_mb leaves too many pieces for an accurate sum"
+                                     : nullptr;
+  }
+
   template <class Visit>
   void for_each(Visit visit) const {
     for (int64_t sample = 0; sample < problem_.batch; sample += batch_) {

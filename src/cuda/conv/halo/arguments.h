@@ -42,7 +42,7 @@ struct Arguments {
   Image source, target;  // for the weight gradient, x and y
   void* weights;         // for the weight gradient, its partial sums
   const void* bias;
-  bool flipped, accumulate;
+  bool flipped, conjugates, accumulate;
   int channels, planes;
   Box<int> kernel;
   Point<int> before;

@@ -6,10 +6,11 @@
 // Threads  each reads a strip of a column 16 bytes at a time, and slides a run of taps down it in
 //          registers. For the weight gradient a thread keeps one run of taps and a block walks a
 //          slice of the tiles.
+// Types    complex ones too, as such layers are too quick to afford copies into real planes.
 // Limits   one channel and one filter in a group, no stride or dilation, and a halo that fits.
 // Wins     on all such layers, and most on large filters: the inner loop is little but arithmetic.
 #include "cuda/conv/halo/arguments.h"
-#include "cuda/device/pack.cuh"
+#include "cuda/device/complex.cuh"
 
 namespace pyconv::cuda::halo {
 namespace {
@@ -65,7 +66,7 @@ struct Column {
 };
 
 template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads, 3) filter_tile(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) < 16 ? 3 : 2) filter_tile(const Arguments a) {
   using W = Wide<T>;
   constexpr int kStrip = kStripBytes / sizeof(W), kRunQuads = kRunSlots / kPackSize<W>;
   Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(kThreads, 3) filter_tile(const Arguments a) {
     if (a.flipped) t = {a.kernel.d - 1 - t.d, a.kernel.h - 1 - t.h, a.kernel.w - 1 - t.w};
     reinterpret_cast<W*>(
         filters + plane * a.filter_quads)[(t.d * a.kernel.w + t.w) * a.runs * kRunSlots + t.h] =
-        weight;
+        a.conjugates ? conjugate(weight) : weight;
   }
   load_block<T>(a, a.source, n, first_channel,
                 {corner.d - a.before.d, corner.h - a.before.h, corner.w - a.before.w}, a.halo,
@@ -110,13 +111,14 @@ __global__ void __launch_bounds__(kThreads, 3) filter_tile(const Arguments a) {
           for (int u = 0; u < kRun; ++u) {
             if (kRun == kRunSlots && run * kRun + u >= a.kernel.h) break;
 #pragma unroll
-            for (int r = 0; r < kStrip; ++r) sums[r] += rows[r + u] * weights[u];
+            for (int r = 0; r < kStrip; ++r)
+              sums[r] = multiply_add(rows[r + u], weights[u], sums[r]);
           }
         }
       }
     }
 
-    const W bias = a.bias ? widen(static_cast<const T*>(a.bias)[channel]) : 0;
+    const W bias = a.bias ? widen(static_cast<const T*>(a.bias)[channel]) : W{};
     T* const target =
         ptx::offset(static_cast<T*>(a.target.data) + n * a.target.sample,
                     channel * a.target.channel + a.target.size.flat(o) * a.target.position);
@@ -124,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 3) filter_tile(const Arguments a) {
     if (a.accumulate) {
 #pragma unroll
       for (int r = 0; r < kStrip; ++r)
-        sums[r] += r < rows ? widen(*ptx::offset(target, r * row_step)) : 0;
+        sums[r] += r < rows ? widen(*ptx::offset(target, r * row_step)) : W{};
     }
 #pragma unroll
     for (int r = 0; r < kStrip; ++r) {
@@ -135,7 +137,8 @@ __global__ void __launch_bounds__(kThreads, 3) filter_tile(const Arguments a) {
 
 // Writes each lane's share of a slice to its own row of the partial sums.
 template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads, 3) correlate_tiles(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) < 16 ? 3 : 2)
+    correlate_tiles(const Arguments a) {
   using W = Wide<T>;
   constexpr int kStrip = kStripBytes / sizeof(W), kRunQuads = kRunSlots / kPackSize<W>;
   Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
@@ -174,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 3) correlate_tiles(const Arguments a
       for (int r = 0; r < kStrip; ++r) {
         if (r >= rows) break;
 #pragma unroll
-        for (int u = 0; u < kRun; ++u) sums[u] += x[r + u] * y[r];
+        for (int u = 0; u < kRun; ++u) sums[u] = multiply_add(conjugate(x[r + u]), y[r], sums[u]);
       }
     }
 #pragma unroll
@@ -187,7 +190,8 @@ __global__ void __launch_bounds__(kThreads, 3) correlate_tiles(const Arguments a
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {
     if (works && run * kRun + u < a.kernel.h)
-      filter[a.kernel.flat({td, run * kRun + u, tw})] = totals[u];
+      filter[a.kernel.flat({td, run * kRun + u, tw})] =
+          a.conjugates ? conjugate(totals[u]) : totals[u];
   }
 }
 
@@ -200,7 +204,7 @@ Kernel kernel_of(Pass pass) {
 
 Kernel kernel_for(DType dtype, Pass pass, int run) {
   Kernel kernel;
-  with_float_type(dtype, [&]<class T>() {
+  with_real_or_complex_type(dtype, [&]<class T>() {
     kernel = (run == 3   ? kernel_of<T, 3>
               : run == 5 ? kernel_of<T, 5>
               : run == 7 ? kernel_of<T, 7>

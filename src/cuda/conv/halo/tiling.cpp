@@ -48,7 +48,8 @@ class Plan {
     return ceil_div(tile_count(), std::max<int64_t>(std::min(wanted, affordable), 1));
   }
   Layout partials() const {
-    return Layout::dense(wide_type(p_.dtype), {slices() * lanes(), p_.channels * p_.window.taps()});
+    const int64_t numbers = p_.channels * p_.window.taps() * (is_complex(p_.dtype) ? 2 : 1);
+    return Layout::dense(wide_type(real_type(p_.dtype)), {slices() * lanes(), numbers});
   }
 
   Arguments arguments(const ConvData& data, void* scratch) const {
@@ -64,6 +65,7 @@ class Plan {
             .weights = weights_ ? scratch : data.w,
             .bias = data.bias,
             .flipped = flipped,
+            .conjugates = p_.conjugates_w,
             .accumulate = p_.accumulate,
             .channels = int(p_.channels),
             .planes = int(planes_),
@@ -84,7 +86,13 @@ class Plan {
   }
 
  private:
-  static constexpr int kMostBytes = 72 << 10, kTargetBytes = 52 << 10;
+  static constexpr int kMostBytes = 99 << 10;
+
+  // Four blocks share a multiprocessor, unless a large halo would leave them little else.
+  int target_bytes() const {
+    const int64_t filter_bytes = window_.taps() * size_of(wide_type(p_.dtype));
+    return filter_bytes > 2 << 10 ? kMostBytes : 52 << 10;
+  }
 
   int64_t extent(int i) const { return ceil_div(window_.axes[i].output, i == 1 ? strip_ : 1); }
   int64_t tiles(int i) const { return ceil_div(extent(i), size_[i]); }
@@ -100,7 +108,10 @@ class Plan {
   // Odd strides keep the lanes of a 16-byte access in different banks.
   static int64_t plane_quads(int64_t d, int64_t h, int64_t w) { return (d * w * (h | 1)) | 1; }
   int64_t quads() const { return size_[1] * kStripBytes / 16; }
-  int64_t halo_height() const { return quads() + ceil_div(runs_ * run - 1, strip_ / 4); }
+  // A last, short run reads on past the column, and uses none of that.
+  int64_t halo_height() const {
+    return quads() + ceil_div(window_.height().kernel - 1, strip_ / 4);
+  }
   int64_t halo_quads() const {
     return planes_ * plane_quads(size_[0] + window_.depth().kernel - 1, halo_height(),
                                  size_[2] + window_.width().kernel - 1);
@@ -117,7 +128,7 @@ class Plan {
     const auto grow = [&](int64_t& size, int64_t whole) {
       const int64_t old = size, pieces = ceil_div(whole, size);
       if (pieces > 1) size = ceil_div(whole, std::min(pieces - 1, ceil_div(pieces * 3, 4)));
-      const bool helps = size > old && fits() && shared_bytes() <= kTargetBytes &&
+      const bool helps = size > old && fits() && shared_bytes() <= target_bytes() &&
                          planes_ * size_[0] * size_[1] * size_[2] <= target_strips;
       if (!helps) size = old;
       return helps;
@@ -176,7 +187,8 @@ ConvRun prepare(const ConvProblem& p) {
     if (p.pass != Pass::kBackwardWeight) return;
     const Layout partials = plan.partials();
     sum_partials(p.device, partials, context.scratch,
-                 Layout::dense(p.dtype, {1, partials.shape[1]}), data.w, p.accumulate, context);
+                 Layout::dense(real_type(p.dtype), {1, partials.shape[1]}), data.w, p.accumulate,
+                 context);
   };
 }
 
@@ -186,6 +198,7 @@ const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,
                           .scratch_size = scratch_size,
                           .mixes_orders = true,
+                          .takes_complex = true,
                           .prepare = prepare};
 
 }  // namespace pyconv::cuda

@@ -12,9 +12,6 @@ namespace pyconv::cuda {
 namespace implicit {
 namespace {
 
-// The most terms that a block adds in float32 without losing accuracy.
-constexpr int64_t kLongestSum = 1 << 16;
-
 bool has_rows_of_y(const ConvProblem& p) {
   return p.y_order == Order::kChannelsFirst && p.aligned &&
          p.window.outputs() * size_of(p.dtype) % 16 == 0;
@@ -40,10 +37,9 @@ bool is_better_exchanged(const ConvProblem& p, const Family& family) {
   }
   // The weights are then written an element here and an element there, so they must be few.
   if (p.batch * p.window.inputs() < 16.0 * p.group_filters() * p.window.taps()) return false;
-  if (tuned("XCH", 1) == 0) return false;
   const ConvProblem other = exchange(p);
   const Product product = Lowering(other, family).product(other, other.window, p.batch);
-  return !family.refusal(product) && p.group_channels() * 2 >= p.group_filters() &&
+  return !refusal(family, product) && p.group_channels() * 2 >= p.group_filters() &&
          family.gradient_form(product, has_rows_of_y(other), false) == GradientForm::kChannelsFirst;
 }
 
@@ -58,10 +54,9 @@ class Job {
         whole_(lowering_.product(p_, p_.window, p_.batch)) {}
 
   const char* refusal() const {
-    if (const char* reason = family_.refusal(whole_)) return reason;
-    if (packed_weight_count() >= kIntLimit / 4) return "there are too many weights";
-    if (!weights_ && whole_.patch() > kLongestSum) return "a sum has more than 65536 terms";
-    return can_run(pieces().largest()) ? nullptr : "a row of the image is too large";
+    if (const char* reason = implicit::refusal(family_, whole_)) return reason;
+    const Pieces all = pieces();
+    return can_run(all.largest()) ? all.refusal() : "a layer of the image is too large";
   }
   size_t scratch_size() const { return lay_out(pieces().largest()).size; }
 
@@ -171,7 +166,9 @@ class Job {
       // Partial sums should not outweigh the operands.
       const int64_t operand_bytes = p_.batch * (p_.x_strides().outer + p_.y_strides().outer) * size;
       const int64_t room = std::min<int64_t>(p_.scratch_limit / 3, operand_bytes);
-      scratch.slices = kernel(largest, room / slice_bytes)->slices;
+      scratch.slices =
+          std::max<int64_t>(kernel(largest, room / slice_bytes)->slices,
+                            ceil_div(largest.batch * largest.window.outputs(), kLongestSum));
       scratch.partials = take(scratch.slices * slice_bytes);
     }
     return scratch;
@@ -195,11 +192,7 @@ class Job {
   }
   Pieces pieces() const {
     return Pieces(p_, [&](const Piece& piece) {
-      if (!can_run(piece)) return false;
-      const Scratch scratch = lay_out(piece);
-      const bool accurate =
-          !weights_ || piece.batch * piece.window.outputs() <= kLongestSum * scratch.slices;
-      return accurate && scratch.size <= p_.scratch_limit;
+      return can_run(piece) && lay_out(piece).size <= p_.scratch_limit;
     });
   }
 

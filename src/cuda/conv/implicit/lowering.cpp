@@ -32,14 +32,8 @@ Lowering::Lowering(const ConvProblem& p, const Family& family)
     if (std::exchange(tried, trial.merged) == trial.merged) continue;
     trial.for_each_shape(p, [&] {
       const Product product = trial.product(p, p.window, p.batch);
-      if (family.refusal(product)) return;
-      double cost = family.kernel(product, INT32_MAX)->cost;
-      if (tuned("STACK", 1) == 0 && trial.stack.h * trial.stack.w > 1) cost *= 100;
-      if (tuned("MERGE", width) != width) cost *= 100;
-      if (tuned("FOLD", -1) >= 0 && tuned("FOLD", -1) != (trial.folding.phases.volume() == 1 ? 0
-                                                          : trial.folding.phases.h == 1      ? 1
-                                                                                             : 2))
-        cost *= 100;
+      if (refusal(family, product)) return;
+      const double cost = family.kernel(product, INT32_MAX)->cost;
       if (cost < least) least = cost, *this = trial;
     });
   }

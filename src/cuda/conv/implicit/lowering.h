@@ -2,13 +2,12 @@
 //
 //   forward          y (pixels, filters)  = patches of x (pixels, taps * channels) . w
 //   backward-data    x (pixels, channels) = patches of y (pixels, taps * filters) . w, by phases
-//   backward-weight  w (taps * channels, filters) = transposed patches of x . y, in slices of
-//   pixels
+//   backward-weight  w (taps * channels, filters) = transposed patches of x . y, by slices
 //
 // Layout   patches come from a channels-last image. An image that is not one, or whose channels do
 //          not fill 16-byte chunks, is packed first. Results are written in either order.
 // Threads  see the two families of kernels: streamed/ for Hopper, and gathered/ for any card.
-// Limits   a sample has under 2^31 elements, and a sum over a patch at most 65536 terms.
+// Limits   a sample has under 2^31 elements, and a patch at most 65536.
 // Wins     wherever a group has more than a few channels on either side.
 //
 // This file rewrites a problem so that narrow layers still fill the tensor cores:
@@ -67,7 +66,7 @@ struct Lowering {
   Point<int> stack{1, 1, 1};
   bool flips = false;  // a backward-data pass of one phase is a forward one with its taps reversed
   bool pads_narrow, pads_odd;  // pixels
-  bool needs_repair;
+  bool needs_repair = false;
 
   Lowering(const ConvProblem&, const Family&);
 

@@ -250,14 +250,14 @@ struct WeightSum {
   ConvData data;
 };
 
-// A thread for each weight, with kBatch loads in flight. Threads follow the order of the weights if
-// there are few slices, and otherwise of the partial sums.
-template <class T, int kBatch>
-__global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
-  using W = Wide<T>;
+// A weight, and where its first partial sum is.
+struct Weight {
+  int filter, channel, tap, partial;
+};
+
+// The order is that of the weights if there are few slices, and otherwise of the partial sums.
+PYCONV_DEVICE Weight find_weight(const WeightSum& a, int index) {
   const WeightMap& map = a.map;
-  const int index = blockIdx.x * kBlock + threadIdx.x;
-  if (index >= a.count) return;
   int filter = index, channel, tap;
   if (a.problem.w_order == Order::kChannelsFirst && a.slices < 3) {
     tap = a.taps.take(filter), channel = map.group_channels.take(filter);
@@ -269,31 +269,54 @@ __global__ void __launch_bounds__(kBlock, 4) sum_slices(const WeightSum a) {
   Point<int> t = map.kernel.split(tap);
   const Box<int>& step = map.folding.phases;
   const Point<int> r{step.d.take(t.d), step.h.take(t.h), step.w.take(t.w)};
-  const W* partial =
-      static_cast<const W*>(a.partials) +
-      ((filter * map.folded_kernel.volume() + map.folded_kernel.flat(t)) * a.source_channels +
-       map.folding.index(block * map.group_channels + channel, r));
+  const int partial =
+      (filter * map.folded_kernel.volume() + map.folded_kernel.flat(t)) * a.source_channels +
+      map.folding.index(block * map.group_channels + channel, r);
+  if (!a.exchanged) return {filter, channel, tap, partial};
+  const int own = map.group_filters.take(filter);
+  return {filter * map.group_channels + channel, own, a.taps - 1 - tap, partial};
+}
 
-  W sum = 0;
+// The weight from its definition.
+template <class T>
+__device__ __noinline__ Wide<T> recompute(const WeightSum& a, int filter, int channel, int tap) {
+  return backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
+                                 static_cast<const T*>(a.data.y), filter, channel, tap);
+}
+
+// A thread sums kWeights weights, with kBatch loads in flight for each.
+template <class T, int kWeights, int kBatch>
+__global__ void __launch_bounds__(kBlock, 3) sum_slices(const __grid_constant__ WeightSum a) {
+  using W = Wide<T>;
+  const int start = blockIdx.x * kBlock * kWeights + threadIdx.x;
+  Weight weights[kWeights];
+#pragma unroll
+  for (int j = 0; j < kWeights; ++j)
+    weights[j] = find_weight(a, min(start + j * kBlock, a.count - 1));
+
+  W sums[kWeights] = {};
+  const W* slice = static_cast<const W*>(a.partials);
 #pragma unroll 1
   for (int first = 0; first < a.slices; first += kBatch) {
-    W terms[kBatch];
+    W terms[kBatch][kWeights];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i, partial = ptx::offset(partial, a.slice_size))
-      terms[i] = first + i < a.slices ? *partial : 0;
+    for (int i = 0; i < kBatch; ++i, slice = ptx::offset(slice, a.slice_size)) {
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) sum += terms[i];
+      for (int j = 0; j < kWeights; ++j)
+        terms[i][j] = first + i < a.slices ? *ptx::offset(slice, weights[j].partial) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch * kWeights; ++i)
+      sums[i % kWeights] += terms[i / kWeights][i % kWeights];
   }
-  if (a.exchanged) {
-    const int own = map.group_filters.take(filter);
-    filter = filter * map.group_channels + channel, channel = own, tap = a.taps - 1 - tap;
+#pragma unroll
+  for (int j = 0; j < kWeights; ++j) {
+    if (start + j * kBlock >= a.count) break;
+    const auto [filter, channel, tap, partial] = weights[j];
+    if (a.needs_repair && isnan(sums[j])) sums[j] = recompute<T>(a, filter, channel, tap);
+    put(static_cast<T*>(a.data.w) + a.problem.w_strides().at(filter, channel, tap), sums[j],
+        a.problem.accumulate);
   }
-  if (a.needs_repair && !isfinite(sum)) {
-    sum = backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
-                                  static_cast<const T*>(a.data.y), filter, channel, tap);
-  }
-  put(static_cast<T*>(a.data.w) + a.problem.w_strides().at(filter, channel, tap), sum,
-      a.problem.accumulate);
 }
 
 }  // namespace
@@ -357,9 +380,10 @@ void finish_weights(const ConvProblem& p, const Lowering& lowering, const Partia
                         Layout::dense(p.dtype, {1, count}), data.w, p.accumulate, context);
   }
   with_float_type(p.dtype, [&]<class T>() {
+    const bool deep = slices > 8;
     launch(
-        slices > 8 ? sum_slices<T, 24> : sum_slices<T, 4>, {ceil_div(count, kBlock), kBlock},
-        context,
+        deep ? sum_slices<T, 1, 24> : sum_slices<T, 4, 4>,
+        {ceil_div(count, deep ? kBlock : 4 * kBlock), kBlock}, context,
         {map, partials.data, count, slices, int(p.filters) * map.folded_kernel.volume() * channels,
          channels, p.window.taps(), partials.exchanged, partials.needs_repair, given, data});
   });

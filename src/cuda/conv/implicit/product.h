@@ -18,9 +18,12 @@ PYCONV_INLINE constexpr int element_size(Math math) {
 // How many matrices an operand is kept as: for a split, the high parts and the low ones.
 PYCONV_INLINE constexpr int parts(Math math) { return math == Math::kSplit ? 2 : 1; }
 
+// The most terms that a block adds in float32 without losing accuracy.
+inline constexpr int64_t kLongestSum = 1 << 16;
+
 // The sizes of a product, for some samples or a slab of one.
 struct Product {
-  Pass pass;  // backward-data only if it has several phases
+  Pass pass;
   Math math;
   int device;
   Window window;
@@ -77,11 +80,6 @@ struct WeightOperands {
   bool accumulate;
 };
 
-inline int tuned(const char* name, int fallback) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : fallback;
-}
-
 struct Destination;
 
 // A kernel, with its tiles chosen for one product.
@@ -110,6 +108,16 @@ struct Family {
   bool pads_pixels;     // to a length that is faster to fetch
   bool rounds_to_tf32;  // so that the weights need no packing for that
 };
+
+// The family's refusal, or one that holds for all.
+inline const char* refusal(const Family& family, const Product& p) {
+  if (p.patch() * p.columns * p.groups >= kIntLimit / 4) return "there are too many weights";
+  if (p.pass != Pass::kBackwardWeight && p.patch() > kLongestSum)
+    return "a sum has more than 65536 terms";
+  if (p.by_phases() && p.phases().volume() / 64 * (p.rows() / p.batch) > p.window.inputs())
+    return "the stride is far longer than the image";
+  return family.refusal(p);
+}
 
 extern const Family kStreamed, kGatheredSm90, kGatheredSm80;
 

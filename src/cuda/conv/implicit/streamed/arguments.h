@@ -1,10 +1,9 @@
-// The streamed kernels, for Hopper. One warp of a block has the TMA stream operands through rings
-// of shared memory, whole warpgroups multiply them with wgmma, and three more warps rework any
-// operand that wgmma cannot read as it landed. A block has its multiprocessor to itself.
+// The streamed kernels, for Hopper. A block has its multiprocessor to itself, and its warps have
+// roles: loaders have the TMA stream operands through rings of shared memory, reworkers put right
+// any operand that wgmma cannot read as it landed, and whole warpgroups multiply.
 //
-// The TMA's im2col mode fetches a run of pixels at one tap, and fills in the padding with zeros.
-// Each pixel becomes a swizzled row of 32, 64 or 128 bytes of channels. The TMA also rounds to
-// TF32.
+// The TMA's im2col mode fetches a run of pixels at one tap, fills in the padding with zeros, and
+// can round to TF32. Each pixel becomes a swizzled row of 32, 64 or 128 bytes of channels.
 #pragma once
 
 #include <cuda.h>
@@ -34,6 +33,13 @@ struct Raster {
   int row_bytes;
 };
 
+// Boxes of a matrix, a tile of its rows at a time. The TMA is very slow over rows that lie outside
+// a tensor, so the last tile has a shorter box, and leaves the rest of its slot as it was.
+struct RowTiles {
+  CUtensorMap maps[2];  // the second is for the last tile
+  int bytes[2];
+};
+
 // A pixel's next tap along the width is some neighbour's present one. So one fetch of pixels, with
 // a few extra at the end of each line, can serve every `period`th tap, `shift` rows on for each.
 struct LineReuse {
@@ -52,17 +58,17 @@ struct ImageStream {
   bool by_phases;
   TapAxis phase_taps[kMaxAxes];
 
-  // The weights are (element of a run, run, column, group and part). A run is a tap's channels or,
-  // if those are few, a line of taps; the fetched pixels then follow on from one another likewise.
-  CUtensorMap weights;
-  int run_length, weight_row_bytes;
-  Point<int> run_step;  // from tap to tap
-  int element_step;     // the same along the width, within a run
+  RowTiles weights;  // (element of the patch, column, group, part)
+  int weight_row_bytes;
+  Point<int> tap_stride;  // in elements, from one step of a run to the next
+  // A slot of weights is 128 bytes of a tap's channels or, if those are few, of a line of taps; the
+  // fetched pixels then follow on from one another likewise.
+  int span, span_step;  // the bytes of that tap or line; and how many a slot moves on along it
 
   bool together;  // the two warpgroups share a tile's pixels; otherwise they take tiles in turn
   Ring pixel_ring, weight_ring;
 
-  // The digits of a tile's index, with the row tile.
+  // The lower digits of a tile's index. The highest is its row tile.
   Divisor<int> column_tiles, groups, phase_count;
   Box<int> phases;
   Divisor<int> row_tiles_per_wave;
@@ -77,15 +83,14 @@ struct WeightStream {
   LineReuse reuse;
   Divisor<int> uses;  // consecutive slabs read the same panels, at successive taps
   int panel_bytes, fetched_rows;
-  CUtensorMap
-      gradient;  // (filter, pixel, group) or, channels-first, (pixel, filter, group, sample)
+  RowTiles gradient;  // (pixel, filter, group, sample) or, channels-last, (filter, pixel, group)
   bool channels_first;
   Divisor<int> run_steps;  // through a sample if channels-first, and otherwise through them all
   Divisor<int> tap_panels;
   int panels, tile_panels;
   Ring ring;
 
-  Divisor<int> column_tiles, row_tiles, groups;  // digits of the block index, with the slice
+  Divisor<int> column_tiles, row_tiles, groups;  // the digits of the block index below its slice
   int filters, width_taps, steps, slice_steps;
   float* partials;
   bool accumulate;

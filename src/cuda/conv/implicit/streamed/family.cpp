@@ -1,7 +1,5 @@
 // Describes products to the streamed kernels.
 #include <algorithm>
-#include <cmath>
-#include <cstdio>
 
 #include "cuda/conv/implicit/streamed/tensor_map.h"
 #include "cuda/conv/implicit/streamed/tiling.h"
@@ -36,6 +34,16 @@ Raster raster(const Product& p, const ImageView& image, int64_t line, int row_by
           row_bytes};
 }
 
+// The second of `axes` is the rows.
+RowTiles row_tiles(const Product& p, const void* data, std::array<BoxAxis, 4> axes) {
+  const int row_bytes = axes[0].box * element_size(p.math);
+  const int rows = std::min<int64_t>(axes[1].box, axes[1].length),
+            last = (axes[1].length - 1) % rows + 1;
+  const auto map = [&](int box) { return axes[1].box = box, box_map(p, data, axes); };
+  const CUtensorMap full = map(rows);
+  return {{full, last == rows ? full : map(last)}, {rows * row_bytes, last * row_bytes}};
+}
+
 class ImageKernel final : public Kernel {
  public:
   explicit ImageKernel(const Product& p) : p_(p), tiling_(tile_image(p)) { cost = tiling_.time; }
@@ -44,50 +52,42 @@ class ImageKernel final : public Kernel {
                   const Context& context) const override {
     const Product& p = p_;
     const ImageTiling& t = tiling_;
-    if (tuned("SAY", 0)) {
-      char said[99];
-      snprintf(said, 99, "%s%d%s%s %d/%d p%d c%d m%.0f", t.together ? "T" : "P", t.pixels,
-               t.reuse.extra ? "r" : "",
-               t.line > p.pixels(p.window.width()) + t.reuse.extra ? "+" : "", t.pixel_ring.slots,
-               t.weight_ring.slots, p.phases().volume(), p.columns, t.time / 1600);
-      setenv("SAID", said, 1);
-    }
     const auto& [d, h, w] = p.window.axes;
-    const int64_t run = t.runs_along_width ? w.kernel : 1;
+    const int size = element_size(p.math);
     const int64_t per_row_tile = t.column_tiles * p.groups * p.phases().volume();
     const int tiles = t.row_tiles * per_row_tile, rows = t.pixels + t.reuse.extra;
     const int blocks = std::min(tiles, device_info(p.device).multiprocessors);
-    const auto tap_step = [&](const Axis& a) { return p.by_phases() ? -TapAxis(a).period() : 1; };
-    ImageStream a{
-        .patches = raster(p, source, t.line, t.row_bytes, rows),
-        .reuse = t.reuse,
-        .fetched_rows = rows,
-        .by_phases = p.by_phases(),
-        .phase_taps = {d, h, w},
-        .weights = box_map(p, weights,
-                           {{{run * p.channels, 1, t.weight_row_bytes / element_size(p.math)},
-                             {p.window.taps() / run, run * p.channels, 1},
-                             {p.columns, p.patch(), t.together ? 2 * kSlab : kSlab},
-                             {p.groups * parts(p.math), p.patch() * p.columns, 1}}}),
-        .run_length = int(run * p.channels),
-        .weight_row_bytes = t.weight_row_bytes,
-        .run_step = {int(tap_step(d) * h.kernel * w.kernel / run),
-                     int(tap_step(h) * w.kernel / run), t.runs_along_width ? 0 : tap_step(w)},
-        .element_step = t.runs_along_width ? p.channels : 0,
-        .together = t.together,
-        .pixel_ring = t.pixel_ring,
-        .weight_ring = t.weight_ring,
-        .column_tiles = t.column_tiles,
-        .groups = p.groups,
-        .phase_count = p.phases().volume(),
-        .phases = p.phases(),
-        .row_tiles_per_wave = std::max<int64_t>(blocks / per_row_tile, 1),
-        .tiles = tiles,
-        .result = result};
+    const auto tap_stride = [&](const Axis& a, int64_t taps) -> int {
+      return taps * p.channels * (p.by_phases() ? -TapAxis(a).period() : 1);
+    };
+    ImageStream a{.patches = raster(p, source, t.line, t.row_bytes, rows),
+                  .reuse = t.reuse,
+                  .fetched_rows = rows,
+                  .by_phases = p.by_phases(),
+                  .phase_taps = {d, h, w},
+                  .weights = row_tiles(p, weights,
+                                       {{{p.patch(), 1, t.weight_row_bytes / size},
+                                         {p.columns, p.patch(), t.together ? 2 * kSlab : kSlab},
+                                         {p.groups, p.patch() * p.columns, 1},
+                                         {parts(p.math), p.patch() * p.columns * p.groups, 1}}}),
+                  .weight_row_bytes = t.weight_row_bytes,
+                  .tap_stride = {tap_stride(d, h.kernel * w.kernel), tap_stride(h, w.kernel),
+                                 tap_stride(w, 1)},
+                  .span = int(t.spans_line ? w.kernel : 1) * p.channels * size,
+                  .span_step = t.spans_line ? t.weight_row_bytes : 0,
+                  .together = t.together,
+                  .pixel_ring = t.pixel_ring,
+                  .weight_ring = t.weight_ring,
+                  .column_tiles = t.column_tiles,
+                  .groups = p.groups,
+                  .phase_count = p.phases().volume(),
+                  .phases = p.phases(),
+                  .row_tiles_per_wave = std::max<int64_t>(blocks / per_row_tile, 1),
+                  .tiles = tiles,
+                  .result = result};
     a.result.grid = a.patches.grid;
     a.result.rows = p.batch * a.result.grid.volume();
-    if (!p.channels_last && t.reuse.extra)
-      a.result.in_chunks &= (t.line | p.pixels(w)) % p.chunk() == 0;
+    a.result.in_chunks &= keeps_chunks(p, t);
     launch_stream(p.math, t.pixels, blocks, a, context);
   }
 
@@ -108,14 +108,6 @@ class WeightKernel final : public Kernel {
     const Product& p = p_;
     const WeightTiling& t = tiling_;
     const Axis& w = p.window.width();
-    if (tuned("SAY", 0)) {
-      char said[99];
-      snprintf(said, 99, "W%dx%d%s b%d s%d n%d m%.0f",
-               t.tile_panels * t.row_bytes / 64 / element_size(p.math) * t.uses, t.filters,
-               t.uses > 1 ? "r" : "", t.row_bytes, operands.slices,
-               int(t.row_tiles * t.column_tiles * p.groups * operands.slices), t.time / 1600);
-      setenv("SAID", said, 1);
-    }
     const bool channels_first = operands.form == GradientForm::kChannelsFirst;
     const int runs = channels_first ? p.batch : 1;
     const int run_steps = ceil_div(p.rows() / runs, 8 * p.chunk());
@@ -148,21 +140,21 @@ class WeightKernel final : public Kernel {
   }
 
  private:
-  CUtensorMap gradient_map(const ImageView& y, GradientForm form) const {
+  RowTiles gradient_map(const ImageView& y, GradientForm form) const {
     const int depth = 8 * p_.chunk();
     const int64_t pixels = p_.window.outputs(), group = y.strides.position / p_.groups;
     if (form == GradientForm::kChannelsLast) {
-      return box_map(p_, y.data,
-                     {{{p_.columns, 1, depth},
-                       {p_.rows(), y.strides.position, depth},
-                       {p_.groups, group, 1},
-                       {1, group, 1}}});
+      return {{box_map(p_, y.data,
+                       {{{p_.columns, 1, depth},
+                         {p_.rows(), y.strides.position, depth},
+                         {p_.groups, group, 1},
+                         {1, group, 1}}})}};
     }
-    return box_map(p_, y.data,
-                   {{{pixels, 1, depth},
-                     {p_.columns, pixels, tiling_.filters},
-                     {p_.groups, pixels * p_.columns, 1},
-                     {p_.batch, y.strides.outer, 1}}});
+    return row_tiles(p_, y.data,
+                     {{{pixels, 1, depth},
+                       {p_.columns, pixels, tiling_.filters},
+                       {p_.groups, pixels * p_.columns, 1},
+                       {p_.batch, y.strides.outer, 1}}});
   }
 
   const Product p_;

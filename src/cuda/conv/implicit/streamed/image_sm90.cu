@@ -1,8 +1,7 @@
 // The streamed forward and backward-data kernel.
 //
-// Layout   a tile is kPixels pixels of one phase, by 64 or 128 columns of one group. The columns
-// are
-//          wgmma's M and the pixels its N, since a long N reads the least shared memory.
+// Layout   a tile is kPixels pixels of one phase, by 64 or 128 columns of one group. The pixels
+//          are wgmma's N, since a long N reads the least shared memory.
 // Threads  blocks stay resident, and take every gridDim.x-th tile. Two warpgroups multiply. Either
 //          they share each tile, which halves the fetching of pixels; or they take turns, so that
 //          one sends its results while the other multiplies.
@@ -52,8 +51,7 @@ struct Tile {
 
 // ---- Loading ----
 
-// A thread that did both would fall behind, unless the products are split and so three times as
-// long.
+// Unless the products are split, and so slow, one thread cannot keep up with both rings.
 template <Math kMath, int kPixels, bool kLoadsPixels, bool kLoadsWeights>
 PYCONV_DEVICE void load(const ImageStream& a) {
   const Raster& r = a.patches;
@@ -63,7 +61,9 @@ PYCONV_DEVICE void load(const ImageStream& a) {
     const Tile tile(a, index, kPixels);
     int n = tile.first_row;
     const Point<int> start = start_of_run(r, n);
-    const int first_run = r.kernel.flat({tile.runs[0].tap, tile.runs[1].tap, tile.runs[2].tap});
+    const int first_tap = r.kernel.flat({tile.runs[0].tap, tile.runs[1].tap, tile.runs[2].tap});
+    const int last =
+        tile.first_column + (a.together ? 2 * kSlab : kSlab) >= a.result.folding.count();
     tile.for_each_fetch(a, r.row_bytes / element_size(kMath), [&](Point<int> u, int channel) {
       if constexpr (kLoadsPixels) {
         const Point<int> offset{tile.runs[0].source - r.corner.d + u.d * r.tap_step.d,
@@ -76,15 +76,17 @@ PYCONV_DEVICE void load(const ImageStream& a) {
         pixels.advance();
       }
       if constexpr (kLoadsWeights) {
-        const int run = first_run + u.d * a.run_step.d + u.h * a.run_step.h;
+        const int line =
+            first_tap * r.channels + channel + u.d * a.tap_stride.d + u.h * a.tap_stride.h;
         PYCONV_ROLLED for (; u.w < tile.runs[2].count; u.w += a.reuse.period, weights.advance()) {
           weights.wait(Cursor::kFree);
-          ptx::arrive_expecting(weights.barrier(Cursor::kLanded), a.weight_ring.slot_bytes);
+          ptx::arrive_expecting(weights.barrier(Cursor::kLanded),
+                                a.weights.bytes[last] * parts(kMath));
 #pragma unroll
           for (int part = 0; part < parts(kMath); ++part) {
             ptx::load_box(weights.address() + part * weight_bytes, weights.barrier(Cursor::kLanded),
-                          a.weights, channel + u.w * a.element_step, run + u.w * a.run_step.w,
-                          tile.first_column, tile.group + part * a.groups);
+                          a.weights.maps[last], line + u.w * a.tap_stride.w, tile.first_column,
+                          tile.group, part);
           }
         }
       }
@@ -142,7 +144,7 @@ class Multiplier {
       ptx::wgmma_wait<0>();
       ptx::pin(sums);
       release_held();
-      deliver(sums);
+      deliver(sums, tile.first_column + own_column);
     }
   }
 
@@ -183,7 +185,7 @@ class Multiplier {
     Sums products = {};  // of a split
     const bool idle = tile.first_column + own_column >= a_.result.folding.count();
     tile.for_each_fetch(a_, row_bytes / sizeof(T), [&](Point<int> u, int channel) {
-      int left = idle ? 0 : (a_.run_length - channel) * sizeof(T);  // of the run, in bytes
+      int left = idle ? 0 : a_.span - channel * int{sizeof(T)};
       uint64_t b = ptx::matrix_descriptor(pixels_.address(), 0, row_bytes);
       pixels_.wait(kSplit ? Cursor::kReworked : Cursor::kLanded);
       PYCONV_ROLLED for (; u.w < tile.runs[2].count; weights_.advance()) {
@@ -194,7 +196,7 @@ class Multiplier {
         if constexpr (!kSplit) release_held();
         u.w += a_.reuse.period;
         b += unsigned(a_.reuse.shift * row_bytes) / 16;
-        left -= a_.reuse.period * a_.element_step * sizeof(T);
+        left -= a_.span_step;
         held_weights_ = weights_.barrier(Cursor::kFree);
         held_pixels_ = u.w < tile.runs[2].count ? 0 : pixels_.barrier(Cursor::kFree);
         if constexpr (kSplit) release_held();
@@ -249,8 +251,9 @@ class Multiplier {
 
   PYCONV_DEVICE void address_results(const Tile& tile, int first_column) const {
     Outbox& box = outbox(index_);
-    PYCONV_ROLLED for (int row = thread(); row < kPixels; row += ptx::kWarpgroup) box.rows[row] =
-        row_line(a_.result, tile.phase, tile.first_row + row);
+    PYCONV_ROLLED for (int row = thread(); row < kPixels; row += ptx::kWarpgroup) {
+      box.rows[row] = row_line(a_.result, tile.phase, tile.first_row + row);
+    }
     if (const int c = ptx::kWarpgroup - 1 - thread(); c < kSlab)
       box.columns[c] = column_line<T>(a_.result, tile.group, first_column + c, box.biases[c]);
   }
@@ -260,16 +263,18 @@ class Multiplier {
   }
   PYCONV_DEVICE static int row_of(int block) { return 8 * block + thread() % 4 * 2; }
 
-  PYCONV_DEVICE void deliver(const Sums& sums) const {
+  PYCONV_DEVICE void deliver(const Sums& sums, int first_column) const {
     const Destination& to = a_.result;
     Outbox& box = outbox(index_);
-    float probes[4] = {};
+    float probes[2] = {};  // for each of this thread's columns
     if (to.needs_repair) {
 #pragma unroll
-      for (int i = 0; i < kPixels / 2; i += 2) probes[i / 2 % 4] += sums[i] * sums[i + 1];
+      for (int i = 0; i < kPixels / 2; i += 2) probes[i / 2 % 2] += sums[i] * sums[i + 1];
     }
-    const float probe = probes[0] + probes[1] + probes[2] + probes[3];
-    if (ptx::sync_or(kOwnBarrier + index_, ptx::kWarpgroup, !isfinite(probe))) {
+    const auto is_spoilt = [&](int half) {
+      return first_column + column_of(half) < to.folding.count() && !isfinite(probes[half]);
+    };
+    if (ptx::sync_or(kOwnBarrier + index_, ptx::kWarpgroup, is_spoilt(0) || is_spoilt(1))) {
       deliver_with_repairs(sums);
       return sync();
     }
@@ -350,14 +355,13 @@ class Multiplier {
 template <Math kMath, int kPixels>
 __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
     stream_image(const __grid_constant__ ImageStream a) {
-  constexpr int kFewRegisters =
-      kPixels <= 128 ? 88 : 40;  // of the 168 that each thread starts with
+  constexpr int kRegisters = 168, kFewRegisters = kPixels <= 128 ? 88 : 40;
   const int warp = ptx::uniform_warp_index();
   if (warp == 0) {
     Cursor(a.pixel_ring, 0).initialize(a.together ? 8 : 4);
     Cursor(a.weight_ring, 1).initialize(a.together ? 8 : 4);
     ptx::prefetch(a.patches.map);
-    ptx::prefetch(a.weights);
+    ptx::prefetch(a.weights.maps[0]);
   }
   __syncthreads();
   ptx::wait_for_earlier_kernels();
@@ -371,7 +375,7 @@ __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
       if (warp == 1 && ptx::elect()) load<kMath, kPixels, false, true>(a);
     }
   } else {
-    ptx::grow_registers<(3 * 168 - kFewRegisters) / 2>();
+    ptx::grow_registers<(3 * kRegisters - kFewRegisters) / 2>();
     Multiplier<kMath, kPixels>(a, warp / 4 - 1).run();
   }
 }

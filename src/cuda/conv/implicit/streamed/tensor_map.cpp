@@ -28,8 +28,7 @@ CUtensorMap encode_map(Encode* encode, const Product& p, int rank, const void* d
   CUtensorMap map;
   const auto attempt = [&] {
     return encode(&map, data_type(p.math), rank, const_cast<void*>(data), arguments...,
-                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                  CUtensorMapL2promotion(tuned("PROMO", CU_TENSOR_MAP_L2_PROMOTION_L2_128B)),
+                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = attempt();

@@ -10,8 +10,8 @@ namespace {
 
 // Bytes that a multiprocessor moves in a cycle, when all of them do. Fetching is slower if no other
 // one wants the same bytes.
-constexpr double kSharedRate = 145, kLoneFetchRate = 32, kStoreRate = 20;
-constexpr double kCyclesPerSlot = 490;  // that the loops take at the least
+constexpr double kSharedRate = 145, kLoneFetchRate = 26, kStoreRate = 20;
+constexpr double kCyclesPerSlot = 420;  // that the loops take at the least
 constexpr int kSwizzleAlignment = 1024, kMostExtraPixels = 48;
 
 int products(Math math) { return math == Math::kSplit ? 3 : 1; }
@@ -61,7 +61,7 @@ bool lay_out_rings(ImageTiling& t, Math math, double uses) {
 double image_time(const Product& p, const ImageTiling& t, double uses) {
   const bool splits = p.math == Math::kSplit;
   const int size = element_size(p.math), phases = p.phases().volume();
-  const double run = t.runs_along_width ? p.window.width().kernel : 1;
+  const double run = t.spans_line ? p.window.width().kernel : 1;
   const double runs = p.window.taps() / run / phases, run_bytes = run * p.channels * size;
   const double slots = runs * std::ceil(run_bytes / t.weight_row_bytes);
   const double slabs = t.together ? 1 + 0.5 * ceil_div(p.columns, kSlab) / t.column_tiles : 1;
@@ -75,19 +75,38 @@ double image_time(const Product& p, const ImageTiling& t, double uses) {
       pixel_rows * cycles_per_row(p.channels * size, t.row_bytes) +
       weight_bytes / t.weight_row_bytes * cycles_per_row(run_bytes, t.weight_row_bytes);
   // A warpgroup on its own leaves the tensor cores idle between slots; for a split, while it adds.
-  const double idling = t.together ? 0 : slots * (splits ? 600 : 60);
-  double multiplying =
-      std::max({steps * t.pixels / 2 + idling, shared / kSharedRate, slots * kCyclesPerSlot,
-                fetching, t.column_tiles * phases > 1 ? 0 : pixel_bytes / kLoneFetchRate});
-  // The next pixels must be both fetched and reworked in time.
-  if (splits) multiplying *= 1 + 0.15 / ((t.pixel_ring.slots - 1) * uses);
-  const double sending =
-      1200 + slabs * kSlab * t.pixels * size / kStoreRate * (p.scatters() ? 2.5 : 1);
+  const double idling = t.together ? 0 : slots * (splits ? 600 : 30);
+  double multiplying = std::max(
+      {steps * t.pixels / 2 + idling, shared / kSharedRate, slots * kCyclesPerSlot, fetching,
+       pixel_bytes / kLoneFetchRate / std::min<int64_t>(t.column_tiles * phases, 2)});
+  multiplying += fetching / 20;
+  if (splits) {  // the next pixels must be both fetched and reworked in time
+    const bool is_tight = (t.pixel_ring.slots - 1) * uses < 2;
+    multiplying *= 1 + (t.together ? 0.12 : 0.3) / uses + (is_tight ? 0.15 : 0);
+  }
+  const double awkwardness = p.scatters() ? 2.5 : keeps_chunks(p, t) ? 1 : size == 2 ? 1.8 : 1.2;
+  const double sending = 1200 + slabs * kSlab * t.pixels * size / kStoreRate * awkwardness;
 
   const double tiles = 1.0 * phases * t.row_tiles * t.column_tiles * p.groups;
   const double waves = std::ceil(tiles / device_info(p.device).multiprocessors);
   if (t.together) return waves * (multiplying + sending);
   return waves * std::max(multiplying + sending / 3, (multiplying + sending) / 2) + sending;
+}
+
+// Tries each size of tile, and each way for the warpgroups to work, on the lines that `t` has.
+void try_tiles(const Product& p, ImageTiling t, double uses, ImageTiling& best) {
+  for (const bool together : {true, false}) {
+    for (const int pixels : kPixelTiles) {
+      t.together = together;
+      t.pixels = pixels;
+      if (!has_pixel_tile(p.math, pixels) || (together && p.columns <= kSlab)) continue;
+      if (!lay_out_rings(t, p.math, uses)) continue;
+      t.row_tiles = ceil_div(p.rows() / p.pixels(p.window.width()) * t.line, pixels);
+      t.column_tiles = ceil_div(p.columns, together ? 2 * kSlab : kSlab);
+      t.time = image_time(p, t, uses);
+      if (t.time < best.time) best = t;
+    }
+  }
 }
 
 // ---- Backward-weight ----
@@ -108,7 +127,7 @@ void slice(const Product& p, WeightTiling& t, int slabs, int64_t most_slices) {
       y_bytes / 128 * cycles_per_row(p.columns * size, 128);
   const double step =
       std::max({2.0 * slabs * t.filters * products(p.math), shared / kSharedRate, fetching}) +
-      (p.math == Math::kSplit ? 250 : 80);
+      shared / kSharedRate / 10 + (p.math == Math::kSplit ? 100 : 80);
   const int multiprocessors = device_info(p.device).multiprocessors;
   const int64_t tiles = t.row_tiles * t.column_tiles * p.groups;
   t.time = INFINITY;
@@ -121,10 +140,6 @@ void slice(const Product& p, WeightTiling& t, int slabs, int64_t most_slices) {
                         2 * partials / kStoreRate;
     if (time < t.time) t.time = time, t.slices = slices;
   }
-  if (tuned("ROW", t.row_bytes) != t.row_bytes) t.time *= 10;
-  if (tuned("FIL", t.filters) != t.filters) t.time *= 10;
-  if (tuned("SLABS", slabs) != slabs) t.time *= 10;
-  if (tuned("WREUSE", t.uses > 1) != (t.uses > 1)) t.time *= 10;
 }
 
 }  // namespace
@@ -141,31 +156,16 @@ ImageTiling tile_image(const Product& p) {
     if (reuses && t.reuse.extra == 0) break;
     double uses = reuses ? 1.0 * w.kernel / TapAxis(w).period() : 1;
     if (reuses && (bytes == 32 || bytes == 64) && !p.by_phases() && w.stride * w.dilation == 1) {
-      t.runs_along_width = true;
+      t.spans_line = true;
       t.weight_row_bytes = 128;
       t.reuse.period = t.reuse.shift = 128 / bytes;
       uses = ceil_div(w.kernel, t.reuse.period);
     }
     t.line = p.pixels(w) + t.reuse.extra;
-    // Long lines can afford to stay whole chunks, for a channels-first result.
-    if (reuses && !p.channels_last && room_to_spare(p.window, w) >= p.chunk() * w.stride &&
-        p.pixels(w) % p.chunk() == 0 && p.pixels(w) >= tuned("LONG", 12) * p.chunk())
-      t.line = round_up(t.line, p.chunk());
-    for (const bool together : {true, false}) {
-      for (const int pixels : kPixelTiles) {
-        t.together = together;
-        t.pixels = pixels;
-        if (!has_pixel_tile(p.math, pixels) || (together && p.columns <= kSlab)) continue;
-        if (!lay_out_rings(t, p.math, uses)) continue;
-        t.row_tiles = ceil_div(p.rows() / p.pixels(w) * t.line, pixels);
-        t.column_tiles = ceil_div(p.columns, together ? 2 * kSlab : kSlab);
-        t.time = image_time(p, t, uses);
-        if (tuned("REUSE", reuses) != reuses) t.time *= 10;
-        if (tuned("TOG", together) != together) t.time *= 10;
-        if (tuned("PIX", pixels) != pixels) t.time *= 10;
-        if (t.time < best.time) best = t;
-      }
-    }
+    try_tiles(p, t, uses, best);
+    if (keeps_chunks(p, t) || room_to_spare(p.window, w) < p.chunk() * w.stride) continue;
+    t.line = round_up(t.line, p.chunk());
+    try_tiles(p, t, uses, best);
   }
   return best;
 }

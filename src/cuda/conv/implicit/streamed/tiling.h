@@ -11,14 +11,20 @@ struct ImageTiling {
   int pixels, row_bytes, weight_row_bytes;
   bool together;
   LineReuse reuse;
-  bool runs_along_width;  // of the weights
-  int64_t line;           // pixels along the width, with the extra ones
+  bool spans_line;  // with its slots of weights
+  int64_t line;     // pixels along the width, with the extra ones
   int64_t row_tiles, column_tiles;
   Ring pixel_ring, weight_ring;
   double time;
 };
 
 ImageTiling tile_image(const Product&);
+
+// Whether the extra pixels leave the chunks of a result whole.
+inline bool keeps_chunks(const Product& p, const ImageTiling& t) {
+  return p.channels_last || !t.reuse.extra ||
+         (t.line | p.pixels(p.window.width())) % p.chunk() == 0;
+}
 
 struct WeightTiling {
   int filters, row_bytes;

@@ -43,7 +43,9 @@ class Block {
     const int channel = group_ * r.channels + a_.tap_panels.take(tap) * panel_channels();
     const Point<int> t = r.kernel.split(tap);
     const Point<int> offset{t.d * r.tap_step.d, t.h * r.tap_step.h, t.w * r.tap_step.w};
-    const int y_bytes = a_.channels_first ? kFilters * 128 : kPanels * kPanelBytes;
+    const int last = first_filter_ + kFilters >= a_.filters;
+    const int y_panels = min(ceil_div(a_.filters - first_filter_, kDepth), kPanels);
+    const int y_bytes = a_.channels_first ? a_.gradient.bytes[last] : y_panels * kPanelBytes;
 
     const auto locate = [&](int run, int pixel) {
       int n = run * r.grid.volume() + pixel;
@@ -58,11 +60,12 @@ class Block {
       if (ptx::elect()) {
         ptx::arrive_expecting(barrier, panels_ * a_.fetched_rows * r.row_bytes + y_bytes);
         if (a_.channels_first) {
-          ptx::load_box(y, barrier, a_.gradient, pixel, first_filter_, group_, n);
+          ptx::load_box(y, barrier, a_.gradient.maps[last], pixel, first_filter_, group_, n);
         } else {
 #pragma unroll
           for (int panel = 0; panel < kPanels; ++panel) {
-            ptx::load_box(y + panel * kPanelBytes, barrier, a_.gradient,
+            if (panel == y_panels) break;
+            ptx::load_box(y + panel * kPanelBytes, barrier, a_.gradient.maps[0],
                           first_filter_ + panel * kDepth, pixel, group_, 0);
           }
         }
@@ -306,7 +309,7 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
   if (warp == 0) {
     Block<kMath, kFilters>(a).initialize();
     ptx::prefetch(a.patches.map);
-    ptx::prefetch(a.gradient);
+    ptx::prefetch(a.gradient.maps[0]);
   }
   __syncthreads();
   ptx::wait_for_earlier_kernels();
