@@ -7,14 +7,13 @@ formats, as we are. "x" is its time over ours; the last line of a mode compares 
 
 import argparse
 import copy
-from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import pyconv
-from clocks import Call, medians
+from clocks import Call, burst_clock, medians
 from pyconv.torch import accelerate
 
 FORMATS = {"first": torch.contiguous_format, "last": torch.channels_last_3d}
@@ -77,13 +76,7 @@ def main() -> None:
     if len(options.widths) < 2 or side % 2 ** (len(options.widths) - 1):
         parser.error("give two or more widths, and a side that can be halved between each two")
 
-    def clock(call: Call) -> tuple[float, float]:
-        start = perf_counter()
-        for _ in range(burst):
-            call()
-        torch.get_device_module(device).synchronize()
-        return (perf_counter() - start) / burst, 0
-
+    clock = burst_clock(device, burst)
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     model = nn.Sequential(Level(1, *options.widths), nn.Conv3d(options.widths[0], 1, 1)).to(device)

@@ -68,6 +68,19 @@ def device_clock(device: str) -> Clock:
     return GpuClock() if device == "cuda" else wall_clock
 
 
+def burst_clock(device: str, burst: int) -> Clock:
+    """Wall time for one of `burst` calls, during which the host may run ahead, as in training."""
+
+    def clock(call: Call) -> tuple[float, float]:
+        start = perf_counter()
+        for _ in range(burst):
+            call()
+        torch.get_device_module(device).synchronize()
+        return (perf_counter() - start) / burst, 0
+
+    return clock
+
+
 def medians(
     clock: Clock, calls: Sequence[Call], repeats: int, budget: float
 ) -> list[tuple[float, float]]:

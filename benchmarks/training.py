@@ -20,7 +20,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -28,7 +27,7 @@ import torch
 from torch.nn import functional
 
 import pyconv
-from clocks import Call, medians
+from clocks import Call, burst_clock, medians
 from pyconv import nn, optim
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
@@ -175,15 +174,7 @@ def seconds_per_step(case: Case, device: str, tf32: bool, budget: float) -> list
     for _ in range(2):
         got, want = ([float(loss) for loss in call()] for call in calls)
         np.testing.assert_allclose(got, want, rtol=5e-2 if tf32 else 5e-3, err_msg="the losses")
-    burst = 10 if device == "cuda" else 1  # so that the host may run ahead, as it does in training
-
-    def clock(call: Call) -> tuple[float, float]:
-        start = perf_counter()
-        for _ in range(burst):
-            call()
-        torch.get_device_module(device).synchronize()
-        return (perf_counter() - start) / burst, 0
-
+    clock = burst_clock(device, 10 if device == "cuda" else 1)
     return [seconds for seconds, _ in medians(clock, calls, 25, budget)]
 
 
