@@ -99,8 +99,10 @@ void add_interleaved(Plan& plan, const Convolution& conv) {
 // ---- Planar ----
 
 // How much of the real and of the imaginary part each plane takes. A result takes as much of each
-// plane. With x = a + ib and w = c + id: re y = (a + b) c - b (c + d), im y = (a + b) c + a (d -
-// c).
+// plane. With x = a + ib and w = c + id:
+//
+//   re y = (a + b) c - b (c + d)
+//   im y = (a + b) c + a (d - c)
 struct Mix {
   double re[3], im[3];
 };

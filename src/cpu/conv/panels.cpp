@@ -1,7 +1,8 @@
 // Forward and backward-data as an implicit matrix product:
 //
-//   sums[cell, channel] = sum over (source channel, tap) of  tile[cell, term] * panel[term,
-//   channel]
+//   sums[cell, channel] = sum over terms of  tile[cell, term] * panel[term, channel]
+//
+// where a term is a source channel and a tap.
 //
 // Layout   any mixture of orders. The source tile keeps the source's order. The sums are channels
 //          last with all phases interleaved, so they leave as one dense box. Weights are packed

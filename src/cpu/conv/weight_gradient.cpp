@@ -1,7 +1,6 @@
 // Backward-weight as the transposed implicit matrix product:
 //
-//   sums[(channel, tap), filter] = sum over outputs of  tile[output, (channel, tap)] * y[output,
-//   filter]
+//   sums[(channel, tap), filter] = sum over outputs o of  tile[o, (channel, tap)] * y[o, filter]
 //
 // Layout   any mixture of orders. x is loaded as the forward pass loads it, and y is packed into
 //          panels. Across groups, a lane has a channel of x of its own. Across the width, each
@@ -99,7 +98,7 @@ class WeightGradient {
     };
 
     const bool planar_groups = across_ == Across::kGroups && operands_.x.stride[kChannel] != 1;
-    while (fewer_filters(lines ? 4 : planar_groups ? 0 : across_ == Across::kGroups ? 128 : 128));
+    while (fewer_filters(lines ? 4 : planar_groups ? 0 : 128));
     const auto lines_in_box = [&] { return volume(with(boxes_.size, kWidth, 1)); };
     while (fewer_outputs(lines && lines_in_box() <= 1024 ? 8192 : 1024) || fewer_channels(512));
     while ((rows() > Memory::kOffsets || sum_bytes() > Memory::kSumBytes) &&

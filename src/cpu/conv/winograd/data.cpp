@@ -1,7 +1,8 @@
 // Forward and backward-data by Winograd's method: for each point, one matrix product
 //
-//   sums[tile, channel] = sum over (source channel, depth tap) of  source[tile, term] * panel[term,
-//   channel]
+//   sums[tile, channel] = sum over terms of  source[tile, term] * panel[term, channel]
+//
+// where a term is a source channel and a depth tap.
 //
 // Layout   any mixture of orders. Weights are transformed into panels: beforehand if there is
 //          scratch and it pays, else by each item as it goes.
