@@ -338,18 +338,19 @@ def to_device(array, device):
         raise ValueError(f"to_device: {error}") from None
     try:
         operand = required_operand(array)
+        if operand.library is OWN and operand.tensor.device.id == target:
+            return array
+        dtype = _dtypes.numpy_type(key_of(&operand.tensor))
     except (TypeError, ValueError) as error:
         raise type(error)(f"to_device: array {error}") from None
     cdef int key = key_of(&operand.tensor), source = operand.tensor.device.id
     if operand.tensor.device.type == c.PYCONV_CUDA:
-        if operand.library is OWN and source == target:
-            return array
         check(c.pyconv_internal_gpu_join(source, NULL, operand.library.current_stream(source)))
         host = download(&operand.tensor)
     elif operand.library is HOST:
         host = np.asarray(operand.array)
     elif operand.tensor.device.type == c.PYCONV_CPU:
-        host = new_ndarray(_dtypes.numpy_type(key), &operand.tensor, operand.tensor.data).copy("K")
+        host = new_ndarray(dtype, &operand.tensor, operand.tensor.data).copy("K")
     else:
         raise TypeError("to_device: array is neither in host memory nor on a CUDA GPU")
     return host if target < 0 else upload(host, key, target)

@@ -148,7 +148,10 @@ cdef class Call:
     cdef int key_for_numbers(self, tuple arguments, int index) except -1:
         if self.is_indices(index):
             return _dtypes.INT64
-        return default_key(self.op, arguments) if self.model is None else key_of(&self.model.tensor)
+        if self.model is None:
+            return default_key(self.op, arguments)
+        key = key_of(&self.model.tensor)
+        return key if key in _dtypes.SUPPORTED else _dtypes.FLOAT64  # the core refuses the array
 
     cdef int set_outputs(self, int count, unsigned wanted, object out, bint accumulate) except -1:
         cdef int index

@@ -13,6 +13,12 @@ INT32 = _CODES["i"] << 8 | 32
 INT64 = _CODES["i"] << 8 | 64
 COMPLEX128 = _CODES["c"] << 8 | 128
 BFLOAT16 = 4 << 8 | 16
+# The types that some operation takes.
+SUPPORTED = {BFLOAT16} | {
+    _CODES[kind] << 8 | bits
+    for kind, widths in {"i": (32, 64), "f": (16, 32, 64), "c": (64, 128)}.items()
+    for bits in widths
+}
 
 
 @cache
@@ -33,7 +39,10 @@ def numpy_type(key: int) -> np.dtype[Any]:
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
-    return np.dtype(f"{_KINDS[key >> 8]}{(key & 255) // 8}")
+    try:
+        return np.dtype(f"{_KINDS[key >> 8]}{(key & 255) // 8}")
+    except (KeyError, TypeError):
+        raise TypeError("has a type that NumPy lacks; convert it to a wider one") from None
 
 
 def from_numbers(numbers: object, key: int) -> NDArray[Any]:

@@ -49,6 +49,8 @@ VALUE_ERRORS = [
     ("conv", (X, W), {"workspace_mb": -1}, "workspace_mb -1"),
     ("conv", (X, W), {"workspace_mb": float("nan")}, "workspace_mb nan"),
     ("conv", (X, W), {"algorithm": "magic"}, "algorithm magic"),
+    ("conv", (Ones(0, 4, 8, 9), W), {"algorithm": "empty"}, "algorithm empty"),
+    ("conv_backward", (Y, X, W), {"algorithm": "idle", "needs": ("bias",)}, "algorithm idle"),
     ("conv", (X, W), {"out": Ones(2, 6, 6, 5)}, "out 5 7"),
     ("conv_backward", (Ones(2, 6, 6, 5), X, W), {}, "dy 5 7"),
     ("conv_backward", (Y, X, W), {"needs": ("weight",)}, "needs weight"),

@@ -156,3 +156,9 @@ def test_patches(device, rng, kernel, window, dtype):
     assert_equal(pyconv.im2col(put(np.moveaxis(x, 1, -1), device, dtype), kernel, **window), rows)
     got = pyconv.col2im(put(rows, device, dtype), SHAPE[2:], kernel, **window)
     assert_equal(got, np.moveaxis(image, 1, -1))
+
+
+def test_a_refusal_says_what_the_algorithm_was_given():
+    x = np.ones((2, 1, 3, 3, 3, 3))
+    with pytest.raises(pyconv.UnsupportedError, match=r"one input.*taps count as channels"):
+        pyconv.conv(x, x[:1], algorithm="depthwise")

@@ -320,6 +320,8 @@ def ones(*shape, dtype=np.float32):
         (lambda: nn.BatchNorm2d(3)(ones(2, 1, 4, 4)), ValueError, "3 channels"),
         (lambda: nn.BatchNorm1d(3)(ones(1, 3)), ValueError, "one value a channel"),
         (lambda: nn.BatchNorm1d(3)(ones(2, 3, dtype=float)), TypeError, "x is float64 on cpu"),
+        (lambda: nn.ReLU()(ones(2, dtype=complex)), TypeError, "ReLU: the type of x is complex128"),
+        (lambda: nn.Tanh()(ones(2, dtype=np.int32)), TypeError, "Tanh: the type of x is int32"),
         (lambda: nn.MaxPool2d(2)(ones(2, 4, 4)), ValueError, "MaxPool2d: x has shape"),
         (lambda: nn.Pool("mean", 2), ValueError, "mode is 'mean'"),
         (lambda: nn.Concat()(ones(2, 3, 4), ones(2, 3, 1)), ValueError, "only on axis 1"),

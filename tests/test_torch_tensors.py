@@ -95,3 +95,18 @@ def test_autograd_notices_that_out_overwrote_a_saved_tensor(torch):
     pyconv.multiply(saved, 2.0, out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "complex32", "int16", "bool"])
+def test_a_type_that_no_operation_takes_is_named_beside_a_number(torch, device, name):
+    x = torch.empty(2, dtype=getattr(torch, name), device=device)
+    with pytest.raises(TypeError, match="multiply: x has type"):
+        pyconv.multiply(x, 0.5)
+    with pytest.raises(TypeError, match="multiply: y has type"):
+        pyconv.multiply(0.5, x)
+
+
+def test_a_type_that_numpy_lacks_cannot_be_moved(torch):
+    with pytest.raises(TypeError, match="to_device: array has a type that NumPy lacks"):
+        pyconv.to_device(torch.empty(2, dtype=torch.float8_e4m3fn), "cpu")

@@ -2,8 +2,14 @@
 
 from pyconv._core import formula
 from pyconv.functional import Array
-from pyconv.nn._arrays import reusable
+from pyconv.nn._arrays import float_type, reusable
 from pyconv.nn._layer import Layer
+
+
+def _checked(layer: Layer, x: Array) -> Array:
+    """x, refused in the layer's name, and not the formula's, if it has the wrong type."""
+    float_type(getattr(x, "dtype", float), f"{type(layer).__name__}: the type of x")
+    return x
 
 
 class LeakyReLU(Layer):
@@ -18,7 +24,7 @@ class LeakyReLU(Layer):
             return x
         slope = self.negative_slope
         y = reusable(x) if _overwrite and slope >= 0 else None
-        y = formula("rectify", (x,), (y,), (slope,))[0]
+        y = formula("rectify", (_checked(self, x),), (y,), (slope,))[0]
         self.save_for_backward(y if slope >= 0 else x, slope)
         return y
 
@@ -41,7 +47,7 @@ class _Squashing(Layer):
     _formula: str
 
     def forward(self, x: Array) -> Array:
-        y = formula(self._formula, (x,))[0]
+        y = formula(self._formula, (_checked(self, x),))[0]
         self.save_for_backward(y)
         return y
 

@@ -24,6 +24,8 @@ Convolution checked(Plan& plan, const pyconv_options& options, bool transposed, 
           "; groups must divide its first axis");
   require(options.precision == PYCONV_PRECISION_FULL || options.precision == PYCONV_PRECISION_TF32,
           "precision is ", options.precision, "; use a PYCONV_PRECISION_* constant");
+  // Even a call that needs no kernel must name one that exists.
+  if (options.algorithm) algorithm_named(plan.backend(), options.algorithm);
   const int64_t channels = checked_mul(w[1], groups), expected = transposed ? w[0] : channels;
   require(x[1] == expected, "x has ", x[1], " channels, but w of shape ", w,
           " with groups=", groups, " takes ", expected);

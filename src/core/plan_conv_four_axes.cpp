@@ -90,9 +90,9 @@ class Stacking {
     problem_.scratch_limit = limit - staged_size_;
     std::string same_reasons;
     problem_.batch = ((batch - 1) % samples_ + 1) * ((layers - 1) % layers_ + 1);
-    last_ = choose_algorithm(backend_, problem_, algorithm, same_reasons);
+    last_ = choose(algorithm, same_reasons);
     problem_.batch = samples_ * layers_;
-    whole_ = choose_algorithm(backend_, problem_, algorithm, reasons);
+    whole_ = choose(algorithm, reasons);
     return true;
   }
 
@@ -143,6 +143,12 @@ class Stacking {
     }
     void zero(const Tensor& tensor) const { (*this)("zero", tensor, tensor); }
   };
+
+  ConvChoice choose(const char* algorithm, std::string& reasons) const try {
+    return choose_algorithm(backend_, problem_, algorithm, reasons);
+  } catch (const Error& error) {
+    fail(error.status, error.message, " (on four axes, the first one's taps count as channels)");
+  }
 
   bool sums() const { return problem_.pass == Pass::kBackwardWeight; }
 
