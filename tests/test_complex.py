@@ -212,3 +212,19 @@ def test_accelerate_takes_complex_modules(device, torch):
 def test_a_large_thin_batch_goes_in_uneven_pieces(device):
     problem = conv((5, 2, 190, 190), 2, (1, 2), groups=2)
     check_all([(problem, Variant(COMPLEX128, together=True, accumulate=True))], device, None)
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        conv((1, 2, 50_001), 2, 3, padding="full", dilation=2),
+        conv((2, 2, 99_998), 2, 2, stride=5, padding=((1, 0),)),  # inputs between and after slabs
+        conv((1, 2, 230, 230), 2, (4, 1), padding=(2, 0), padding_mode="reflect", groups=2),
+        conv((1, 2, 40, 8, 9, 18), 2, (2, 1, 1, 1)),
+        transposed((1, 2, 30_001), 2, 5, stride=3, padding=1, output_padding=2),
+    ],
+    ids=str,
+)
+def test_a_large_thin_sample_goes_in_slabs(problem):
+    variants = [Variant(COMPLEX128, together=True, accumulate=adds) for adds in (False, True)]
+    check_all([(problem, variant) for variant in variants], "cpu", None)

@@ -120,40 +120,91 @@ Planes planes_like(Plan& plan, const Tensor& tensor) {
   return {plan.temporary(layout), plan.temporary(layout), plan.temporary(layout)};
 }
 
-// The planes may be longer than the tensor on their first axis, and are cut to fit.
-void split(Plan& plan, const Tensor& tensor, const Mix& m, Planes& planes) {
-  for (Tensor& plane : planes) plane.shape[0] = tensor.shape[0];
+// Makes the planes dense in a shape that they have room for.
+void reshape(Planes& planes, const Shape& shape, Order order) {
+  for (Layout& plane : planes) plane = Layout::dense(plane.dtype, shape, order);
+}
+
+void split(Plan& plan, const Tensor& tensor, const Mix& m, const Planes& planes) {
   plan.add_sweep("two_to_three", {tensor.part(0), tensor.part(1), planes[0], planes[1], planes[2]},
                  {m.re[0], m.im[0], m.re[1], m.im[1], m.re[2], m.im[2]});
 }
 
-void merge(Plan& plan, const Planes& planes, const Mix& m, const Tensor& tensor) {
-  plan.add_sweep("three_to_two", {planes[0], planes[1], planes[2], tensor.part(0), tensor.part(1)},
-                 {m.re[0], m.re[1], m.re[2], m.im[0], m.im[1], m.im[2]});
+// Adds to the first `written` rows of the tensor, which earlier pieces made.
+void merge(Plan& plan, const Planes& planes, const Mix& m, Tensor tensor, int64_t written) {
+  const bool accumulate = tensor.accumulate;
+  for (const Range<int64_t> rows : {Range<int64_t>{0, written}, {written, tensor.shape[2]}}) {
+    const auto cut = [&](const Tensor& whole) { return whole.slice(2, rows.begin, rows.size()); };
+    tensor.accumulate = accumulate || rows.begin < written;
+    plan.add_sweep(
+        "three_to_two",
+        {cut(planes[0]), cut(planes[1]), cut(planes[2]), cut(tensor.part(0)), cut(tensor.part(1))},
+        {m.re[0], m.re[1], m.re[2], m.im[0], m.im[1], m.im[2]});
+  }
 }
 
-// Thin layers wait for memory, so a CPU takes as few samples at a time as stay in its cache.
-int64_t samples_at_a_time(const Plan& plan, const Convolution& conv) {
+// Some samples, and some rows of them: indices on the first spatial axis.
+struct Piece {
+  Range<int64_t> samples, inputs, outputs;
+
+  Tensor of(Pass role, const Tensor& tensor) const {
+    if (role == Pass::kBackwardWeight) return tensor;
+    const Range<int64_t> rows = role == Pass::kForward ? outputs : inputs;
+    return tensor.slice(0, samples.begin, samples.size()).slice(2, rows.begin, rows.size());
+  }
+  Axis of(Axis axis) const {
+    axis.before += inputs.begin - outputs.begin * axis.stride;
+    axis.input = inputs.size();
+    axis.output = outputs.size();
+    return axis;
+  }
+};
+
+// Thin layers wait for memory, so a CPU takes them in pieces that stay in its cache.
+std::vector<Piece> pieces_of(const Plan& plan, const Convolution& conv) {
   constexpr double kCacheBytes = 2 << 20, kMostPieces = 32;
   const int64_t batch = conv.x.shape[0];
-  if (plan.device().type != PYCONV_CPU || conv.w.shape[1] > 4) return batch;
-  const double elements = conv.x.shape.elements() + conv.y.shape.elements();
-  return ceil_div(batch,
-                  std::clamp(elements * size_of(plan.dtype()) / kCacheBytes, 1.0, kMostPieces));
+  const Axis& axis = conv.geometry.axes[0];
+  const double bytes =
+      (1.0 * conv.x.shape.elements() + conv.y.shape.elements()) * size_of(plan.dtype());
+  const bool thin = plan.device().type == PYCONV_CPU && conv.w.shape[1] <= 4;
+  const int64_t count = thin ? std::clamp(bytes / kCacheBytes, 1.0, kMostPieces) : 1;
+
+  // Slabs of a sample share the inputs at their seams. Those must be few, and must not get a bias
+  // twice; and every slab must have an input.
+  const bool cuts = std::max(axis.before, axis.after) < axis.span() &&
+                    !(conv.transposed && conv.bias.has_values());
+  const int64_t slabs =
+      std::max<int64_t>(cuts ? std::min(count / batch, axis.input / axis.span() / 4) : 1, 1);
+  const int64_t samples = ceil_div(batch, count), rows = ceil_div(axis.output, slabs);
+  std::vector<Piece> pieces;
+  for (int64_t sample = 0; sample < batch; sample += samples) {
+    for (int64_t row = 0; row < axis.output; row += rows) {
+      const int64_t end = std::min(row + rows, axis.output);
+      // Up to the next slab's inputs at least, since a gradient is made for them all.
+      const int64_t reach = end == axis.output ? axis.input
+                                               : std::max(axis.source(end - 1, axis.kernel - 1) + 1,
+                                                          axis.source(end, 0));
+      pieces.push_back({{sample, std::min(sample + samples, batch)},
+                        {std::max<int64_t>(axis.source(row, 0), 0), std::min(reach, axis.input)},
+                        {row, end}});
+    }
+  }
+  return pieces;
 }
 
 void add_planar(Plan& plan, const Convolution& conv) {
-  const int64_t batch = conv.x.shape[0], step = samples_at_a_time(plan, conv);
-  const auto piece = [&](Pass role, const Tensor& tensor, int64_t first) {
-    return role == Pass::kBackwardWeight ? tensor
-                                         : tensor.slice(0, first, std::min(step, batch - first));
+  const std::vector<Piece> pieces = pieces_of(plan, conv);
+  const auto planes_for = [&](Pass role, const Tensor& tensor) {
+    const auto size = [&](const Piece& piece) { return piece.of(role, tensor).shape.elements(); };
+    return planes_like(plan, std::ranges::max(pieces, {}, size).of(role, tensor));
   };
   Planes operands[std::size(kPasses)], results[std::size(kPasses)], bias;
   for (Pass role : kPasses) {
-    if (conv.reads(role)) operands[int(role)] = planes_like(plan, piece(role, conv.like(role), 0));
+    if (conv.reads(role)) operands[int(role)] = planes_for(role, conv.like(role));
   }
   for (const auto& [pass, output, tensor] : conv.results) {
-    results[int(pass)] = planes_like(plan, piece(pass, tensor, 0));
+    results[int(pass)] = planes_for(pass, tensor);
   }
   if (conv.bias.has_values()) {
     // The last two planes of an image each hold one part, and the first must not add to them.
@@ -162,26 +213,33 @@ void add_planar(Plan& plan, const Convolution& conv) {
     split(plan, conv.bias, mix, bias = planes_like(plan, conv.bias));
   }
 
-  for (int64_t first = 0; first < batch; first += step) {
+  const Piece* previous = nullptr;
+  for (const Piece& piece : pieces) {
     for (Pass role : kPasses) {
-      if (!conv.reads(role) || (first > 0 && role == Pass::kBackwardWeight)) continue;
-      split(plan, piece(role, conv.like(role), first), mix_of(conv, role), operands[int(role)]);
+      if (!conv.reads(role) || (previous && role == Pass::kBackwardWeight)) continue;
+      const Tensor source = piece.of(role, conv.like(role));
+      reshape(operands[int(role)], source.shape, plan.order_of(conv.like(role)));
+      split(plan, source, mix_of(conv, role), operands[int(role)]);
+    }
+    for (const auto& [pass, output, tensor] : conv.results) {
+      reshape(results[int(pass)], piece.of(pass, tensor).shape, plan.order_of(tensor));
     }
     for (int i = 0; i < 3; ++i) {
       Convolution real = conv;
+      real.geometry.axes[0] = piece.of(conv.geometry.axes[0]);
       real.bias = bias[i];
       for (Pass role : kPasses) real.like(role) = operands[int(role)][i];
-      for (auto& [pass, output, tensor] : real.results) {
-        results[int(pass)][i].shape = piece(pass, tensor, first).shape;
-        tensor = results[int(pass)][i];
-      }
+      for (auto& [pass, output, tensor] : real.results) tensor = results[int(pass)][i];
       add_real_conv(plan, real);
     }
     for (const auto& [pass, output, tensor] : conv.results) {
-      Tensor target = piece(pass, tensor, first);
-      target.accumulate |= first > 0 && pass == Pass::kBackwardWeight;
-      merge(plan, results[int(pass)], mix_of(conv, pass), target);
+      Tensor target = piece.of(pass, tensor);
+      target.accumulate |= previous && pass == Pass::kBackwardWeight;
+      const bool seam = pass == Pass::kBackwardData && piece.outputs.begin > 0;
+      merge(plan, results[int(pass)], mix_of(conv, pass), target,
+            seam ? previous->inputs.end - piece.inputs.begin : 0);
     }
+    previous = &piece;
   }
 }
 
