@@ -20,9 +20,9 @@ CONVOLUTIONS = [
     ((1, 32, 3, 4, 5), (32, 8, 2, 2, 2), {"stride": 2, "groups": 4}),
     ((2, 24, 40), (16, 24, 1), {}),
     ((8, 32, 8, 16), (24, 32, 3, 3), {"padding": 1}),  # lines of whole steps
-    ((1, 8, 40_000), (8, 8, 3), {"padding": 1}),  # more tiles than multiprocessors
     ((1, 2, 3, 3, 4, 4), (2, 2, 2, 2, 2, 2), {}),
 ]
+LONG = (1, 16, 40_000), (48, 16, 2)
 # x, kernel size, keywords
 WINDOWS = [
     ((1, 8, 8, 16), 3, {"stride": 2, "padding": 1}),
@@ -69,6 +69,12 @@ def main() -> None:
         for shape in FACTORS:
             x, y = array(FACTORS[0]), array(shape)
             pyconv.multiply_double_backward(x * y, x, y, *pyconv.multiply_backward(x, x, y))
+
+    if "implicit_sm90" in algorithms:  # more tiles than multiprocessors
+        for dtype in "f4", "f2":
+            x, w = (pyconv.to_device(np.ones(shape, dtype), "cuda") for shape in LONG)
+            with contextlib.suppress(pyconv.UnsupportedError):
+                pyconv.conv(x, w, algorithm="implicit_sm90")
     pyconv.cuda.synchronize()
 
 

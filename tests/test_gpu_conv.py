@@ -22,6 +22,7 @@ LAYERS = {
     "stacked": conv((2, 32, 16, 64, 64), 32, 3, padding=1),
     "stacked along the width": conv((8, 32, 30_000), 8, 7, padding=3),
     "merged": conv((48, 128, 28, 28), 128, 3, padding=1, groups=16),
+    "depthwise": conv((32, 96, 41, 41), 96, 3, stride=2, padding=1, groups=96),
     "upsampling": transposed((48, 128, 32, 32), 64, 4, stride=2, padding=1),
     "tapless phases": transposed((32, 64, 24, 24), 72, 2, stride=3, output_padding=1),
     "thin upsampling": transposed((8, 56, 96, 96), 1, 9, stride=3, padding=4, output_padding=2),
@@ -35,11 +36,11 @@ def in_order(tensor, last):
 
 def oracle(torch, problem, x, w, bias, draw):
     """(dy, y, dx, dw)"""
-    x, w = x.double().requires_grad_(), w.double().requires_grad_()
+    x, w = x.clone().requires_grad_(), w.clone().requires_grad_()
     function = getattr(torch.nn.functional, f"{problem.op}{x.ndim - 2}d")
-    y = function(x, w, bias.double(), **problem.options)
+    y = function(x, w, bias, **problem.options)
     dy = draw(y.shape)
-    return dy, y.detach(), *torch.autograd.grad(y, (x, w), dy.double())
+    return dy, y.detach(), *torch.autograd.grad(y, (x, w), dy)
 
 
 def skip_unless_it_runs(problem, x, w, algorithm):

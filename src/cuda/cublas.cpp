@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 #include <library_types.h>
 
+#include <algorithm>
+#include <bit>
 #include <cstdlib>
 #include <filesystem>
 #include <map>
@@ -135,6 +137,26 @@ void Cublas::multiply(const Matrices& a, const Matrices& b, const Matrices& c, P
   if (View(c, size.rows, size.columns).transposed) {
     std::swap(size.rows, size.columns);
     return multiply(transposed(b), transposed(a), transposed(c), size, accumulate);
+  }
+  // Some of cuBLAS's kernels index with 32 bits, in the 64-bit interface too. So the longest side
+  // is cut until no operand spans more, at a power of two to keep its alignment.
+  const int64_t down = (size.rows - 1) * std::max(a.row, c.row);
+  const int64_t across = (size.columns - 1) * std::max(b.column, c.column);
+  const int64_t deep = (size.depth - 1) * std::max(a.column, b.row);
+  const int64_t along = (size.batch - 1) * std::max({a.batch, b.batch, c.batch});
+  if (down + across + deep + along >= INT32_MAX) {
+    const int64_t longest = std::max({down, across, deep, along});
+    const auto side = longest == along    ? &ProductSize::batch
+                      : longest == down   ? &ProductSize::rows
+                      : longest == across ? &ProductSize::columns
+                                          : &ProductSize::depth;
+    ProductSize first = size, start{};
+    size.*side -= start.*side = first.*side = std::bit_floor(uint64_t(size.*side - 1));
+    multiply(a, b, c, first, accumulate);
+    return multiply(shifted(a, start.rows, start.depth, start.batch),
+                    shifted(b, start.depth, start.columns, start.batch),
+                    shifted(c, start.rows, start.columns, start.batch), size,
+                    accumulate || start.depth > 0);
   }
   const View av(a, size.rows, size.depth), bv(b, size.depth, size.columns);
   const bool wide = a.dtype == DType::kFloat64;

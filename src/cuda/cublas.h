@@ -24,6 +24,12 @@ inline Matrices transposed(const Matrices& m) {
   return {m.data, m.dtype, m.column, m.row, m.batch};
 }
 
+inline Matrices shifted(Matrices m, int64_t rows, int64_t columns, int64_t batches = 0) {
+  const int64_t offset = rows * m.row + columns * m.column + batches * m.batch;
+  m.data = static_cast<std::byte*>(m.data) + offset * size_of(m.dtype);
+  return m;
+}
+
 struct ProductSize {
   int64_t rows, columns, depth, batch;
 };

@@ -92,12 +92,6 @@ Pieces pieces_of(const ConvProblem& p) {
   });
 }
 
-Matrices shifted(Matrices m, int64_t rows, int64_t columns, int64_t batches = 0) {
-  const int64_t offset = rows * m.row + columns * m.column + batches * m.batch;
-  m.data = static_cast<std::byte*>(m.data) + offset * size_of(m.dtype);
-  return m;
-}
-
 // One group of a pass.
 class Group {
  public:

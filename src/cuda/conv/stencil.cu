@@ -8,6 +8,7 @@
 // Wins     on strided or dilated depthwise layers, and on those with a channel multiplier.
 #include <array>
 
+#include "cuda/conv/depthwise.h"
 #include "cuda/conv/taps.h"
 #include "cuda/device/pack.cuh"
 #include "cuda/kernels.h"
@@ -329,7 +330,7 @@ const char* reluctance(const ConvProblem& p) {
   const double products = 1.0 * p.batch * p.window.outputs() * weight_count(p);
   return p.group_channels() * p.group_filters() > 4 && products > 1 << 20
              ? "tensor cores are faster on groups this wide"
-             : nullptr;
+             : reluctance_beside_tensor_cores(p);
 }
 
 size_t scratch_size(const ConvProblem& p) {

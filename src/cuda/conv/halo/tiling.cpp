@@ -1,6 +1,7 @@
 // The halo algorithm on the host: which problems it takes, and the search for a tile.
 #include <algorithm>
 
+#include "cuda/conv/depthwise.h"
 #include "cuda/conv/halo/arguments.h"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
@@ -196,6 +197,7 @@ ConvRun prepare(const ConvProblem& p) {
 
 const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,
+                          .reluctance = reluctance_beside_tensor_cores,
                           .scratch_size = scratch_size,
                           .mixes_orders = true,
                           .takes_complex = true,

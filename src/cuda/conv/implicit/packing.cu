@@ -30,9 +30,10 @@ struct Weave {
         ceil_div(int64_t{outer} * middle_lanes * inner_lanes * inner_rest * middle_rest, kBlock),
         kBlock};
   }
-  // False for a thread past the end.
+  // False for a thread past the end. Blocks go from the last to the first, so that what a product
+  // reads first is still in the cache.
   PYCONV_DEVICE bool locate(int& o, int& m, int& i) const {
-    o = blockIdx.x * kBlock + threadIdx.x;
+    o = (gridDim.x - 1 - blockIdx.x) * kBlock + threadIdx.x;
     m = middle_lanes.take(o);
     i = inner_lanes.take(o);
     i += inner_rest.take(o) * inner_lanes;
