@@ -3,6 +3,9 @@
 #include <omp.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -22,15 +25,9 @@ constexpr int kMaxThreads = 1024;
 
 using Memory = std::unique_ptr<std::byte, decltype([](std::byte* p) { std::free(p); })>;
 
-Memory allocate(size_t size) {
-  void* memory;  // of just this size, so that the address sanitizer sees any overrun
-  return Memory(posix_memalign(&memory, kPageBytes, size) ? nullptr
-                                                          : static_cast<std::byte*>(memory));
-}
-
 std::byte* own_tile() {
   thread_local Memory tile;
-  if (!tile) tile = allocate(kTileBytes);
+  if (!tile) tile.reset(static_cast<std::byte*>(std::aligned_alloc(kPageBytes, kTileBytes)));
   return tile.get();
 }
 
@@ -77,12 +74,19 @@ void run_in_parallel(int64_t count, double cost, const RangeBody& body) {
 void enter(int, void*, std::byte* workspace, size_t size,
            const std::function<void(std::byte*)>& body) {
   if (workspace || size == 0) return body(workspace);
-  const Memory own = allocate(size);
+  // Aligned by hand: glibc hands a freed block to the next malloc of its size, but an aligned
+  // allocation gets new pages every time.
+  const Memory own(static_cast<std::byte*>(std::malloc(size + kPageBytes)));
   if (!own) fail(PYCONV_ERROR_MEMORY, "cannot allocate a workspace of ", size, " bytes");
-  // A large block is fresh from the system, and faulting it in page by page costs more than using
-  // it.
-  if (size >= 2 * kHugePageBytes) madvise(own.get(), size, MADV_HUGEPAGE);
-  body(own.get());
+  const size_t skipped = -reinterpret_cast<uintptr_t>(own.get()) % kPageBytes;
+  workspace = own.get() + skipped;
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_POISON_MEMORY_REGION(own.get(), skipped);
+  ASAN_POISON_MEMORY_REGION(workspace + size, kPageBytes - skipped);
+#endif
+  // Faulting a large new block in page by page costs more than using it.
+  if (size >= 2 * kHugePageBytes) madvise(workspace, size, MADV_HUGEPAGE);
+  body(workspace);
 }
 
 }  // namespace pyconv::cpu
