@@ -220,7 +220,7 @@ def test_a_large_thin_batch_goes_in_uneven_pieces(device):
         conv((1, 2, 50_001), 2, 3, padding="full", dilation=2),
         conv((2, 2, 99_998), 2, 2, stride=5, padding=((1, 0),)),  # inputs between and after slabs
         conv((1, 2, 230, 230), 2, (4, 1), padding=(2, 0), padding_mode="reflect", groups=2),
-        conv((1, 2, 40, 8, 9, 18), 2, (2, 1, 1, 1)),
+        conv((1, 2, 70, 8, 9, 14), 2, (2, 1, 1, 1)),
         transposed((1, 2, 30_001), 2, 5, stride=3, padding=1, output_padding=2),
     ],
     ids=str,

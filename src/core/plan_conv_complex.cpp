@@ -175,7 +175,7 @@ std::vector<Piece> pieces_of(const Plan& plan, const Convolution& conv) {
   const bool cuts = std::max(axis.before, axis.after) < axis.span() &&
                     !(conv.transposed && conv.bias.has_values());
   const int64_t slabs =
-      std::max<int64_t>(cuts ? std::min(count / batch, axis.input / axis.span() / 4) : 1, 1);
+      std::max<int64_t>(cuts ? std::min(count / batch, axis.input / axis.span() / 16) : 1, 1);
   const int64_t samples = ceil_div(batch, count), rows = ceil_div(axis.output, slabs);
   std::vector<Piece> pieces;
   for (int64_t sample = 0; sample < batch; sample += samples) {
