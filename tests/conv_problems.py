@@ -114,6 +114,8 @@ CONV = {
         conv((1, 8, 33, 16), 16, (5, 4), stride=(3, 2), padding=2, groups=8),
         conv((2, 96, 130), 96, 31, padding=((30, 0),), groups=96),
         conv((1, 3, 5, 16, 33), 3, 3, padding=1, groups=3),
+        conv((3, 12, 19, 10), 12, 3, stride=2, padding=((0, 1), (4, 2)), groups=12),
+        conv((2, 20, 9, 5), 20, 3, padding=((3, 0), (0, 4)), groups=20),
         conv((1, 8, 1, 16), 8, 3, padding=1, groups=8),
         conv((1, 8, 1, 16), 8, 3, stride=2, padding=1, groups=8),
     ],

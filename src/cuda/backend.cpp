@@ -5,8 +5,8 @@ namespace pyconv {
 
 const Backend& cuda_backend() {
   using namespace cuda;
-  static constexpr const ConvAlgorithm* kAlgorithms[] = {&kHalo,         &kStencil, &kImplicitSm90,
-                                                         &kImplicitSm80, &kGemm,    &kDirect};
+  static constexpr const ConvAlgorithm* kAlgorithms[] = {
+      &kChannelwise, &kHalo, &kStencil, &kImplicitSm90, &kImplicitSm80, &kGemm, &kDirect};
   static constexpr Backend kBackend{kAlgorithms, pool,  patches,  sweep_scratch_size,
                                     sweep,       enter, four_axes};
   return kBackend;

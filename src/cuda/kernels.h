@@ -15,6 +15,7 @@ void sweep(const Sweep&, void* const* operands, size_t scratch_size, const Conte
 void sum_partials(int device, const Layout& partials, const void* partial_data,
                   const Layout& result, void* result_data, bool accumulate, const Context&);
 
-extern const ConvAlgorithm kHalo, kStencil, kImplicitSm90, kImplicitSm80, kGemm, kDirect;
+extern const ConvAlgorithm kChannelwise, kHalo, kStencil, kImplicitSm90, kImplicitSm80, kGemm,
+    kDirect;
 
 }  // namespace pyconv::cuda

@@ -1,0 +1,295 @@
+// Depthwise 3 x 3 convolution in channels-last memory, all in registers.
+//
+// Layout   a thread takes 8 bytes of channels, so a warp's accesses are contiguous. The cache
+//          serves the columns that neighbouring threads share.
+// Threads  each keeps its channels' weights, or their gradients, and takes strip after strip: a few
+//          rows of one column of y. It loads all that a strip needs before it uses any.
+// Limits   one channel and one filter in a group, a stride of 1 or 2, and no dilation.
+// Wins     on all such layers: they are bound by memory, and `halo` spends longer staging them.
+#include "cuda/device/index.h"
+#include "cuda/device/pack.cuh"
+#include "cuda/kernels.h"
+#include "cuda/launch.cuh"
+
+namespace pyconv::cuda {
+namespace {
+
+constexpr int kThreads = 128, kResidentBlocks = 4, kLaneBytes = 8, kSide = 3, kTaps = kSide * kSide;
+constexpr int kLongestSum = 1 << 12;  // that a thread adds up
+
+constexpr int strip_rows(int stride) { return 8 / stride; }
+
+template <class T>
+constexpr int kLanes = kLaneBytes / sizeof(T);
+template <class T>
+using Lanes = Pack<T, kLanes<T>>;
+
+struct Image {
+  void* data;
+  int64_t sample;
+  int height, width;
+};
+
+struct Arguments {
+  Image x, y;  // exchanged for backward-data at a stride of 1, which is forward with `flipped` taps
+  void* weights;  // for the weight gradient, its partial sums: a row for each slot
+  const void* bias;
+  bool flipped, accumulate;
+  int channels, top, left;
+  Divisor<int> packs;            // of channels, and the lowest digit of a thread's index
+  Divisor<int> columns, strips;  // the digits of a strip's index below its sample
+  int slots, strip_count;        // a thread takes every `slots`th strip
+};
+
+// One thread's channels.
+template <class T>
+class Worker {
+ public:
+  int slot = blockIdx.x * kThreads + threadIdx.x, channel;
+  Wide<T> weights[kTaps][kLanes<T>] = {};
+
+  PYCONV_DEVICE explicit Worker(const Arguments& a)
+      : channel(a.packs.take(slot) * kLanes<T>), a_(a) {}
+
+  // Calls visit(sample, first row, column).
+  template <int kRows, class Visit>
+  PYCONV_DEVICE void for_each_strip(Visit visit) const {
+#pragma unroll 1
+    for (int index = slot; index < a_.strip_count; index += a_.slots) {
+      int n = index;
+      const int column = a_.columns.take(n), row = a_.strips.take(n) * kRows;
+      visit(n, row, column);
+    }
+  }
+
+  // Zeros stand for whatever lies outside the image.
+  template <int kRows, int kColumns>
+  PYCONV_DEVICE void load(Lanes<T> (&patch)[kRows][kColumns], const Image& image, int n, int row,
+                          int column) const {
+    const T* line = at(image, n, row, column);
+#pragma unroll
+    for (int h = 0; h < kRows; ++h, line = ptx::offset(line, image.width * a_.channels)) {
+#pragma unroll
+      for (int w = 0; w < kColumns; ++w) {
+        const T* const source = ptx::offset(line, w * a_.channels);
+        patch[h][w] = contains(image, row + h, column + w) ? Lanes<T>::load(source) : Lanes<T>{};
+      }
+    }
+  }
+
+  PYCONV_DEVICE void load_weights() {
+#pragma unroll
+    for (int j = 0; j < kLanes<T>; ++j) {
+      const T* const filter = static_cast<const T*>(a_.weights) + (channel + j) * kTaps;
+#pragma unroll
+      for (int t = 0; t < kTaps; ++t) weights[t][j] = widen(filter[a_.flipped ? kTaps - 1 - t : t]);
+      bias_[j] = a_.bias ? widen(static_cast<const T*>(a_.bias)[channel + j]) : 0;
+    }
+  }
+
+  // Stores add(lane, bias) for each lane, if the image has that pixel.
+  template <class Add>
+  PYCONV_DEVICE void store(const Image& image, int n, int row, int column, Add add) const {
+    auto sums = Pack<Wide<T>, kLanes<T>>::of([&](int j) { return add(j, bias_[j]); });
+    T* const target = at(image, n, row, column);
+    if (!contains(image, row, column)) return;
+    if (a_.accumulate) {
+      const Lanes<T> old = Lanes<T>::load(target);
+      sums = sums.of([&](int j) { return sums[j] + old[j]; });
+    }
+    Lanes<T>::rounded([&](int j) { return sums[j]; }).store(target);
+  }
+
+ private:
+  PYCONV_DEVICE static bool contains(const Image& image, int row, int column) {
+    return (unsigned(row) < unsigned(image.height)) & (unsigned(column) < unsigned(image.width));
+  }
+  PYCONV_DEVICE T* at(const Image& image, int n, int row, int column) const {
+    return ptx::offset(static_cast<T*>(image.data) + n * image.sample,
+                       (row * image.width + column) * a_.channels + channel);
+  }
+
+  const Arguments& a_;
+  Wide<T> bias_[kLanes<T>];
+};
+
+template <class T, int kStride>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) filter_strips(const Arguments a) {
+  constexpr int kRows = strip_rows(kStride);
+  Worker<T> worker(a);
+  if (worker.slot >= a.slots) return;
+  worker.load_weights();
+  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
+    Lanes<T> x[(kRows - 1) * kStride + kSide][kSide];
+    worker.load(x, a.x, n, row * kStride - a.top, column * kStride - a.left);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      worker.store(a.y, n, row + r, column, [&](int j, Wide<T> sum) {
+#pragma unroll
+        for (int t = 0; t < kTaps; ++t)
+          sum += x[r * kStride + t / kSide][t % kSide][j] * worker.weights[t][j];
+        return sum;
+      });
+    }
+  });
+}
+
+// Backward-data at a stride of 2. Place q makes the 2 x 2 inputs from 2 q of the padded x: those
+// that the first two taps of output q read, on each axis, and the last tap of output q - 1.
+template <class T>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) spread_strips(const Arguments a) {
+  constexpr int kRows = strip_rows(2);
+  Worker<T> worker(a);
+  if (worker.slot >= a.slots) return;
+  worker.load_weights();
+  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
+    Lanes<T> y[kRows + 1][2];
+    worker.load(y, a.y, n, row - 1, column - 1);
+#pragma unroll
+    for (int i = 0; i < 4 * kRows; ++i) {
+      const int h = i / 2, w = i % 2;
+      worker.store(a.x, n, 2 * row + h - a.top, 2 * column + w - a.left, [&](int j, Wide<T> sum) {
+#pragma unroll
+        for (int t = 0; t < kTaps; ++t) {
+          const int th = t / kSide, tw = t % kSide;
+          if (th % 2 == h % 2 && tw % 2 == w)
+            sum += y[h / 2 + 1 - th / 2][1 - tw / 2][j] * worker.weights[t][j];
+        }
+        return sum;
+      });
+    }
+  });
+}
+
+template <class T, int kStride>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) correlate_strips(const Arguments a) {
+  constexpr int kRows = strip_rows(kStride);
+  Worker<T> worker(a);
+  if (worker.slot >= a.slots) return;
+  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
+    Lanes<T> x[(kRows - 1) * kStride + kSide][kSide], y[kRows][1];
+    worker.load(x, a.x, n, row * kStride - a.top, column * kStride - a.left);
+    worker.load(y, a.y, n, row, column);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      if (row + r >= a.y.height) break;
+#pragma unroll
+      for (int i = 0; i < kTaps * kLanes<T>; ++i) {
+        const int t = i % kTaps, j = i / kTaps;
+        worker.weights[t][j] += x[r * kStride + t / kSide][t % kSide][j] * y[r][0][j];
+      }
+    }
+  });
+
+  // A thread's gradients are kTaps packs of the wide type.
+  using Wides = Pack<Wide<T>, kLanes<T>>;
+  Wides* const partials =
+      static_cast<Wides*>(a.weights) + int64_t{blockIdx.x * kThreads + threadIdx.x} * kTaps;
+#pragma unroll
+  for (int i = 0; i < kTaps; ++i) {
+    partials[i] = Wides::of([&](int j) {
+      const int index = i * kLanes<T> + j;
+      return worker.weights[index % kTaps][index / kTaps];
+    });
+  }
+}
+
+// ---- Planning ----
+
+bool spreads(const ConvProblem& p) {
+  return p.pass == Pass::kBackwardData && p.window.width().stride == 2;
+}
+bool flips(const ConvProblem& p) { return p.pass == Pass::kBackwardData && !spreads(p); }
+
+struct Strips {
+  int64_t columns, per_column, count, slots;
+
+  explicit Strips(const ConvProblem& p) {
+    const auto length = [&](const Axis& a) {
+      return spreads(p) ? ceil_div(a.input + a.before, 2) : flips(p) ? a.input : a.output;
+    };
+    const int rows = strip_rows(p.window.width().stride);
+    columns = length(p.window.width());
+    per_column = ceil_div(length(p.window.height()), rows);
+    count = p.batch * per_column * columns;
+    // Each thread should have a few strips to set against its weights.
+    const int64_t threads = device_info(p.device).multiprocessors * kResidentBlocks * kThreads;
+    const int64_t packs = p.channels * size_of(p.dtype) / kLaneBytes;
+    slots = std::max<int64_t>(std::min(threads / packs, count / 2), 1);
+    if (p.pass == Pass::kBackwardWeight)
+      slots = std::max(slots, ceil_div(count * rows, kLongestSum));
+  }
+};
+
+const char* refusal(const ConvProblem& p) {
+  const auto& [d, h, w] = p.window.axes;
+  if (p.group_channels() > 1 || p.group_filters() > 1) return "it is only for depthwise layers";
+  if (!d.is_identity() || d.input > 1 || h.kernel != kSide || w.kernel != kSide ||
+      h.dilation * w.dilation > 1 || h.stride != w.stride || w.stride > 2 || h.before < 0 ||
+      w.before < 0) {
+    return "it takes only 3 x 3 filters, at a stride of 1 or 2";
+  }
+  if (p.x_order != Order::kChannelsLast || p.y_order != Order::kChannelsLast || !p.aligned ||
+      p.channels < 8 || p.channels * size_of(p.dtype) % kLaneBytes != 0) {
+    return "it needs channels-last memory, with 8 or more channels that fill aligned 8-byte words";
+  }
+  const double pixels = (std::max(h.input, h.output) + h.before + 16.0) *
+                        (std::max(w.input, w.output) + w.before + 4.0);
+  return pixels * p.channels < kIntLimit / 2 && pixels * p.batch < kIntLimit / 2 &&
+                 1.0 * Strips(p).slots * p.channels < kIntLimit
+             ? nullptr
+             : "the image or the batch is too large";
+}
+
+Layout partials(const ConvProblem& p) {
+  return Layout::dense(wide_type(p.dtype), {Strips(p).slots, p.channels * kTaps});
+}
+
+size_t scratch_size(const ConvProblem& p) {
+  return p.pass == Pass::kBackwardWeight ? partials(p).bytes() : 0;
+}
+
+void run(const ConvProblem& p, const ConvData& data, const Context& context) {
+  const auto& [d, h, w] = p.window.axes;
+  const Strips strips(p);
+  const bool weights = p.pass == Pass::kBackwardWeight, flipped = flips(p);
+  const Image x{data.x, p.x_strides().outer, int(h.input), int(w.input)};
+  const Image y{data.y, p.y_strides().outer, int(h.output), int(w.output)};
+  const auto before = [&](const Axis& a) -> int {
+    return flipped ? kSide - 1 - a.before : a.before;
+  };
+  const Arguments a{.x = flipped ? y : x,
+                    .y = flipped ? x : y,
+                    .weights = weights ? context.scratch : data.w,
+                    .bias = data.bias,
+                    .flipped = flipped,
+                    .accumulate = p.accumulate,
+                    .channels = int(p.channels),
+                    .top = before(h),
+                    .left = before(w),
+                    .packs = p.channels * size_of(p.dtype) / kLaneBytes,
+                    .columns = strips.columns,
+                    .strips = strips.per_column,
+                    .slots = int(strips.slots),
+                    .strip_count = int(strips.count)};
+  with_float_type(p.dtype, [&]<class T>() {
+    const auto kernel = weights ? (w.stride == 1 ? correlate_strips<T, 1> : correlate_strips<T, 2>)
+                        : spreads(p)    ? spread_strips<T>
+                        : w.stride == 1 ? filter_strips<T, 1>
+                                        : filter_strips<T, 2>;
+    launch(kernel, {ceil_div(strips.slots * a.packs, kThreads), kThreads}, context, a);
+  });
+  if (!weights) return;
+  sum_partials(p.device, partials(p), context.scratch,
+               Layout::dense(p.dtype, {1, p.channels * kTaps}), data.w, p.accumulate, context);
+}
+
+}  // namespace
+
+const ConvAlgorithm kChannelwise{.name = "channelwise",
+                                 .refusal = refusal,
+                                 .scratch_size = scratch_size,
+                                 .run = run,
+                                 .mixes_orders = true};
+
+}  // namespace pyconv::cuda
