@@ -295,12 +295,20 @@ const char* refusal(const ConvProblem& p, const Family& family) {
   return Job(p, family).refusal();
 }
 
+// Whether only the much narrower operand of a channels-first 1 x 1 layer would be packed.
+bool packs_little(const ConvProblem& p) {
+  const auto [narrow, wide] = std::minmax(p.channels, p.filters);
+  if (narrow < 32 || wide < 2 * narrow) return false;
+  if (p.pass == Pass::kBackwardWeight) return p.aligned && p.window.outputs() % 4 == 0;
+  return narrow == (p.pass == Pass::kForward ? p.channels : p.filters);
+}
+
 const char* reluctance(const ConvProblem& p) {
   const bool is_product = p.window.is_identity() && p.groups == 1 && !p.has_bias;
   // cuBLAS has no split float32, but a narrow layer is bound by memory anyway.
-  const bool gains_by_split =
-      p.dtype == DType::kFloat32 && !p.allow_tf32 &&
-      (p.x_order == Order::kChannelsLast || std::min(p.channels, p.filters) > 64);
+  const bool gains_by_split = p.dtype == DType::kFloat32 && !p.allow_tf32 &&
+                              (p.x_order == Order::kChannelsLast ||
+                               std::min(p.channels, p.filters) > 64 || packs_little(p));
   return is_product && !gains_by_split && has_cublas() ? "cuBLAS needs no packing for a 1 x 1 layer"
                                                        : nullptr;
 }
