@@ -158,19 +158,23 @@ def test_a_graph_replays_every_algorithm(kind, rng, algorithm, dtype, workspace_
         except pyconv.UnsupportedError:
             return None
 
-    ran, image = False, (2, 32, 16, 16)
-    for groups in (1, 32):
+    ran = False
+    for groups, last in (1, False), (32, False), (32, True):
+        image, axis = ((2, 16, 16, 32), -1) if last else ((2, 32, 16, 16), 1)
         shapes, window = [image, image, (32, 32 // groups, 3, 3)], {"padding": 1, "groups": groups}
-        forced = partial(passes, algorithm=algorithm, workspace_mb=workspace_mb, **window)
+        keywords = {"algorithm": algorithm, "workspace_mb": workspace_mb, "channels_last": last}
+        forced = partial(passes, **keywords, **window)
         zeros = [kind.put(np.zeros(shape, dtype)) for shape in shapes]
         kept = [position for call, position in forced(*zeros) if accepted(call)]
 
         def run(*arrays, forced=forced, kept=kept):
             return tuple(listed(call())[0] for call, at in forced(*arrays) if at in kept)
 
-        def oracle(values, window=window, kept=kept):
-            gradients = reference.conv_backward(*values, **window)
-            return [(reference.conv(*values[1:], **window), *gradients)[at] for at in kept]
+        def oracle(values, window=window, kept=kept, axis=axis):
+            dy, x = (np.moveaxis(value, axis, 1) for value in values[:2])
+            dx, dw, _ = reference.conv_backward(dy, x, values[2], **window)
+            y = reference.conv(x, values[2], **window)
+            return [(np.moveaxis(y, 1, axis), np.moveaxis(dx, 1, axis), dw)[at] for at in kept]
 
         if kept:
             check_replays(kind, rng, shapes, run, oracle, dtype)

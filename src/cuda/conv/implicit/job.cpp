@@ -295,12 +295,13 @@ const char* refusal(const ConvProblem& p, const Family& family) {
   return Job(p, family).refusal();
 }
 
-// Whether only the much narrower operand of a channels-first 1 x 1 layer would be packed.
+// Whether only the much narrower operand of a channels-first 1 x 1 layer would be packed, and the
+// other is read or written in whole chunks.
 bool packs_little(const ConvProblem& p) {
   const auto [narrow, wide] = std::minmax(p.channels, p.filters);
-  if (narrow < 32 || wide < 2 * narrow) return false;
-  if (p.pass == Pass::kBackwardWeight) return p.aligned && p.window.outputs() % 4 == 0;
-  return narrow == (p.pass == Pass::kForward ? p.channels : p.filters);
+  if (narrow < 32 || wide < 2 * narrow || !p.aligned || p.window.outputs() % 4 != 0) return false;
+  return p.pass == Pass::kBackwardWeight ||
+         narrow == (p.pass == Pass::kForward ? p.channels : p.filters);
 }
 
 const char* reluctance(const ConvProblem& p) {
