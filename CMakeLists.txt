@@ -1,20 +1,22 @@
 cmake_minimum_required(VERSION 3.26)
 project(pyconv VERSION 0.1.0 LANGUAGES C CXX)
 
-option(PYCONV_CUDA "Build the GPU back end if nvcc is found" ON)
+# Under pip, cmake/gpu_build.py chooses these three.
+find_program(CMAKE_CUDA_COMPILER nvcc)
+set(PYCONV_CUDA "${CMAKE_CUDA_COMPILER}" CACHE BOOL "Build the GPU back end")
+set(PYCONV_GPU_CODE "" CACHE STRING "The cards to compile for, such as sm_86,sm_90, or all")
 if(PYCONV_CUDA)
-  include(CheckLanguage)
-  check_language(CUDA)
-endif()
-if(PYCONV_CUDA AND CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_ARCHITECTURES OFF)  # src/cuda names its own
+  cmake_path(GET CMAKE_CUDA_COMPILER PARENT_PATH nvcc_folder)
+  if(EXISTS "${nvcc_folder}/../lib/libcudart_static.a")  # PyPI's nvcc looks only in lib64
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L${nvcc_folder}/../lib")
+  endif()
   enable_language(CUDA)
-endif()
-if(PYCONV_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  message(NOTICE "pyconv: building for the CPU and CUDA ${CMAKE_CUDA_COMPILER_VERSION}")
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+    message(FATAL_ERROR "The GPU back end needs nvcc 13; -DPYCONV_CUDA=OFF leaves it out")
+  endif()
 else()
-  message(NOTICE "pyconv: building for the CPU only (the GPU needs nvcc 13 on the PATH)")
-  set(PYCONV_CUDA OFF)
+  message(NOTICE "pyconv: building for the CPU only")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)

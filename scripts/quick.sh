@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds only the core library, for one instruction set and one GPU, in build/quick, and runs pytest
 # on it with the installed bindings. Arguments go to pytest; with none, it only builds. PYCONV_ISA
-# picks the instruction set, and PYCONV_GPU the card, such as sm_80, or "none".
+# picks the instruction set, and PYCONV_GPU the card, such as sm_80 or compute_75, or "none".
 set -euo pipefail
 cd "$(dirname "$0")/.."
 isa=${PYCONV_ISA:-$([ "$(uname -m)" = x86_64 ] && echo avx2 || echo baseline)}

@@ -13,11 +13,18 @@ import pytest
 
 import pyconv
 from support import DEVICES, DTYPES
+from support.cards import CARDS, plan_for
 
 
 def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also run tests that need gigabytes")
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--card", choices=CARDS, help="have the GPU stand in for this card")
+
+
+def pytest_configure(config):
+    if card := config.getoption("--card"):
+        os.environ["PYCONV_PLAN_FOR"] = plan_for(CARDS[card])
 
 
 def pytest_runtest_setup(item):

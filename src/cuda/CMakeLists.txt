@@ -3,18 +3,48 @@ if(NOT PYCONV_CUDA)
   return()
 endif()
 
-# Sources named *_sm90.cu use Hopper's own instructions, which no other card can run. The rest are
-# compiled once, to sm_80 PTX, and assembled for each card; newer ones compile the PTX on first use.
-set(PYCONV_GPU_CODE "sm_80,sm_90,compute_80" CACHE STRING "What to make of the portable kernels")
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu *.cpp)
-list(FILTER sources EXCLUDE REGEX "absent.cpp$")
+if(PYCONV_GPU_CODE STREQUAL "all")
+  set(PYCONV_GPU_CODE "sm_75,sm_80,sm_90,sm_100,sm_120,compute_80")
+elseif(NOT PYCONV_GPU_CODE)
+  set(PYCONV_GPU_CODE "sm_80,sm_90,compute_80")
+endif()
+message(NOTICE "pyconv: building for the CPU and ${PYCONV_GPU_CODE}")
+
+# The portable kernels have two code paths: sm_75 PTX for Turing, and sm_80 PTX for every later card.
+# Each is compiled once, and assembled for its cards.
+string(REPLACE "," ";" targets "${PYCONV_GPU_CODE}")
+foreach(target ${targets})
+  if(target MATCHES "^sm_(75|[89][0-9]|1[0-9][0-9])$")
+    list(APPEND machine_code ${CMAKE_MATCH_1})
+  elseif(target MATCHES "^compute_(75|80)$")
+    list(APPEND ptx ${CMAKE_MATCH_1})
+  else()
+    message(FATAL_ERROR "PYCONV_GPU_CODE has ${target}; it takes sm_75 or later, compute_75 and compute_80")
+  endif()
+  if(CMAKE_MATCH_1 EQUAL 75)
+    list(APPEND portable -gencode=arch=compute_75,code=${target})
+  else()
+    list(APPEND portable -gencode=arch=compute_80,code=${target})
+  endif()
+endforeach()
+list(JOIN machine_code "," machine_code)
+list(JOIN ptx "," ptx)
+set_property(SOURCE targets.cpp PROPERTY COMPILE_DEFINITIONS
+  PYCONV_GPU_CODE="${PYCONV_GPU_CODE}" PYCONV_MACHINE_CODE=${machine_code} PYCONV_PTX=${ptx})
+
+# Sources named *_sm90.cu use Hopper's own instructions, which no other card can run.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cu *.cpp)
+if("sm_90" IN_LIST targets)
+  list(FILTER sources EXCLUDE REGEX "absent.cpp|without_hopper.cpp")
+else()
+  list(FILTER sources EXCLUDE REGEX "absent.cpp|sm90")
+endif()
 add_library(cuda_backend OBJECT ${sources})
 foreach(source ${sources})
   if(source MATCHES "_sm90.cu$")
     set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
   elseif(source MATCHES ".cu$")
-    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS
-      --gpu-architecture=compute_80 --gpu-code=${PYCONV_GPU_CODE})
+    set_property(SOURCE ${source} PROPERTY COMPILE_OPTIONS ${portable})
   endif()
 endforeach()
 target_compile_options(cuda_backend PRIVATE

@@ -12,8 +12,8 @@ const Backend& cuda_backend() {
 
 Device gpu(int) {
   fail(PYCONV_ERROR_CUDA,
-       "no GPU can be used, as pyconv was built without CUDA; put nvcc 13 on the PATH and install "
-       "it again");
+       "no GPU can be used, as pyconv was built without CUDA; install it again with "
+       "PYCONV_CUDA=1");
 }
 
 }  // namespace pyconv

@@ -15,11 +15,18 @@
 
 #include "core/api/error.h"
 #include "cuda/capture.h"
+#include "cuda/card.h"
 
 namespace pyconv::cuda {
 namespace {
 
-constexpr char kLibraryName[] = "libcublas.so.13";
+// The two versions agree on all that is used here.
+struct Version {
+  const char *name, *pip_folder;
+};
+constexpr Version kVersions[] = {{"libcublas.so.13", "nvidia/cu13/lib"},
+                                 {"libcublas.so.12", "nvidia/cublas/lib"}};
+
 constexpr int kStatusAllocFailed = 3;
 constexpr int kCompute32F = 68, kCompute32FPedantic = 69, kCompute64F = 70,
               kCompute32FFastTf32 = 77;
@@ -33,13 +40,19 @@ std::filesystem::path file_of(const void* symbol) {
 
 // A copy that is already loaded, or pip's beside this package, or CUDA_HOME's, or the system's.
 void* open_library() {
-  if (void* loaded = dlopen(kLibraryName, RTLD_NOW | RTLD_NOLOAD)) return loaded;
-  std::vector folders{file_of(kLibraryName).parent_path() / "../nvidia/cu13/lib"};
-  if (const char* home = std::getenv("CUDA_HOME")) folders.emplace_back(home) /= "lib64";
-  for (const auto& folder : folders) {
-    if (void* library = dlopen((folder / kLibraryName).c_str(), RTLD_NOW)) return library;
+  for (const Version& version : kVersions) {
+    if (void* loaded = dlopen(version.name, RTLD_NOW | RTLD_NOLOAD)) return loaded;
   }
-  return dlopen(kLibraryName, RTLD_NOW);
+  for (const auto& [name, pip_folder] : kVersions) {
+    std::vector paths{file_of(kVersions).parent_path() / ".." / pip_folder / name};
+    if (const char* home = std::getenv("CUDA_HOME"))
+      paths.push_back(std::filesystem::path(home) / "lib64" / name);
+    paths.emplace_back(name);
+    for (const auto& path : paths) {
+      if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
+    }
+  }
+  return nullptr;
 }
 
 struct Library {
@@ -112,7 +125,12 @@ struct ColumnMajor {
 
 }  // namespace
 
-bool has_cublas(const Device& device) { return device.is_described || library().gemm != nullptr; }
+const char* cublas_refusal(const Device& device, DType dtype) {
+  if (dtype == DType::kBFloat16 && !is_ampere_or_later(device))
+    return "cuBLAS needs an sm_80 GPU for bfloat16";
+  return device.is_described || library().gemm ? nullptr
+                                               : "cuBLAS was not found; install the cuda13 extra";
+}
 
 std::string describe_cublas() {
   if (!library().gemm) return "not found, so some layers are slower; install the cuda13 extra";
@@ -123,7 +141,7 @@ std::string describe_cublas() {
 }
 
 Cublas::Cublas(const Device& device, void* stream, std::span<std::byte> workspace, bool allow_tf32)
-    : device_(device.id), allow_tf32_(allow_tf32) {
+    : device_(device.id), allow_tf32_(allow_tf32 && is_ampere_or_later(device)) {
   if (device.is_described) return;
   handle_ = take_handle(device_);
   check(library().set_stream(handle_, stream));  // which forgets the workspace

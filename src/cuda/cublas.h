@@ -9,8 +9,8 @@
 
 namespace pyconv::cuda {
 
-// A described GPU always has it.
-bool has_cublas(const Device&);
+// Null if it can multiply this type; else the reason why not. A described GPU always finds it.
+const char* cublas_refusal(const Device&, DType);
 // Its version and path, or how to get it.
 std::string describe_cublas();
 

@@ -3,6 +3,8 @@
 // dropped.
 #pragma once
 
+#include <utility>
+
 #include "cuda/runtime.h"
 
 namespace pyconv::cuda {
@@ -13,17 +15,22 @@ const Device* described_gpu(int id);
 // A new address that nothing may be read from.
 void* imaginary_memory(size_t size);
 
-// While one lives, this thread's launches go to `check_launch`.
-class DryRun {
- public:
-  explicit DryRun(const Device& device) { current_ = &device; }
-  ~DryRun() { current_ = nullptr; }
+// A real card can stand in for a lesser one. If PYCONV_PLAN_FOR is set, to the architecture,
+// multiprocessors, KiB of shared memory and whether there are memory pools, as in "89,128,99,1",
+// this puts those in place of the card's own.
+void hold_to_description(Device&, int& has_pools);
 
-  static bool is_on() { return current_ != nullptr; }
-  static void check_launch(const Grid&);
+// While one lives, this thread's launches are checked against the device.
+class LaunchTarget {
+ public:
+  explicit LaunchTarget(const Device& device) : previous_(std::exchange(current_, &device)) {}
+  ~LaunchTarget() { current_ = previous_; }
+
+  static const Device* current() { return current_; }
 
  private:
   static inline thread_local const Device* current_;
+  const Device* previous_;
 };
 
 }  // namespace pyconv::cuda

@@ -4,15 +4,30 @@
 #include "cuda/described.h"
 
 namespace pyconv::cuda {
+namespace {
+
+void check_limits(const Device& device, const Grid& grid) {
+  if (grid.blocks < 1 || grid.threads < 1 || grid.threads > 1024 || grid.shared_bytes < 0 ||
+      grid.shared_bytes > device.shared_bytes || (grid.starts_early && device.architecture < 90)) {
+    fail(PYCONV_ERROR_CUDA, "an sm_", device.architecture, " card cannot launch ", grid.blocks,
+         " blocks of ", grid.threads, " threads and ", grid.shared_bytes,
+         " bytes of shared memory");
+  }
+}
+
+}  // namespace
 
 void launch_entry(const void* entry, Grid grid, const Context& context, const void* arguments) {
   if (grid.blocks > INT32_MAX) fail(PYCONV_ERROR_UNSUPPORTED, "the problem is too large for a GPU");
-  if (DryRun::is_on()) return DryRun::check_launch(grid);
-  // The limit belongs to the kernel, so every thread must ask for the same: what any card allows.
-  // A kernel that takes more than that always takes as much.
-  if (grid.shared_bytes > 48 << 10) {
-    check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               std::max(grid.shared_bytes, 99 << 10)));
+  if (const Device* device = LaunchTarget::current()) {
+    check_limits(*device, grid);
+    if (device->is_described) return;
+    // The limit belongs to the kernel, so every thread must ask for the same. A kernel that takes
+    // more than 99 KiB always takes as much.
+    if (grid.shared_bytes > 48 << 10) {
+      check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                 std::clamp(99 << 10, grid.shared_bytes, device->shared_bytes)));
+    }
   }
   cudaLaunchAttribute early{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = 1;

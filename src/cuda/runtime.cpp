@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <memory>
 #include <mutex>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -15,15 +16,18 @@
 #include "cuda/cublas.h"
 #include "cuda/deferred.h"
 #include "cuda/described.h"
+#include "cuda/driver.h"
+#include "cuda/targets.h"
 
 namespace pyconv::cuda {
 namespace {
 
 struct Card {
-  std::once_flag opened;
   std::atomic<bool> is_open;
   Device description;
-  cudaMemPool_t pool;  // pyconv's own, which keeps freed memory until empty_cache
+  CUcontext context;  // the primary one
+  // pyconv's own, which keeps freed memory until empty_cache. Some virtual GPUs can have none.
+  cudaMemPool_t pool;
 };
 Card cards[kMaxDevices];
 
@@ -51,18 +55,56 @@ int architecture_of(int device) {
          attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
-void open(Card& device, int id) {
-  const BesideCapture beside;
-  Device& description = device.description = {{PYCONV_CUDA, id}};
-  description.architecture = architecture_of(id);
+// Makes a card current for a scope. Going back with cudaSetDevice would create a context on GPU 0.
+class Current {
+ public:
+  explicit Current(int device) {
+    CUcontext previous;
+    CUdevice owner;
+    check(PYCONV_DRIVER(cuCtxGetCurrent)(&previous));
+    switches_ = previous != cards[device].context &&
+                (PYCONV_DRIVER(cuCtxGetDevice)(&owner) != CUDA_SUCCESS || owner != device);
+    if (switches_) check(PYCONV_DRIVER(cuCtxPushCurrent)(cards[device].context));
+  }
+  ~Current() {
+    CUcontext context;
+    if (switches_) PYCONV_DRIVER(cuCtxPopCurrent)(&context);
+  }
+
+ private:
+  bool switches_;
+};
+
+// Why pyconv cannot use a card, or nothing.
+std::string fault_of(int device) {
+  const int architecture = architecture_of(device);
+  if (architecture < 75) return "too old, as pyconv needs sm_75";
+  if (usable_architecture(architecture)) return "";
+  return concat("this build has code only for ", kGpuCode,
+                ", so install pyconv again on this machine");
+}
+
+void open(Card& card, int id) {
+  if (const std::string fault = fault_of(id); !fault.empty()) {
+    fail(PYCONV_ERROR_CUDA, "cuda:", id, " is an sm_", architecture_of(id), " card: ", fault);
+  }
+  Device& description = card.description = {{PYCONV_CUDA, id}};
+  description.architecture = usable_architecture(architecture_of(id));
   description.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, id);
   description.shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, id);
-  const cudaMemPoolProps properties{.allocType = cudaMemAllocationTypePinned,
-                                    .location = {cudaMemLocationTypeDevice, id}};
-  check(cudaMemPoolCreate(&device.pool, &properties));
-  uint64_t keep = UINT64_MAX;
-  check(cudaMemPoolSetAttribute(device.pool, cudaMemPoolAttrReleaseThreshold, &keep));
-  device.is_open = true;
+  int has_pools = attribute(cudaDevAttrMemoryPoolsSupported, id);
+  hold_to_description(description, has_pools);
+  check(PYCONV_DRIVER(cuDevicePrimaryCtxRetain)(&card.context, id));
+  if (has_pools) {
+    const Current current(id);
+    const BesideCapture beside;
+    const cudaMemPoolProps properties{.allocType = cudaMemAllocationTypePinned,
+                                      .location = {cudaMemLocationTypeDevice, id}};
+    check(cudaMemPoolCreate(&card.pool, &properties));
+    uint64_t keep = UINT64_MAX;
+    check(cudaMemPoolSetAttribute(card.pool, cudaMemPoolAttrReleaseThreshold, &keep));
+  }
+  card.is_open = true;
 }
 
 const Card& device_at(int id) {
@@ -70,31 +112,17 @@ const Card& device_at(int id) {
   if (id < 0 || id >= count) {
     fail(PYCONV_ERROR_CUDA, "there is no GPU cuda:", id, "; they go up to cuda:", count - 1);
   }
-  std::call_once(cards[id].opened, open, cards[id], id);
-  if (const int architecture = cards[id].description.architecture; architecture < 80) {
-    fail(PYCONV_ERROR_CUDA, "cuda:", id, " is an sm_", architecture, " card; pyconv needs sm_80");
+  if (!cards[id].is_open) {
+    static std::mutex mutex;
+    const std::lock_guard lock(mutex);
+    if (!cards[id].is_open) open(cards[id], id);
   }
   return cards[id];
 }
 
-// Makes a device, which has been opened, current for a scope.
-class Current {
- public:
-  explicit Current(int device) : device_(device) {
-    check(cudaGetDevice(&previous_));
-    if (previous_ != device) check(cudaSetDevice(device));
-  }
-  ~Current() {
-    if (previous_ != device_) cudaSetDevice(previous_);
-  }
-
- private:
-  int device_, previous_;
-};
-
-cudaError_t release(void* address, cudaStream_t stream) {
+cudaError_t free_in_order(int device, void* address, cudaStream_t stream) {
   const BesideCapture beside;
-  return cudaFreeAsync(address, stream);
+  return cards[device].pool ? cudaFreeAsync(address, stream) : cudaFree(address);
 }
 
 // Memory that has been dropped, but that another library's streams may still be reading. Only a
@@ -110,8 +138,8 @@ class Quarantine {
   bool is_empty() const { return bytes_ == 0; }
   bool is_full() const { return bytes_ >= kCapacity; }
 
-  // Waits for the current device, and frees all that was added before the wait.
-  void drain() {
+  // Waits for the device, which is current, and frees all that was added before the wait.
+  void drain(int device) {
     std::unique_lock lock(mutex_);
     const std::vector<void*> addresses = std::exchange(addresses_, {});
     const size_t bytes = bytes_.exchange(0);
@@ -120,7 +148,7 @@ class Quarantine {
       for (void* address : addresses) add(address, bytes / addresses.size());
       check(status);
     }
-    for (void* address : addresses) check(release(address, nullptr));
+    for (void* address : addresses) check(free_in_order(device, address, nullptr));
   }
 
  private:
@@ -135,23 +163,31 @@ Quarantine& quarantine_of(int device) {
   return quarantines[device];
 }
 
+// Never waits, as cudaFree would.
+cudaError_t release(int device, void* address, size_t size, cudaStream_t stream) {
+  if (cards[device].pool) return free_in_order(device, address, stream);
+  quarantine_of(device).add(address, size);
+  return cudaSuccess;
+}
+
 void* allocate(int device, size_t size, cudaStream_t stream) {
+  const cudaMemPool_t pool = cards[device].pool;
   Quarantine& quarantine = quarantine_of(device);
-  if (quarantine.is_full() && !is_capturing(stream)) quarantine.drain();
+  if (quarantine.is_full() && !is_capturing(stream)) quarantine.drain(device);
   const BesideCapture beside;
   void* address = nullptr;
   size_t free, total;
   // An absurd request is refused at once, before the pool takes all there is in trying.
   const bool absurd = size >> 32 && cudaMemGetInfo(&free, &total) == cudaSuccess && size > total;
-  const cudaError_t status =
-      absurd ? cudaErrorMemoryAllocation
-             : cudaMallocFromPoolAsync(&address, size, device_at(device).pool, stream);
+  const cudaError_t status = absurd ? cudaErrorMemoryAllocation
+                             : pool ? cudaMallocFromPoolAsync(&address, size, pool, stream)
+                                    : cudaMalloc(&address, size);
   if (status == cudaErrorMemoryAllocation) {
     cudaGetLastError();
     if (absurd || quarantine.is_empty() || is_capturing(stream)) {
       fail(PYCONV_ERROR_MEMORY, "cannot allocate ", size, " bytes on cuda:", device);
     }
-    quarantine.drain();
+    quarantine.drain(device);
     return allocate(device, size, stream);
   }
   check(status);
@@ -179,15 +215,17 @@ void check(cudaError_t status) {
 
 void enter(const Device& device, void* handle, std::byte* workspace, size_t size,
            const std::function<void(std::byte*)>& body) {
-  if (device.is_described) {
-    const DryRun dry_run(device);
-    return body(static_cast<std::byte*>(imaginary_memory(size)));
-  }
+  const LaunchTarget target(device);
+  if (device.is_described) return body(static_cast<std::byte*>(imaginary_memory(size)));
   const Current current(device.id);
   check_deferred_error(device.id, handle);
   if (workspace || size == 0) return body(workspace);
   const auto stream = static_cast<cudaStream_t>(handle);
-  const auto deleter = [stream](void* address) { release(address, stream); };
+  if (!cards[device.id].pool && is_capturing(stream)) {
+    fail(PYCONV_ERROR_UNSUPPORTED, "cuda:", device.id,
+         " has no memory pools, so a call in a graph must be given a workspace");
+  }
+  const auto deleter = [&](void* address) { release(device.id, address, size, stream); };
   const std::unique_ptr<void, decltype(deleter)> own(allocate(device.id, size, stream), deleter);
   body(static_cast<std::byte*>(own.get()));
 }
@@ -205,12 +243,11 @@ using namespace pyconv::cuda;
 pyconv_status pyconv_internal_gpu_count(int32_t* count) {
   return guarded("cuda", [&] {
     *count = device_count();
-    int newest = 0;
-    for (int id = 0; id < *count; ++id) newest = std::max(newest, architecture_of(id));
-    if (newest < 80) {
-      fail(PYCONV_ERROR_CUDA, "no GPU can be used: the newest is an sm_", newest,
-           " card, and pyconv needs sm_80");
+    for (int id = 0; id < *count; ++id) {
+      if (fault_of(id).empty()) return;
     }
+    fail(PYCONV_ERROR_CUDA, "no GPU can be used; cuda:0 is an sm_", architecture_of(0),
+         " card: ", fault_of(0));
   });
 }
 
@@ -219,9 +256,10 @@ pyconv_status pyconv_internal_gpu_describe(int32_t device, char* text, size_t si
     if (device < 0) return void(std::snprintf(text, size, "%s", describe_cublas().c_str()));
     cudaDeviceProp properties;
     check(cudaGetDeviceProperties(&properties, device));
-    std::snprintf(text, size, "%s, sm_%d%d, %zu MiB%s", properties.name, properties.major,
-                  properties.minor, properties.totalGlobalMem >> 20,
-                  properties.major < 8 ? "; too old, as pyconv needs sm_80" : "");
+    const std::string fault = fault_of(device);
+    std::snprintf(text, size, "%s, sm_%d%d, %zu MiB%s%s", properties.name, properties.major,
+                  properties.minor, properties.totalGlobalMem >> 20, fault.empty() ? "" : "; ",
+                  fault.c_str());
   });
 }
 
@@ -229,10 +267,13 @@ pyconv_status pyconv_internal_gpu_of(const void* address, int32_t* device) {
   return guarded("cuda", [&] {
     device_count();
     if (!address) return check(cudaGetDevice(device));
-    cudaPointerAttributes attributes;
-    check(cudaPointerGetAttributes(&attributes, address));
-    require(attributes.type != cudaMemoryTypeUnregistered, address, " is not in GPU memory");
-    *device = attributes.device;
+    // The runtime's own function would create a context on the current GPU.
+    unsigned type = 0;
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL};
+    void* values[] = {&type, device};
+    check(PYCONV_DRIVER(cuPointerGetAttributes)(2, names, values, CUdeviceptr(address)));
+    require(type != 0, address, " is not in GPU memory");
   });
 }
 
@@ -245,7 +286,7 @@ pyconv_status pyconv_internal_gpu_free(int32_t device, void* address, size_t siz
                                        int32_t was_exported) {
   return on_device(device, [&] {
     if (was_exported || is_capturing(nullptr)) return quarantine_of(device).add(address, size);
-    check(release(address, nullptr));
+    check(release(device, address, size, nullptr));
   });
 }
 
@@ -253,9 +294,9 @@ pyconv_status pyconv_internal_gpu_empty_cache(int32_t device) {
   if (unsigned(device) >= kMaxDevices || !cards[device].is_open)
     return PYCONV_OK;  // and no context is made
   return on_device(device, [&] {
-    quarantine_of(device).drain();
+    quarantine_of(device).drain(device);
     check(cudaStreamSynchronize(nullptr));  // for the frees
-    check(cudaMemPoolTrimTo(device_at(device).pool, 0));
+    if (cards[device].pool) check(cudaMemPoolTrimTo(cards[device].pool, 0));
   });
 }
 
@@ -307,7 +348,7 @@ pyconv_status pyconv_internal_gpu_wait_stream(int32_t device, void* stream) {
 
 pyconv_status pyconv_internal_gpu_wait_device(int32_t device) {
   return on_device(device, [&] {
-    quarantine_of(device).drain();
+    quarantine_of(device).drain(device);
     check_deferred_error(device, nullptr);
   });
 }

@@ -7,7 +7,6 @@ card's limits. No kernel runs and no memory is touched.
 import ctypes
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,27 +15,20 @@ import pyconv
 import suites
 from pyconv import ndimage
 from support import BFLOAT16, DTYPES, FLOAT16, FLOAT32, random_calls
+from support.cards import CARDS, Card
 from support.random_norms import draw_norm
 
-# Architecture, multiprocessors, and the shared memory of a block in KiB.
-CARDS = {
-    "T4": (75, 40, 64),
-    "A100": (80, 108, 163),
-    "RTX 4090": (89, 128, 99),
-    "H100": (90, 132, 227),
-    "RTX 5090": (120, 170, 99),
-}
 each_card = pytest.mark.parametrize("card", CARDS)
 
 
 @cache
-def pretend(architecture, multiprocessors, shared_kib):
+def pretend(card):
     """The number of a new GPU with this description."""
-    library = ctypes.CDLL(Path(pyconv.get_include()).with_name("libpyconv.so"))
+    library = ctypes.CDLL("libpyconv.so")  # the copy that is loaded
     number = ctypes.c_int32()
-    arguments = architecture, multiprocessors, shared_kib << 10, ctypes.byref(number)
+    arguments = card.architecture, card.multiprocessors, card.shared_kib << 10, ctypes.byref(number)
     if library.pyconv_internal_gpu_pretend(*arguments):
-        pytest.skip("built without CUDA")
+        pytest.skip("built without CUDA, or without Hopper's kernels")
     return number.value
 
 
@@ -111,7 +103,7 @@ def cases(*names):
 
 @each_card
 def test_filters_launch_within_the_cards_limits(card):
-    gpu = pretend(*CARDS[card])
+    gpu = pretend(CARDS[card])
     volume = Phantom(gpu, (1500, 1500, 1500), FLOAT32)
     assert ndimage.maximum_filter(volume, 5).shape == (1500, 1500, 1500)
     assert ndimage.uniform_filter(Phantom(gpu, (9, 7, 3), np.uint8), (3, 3, 1)).dtype == np.uint8
@@ -119,23 +111,23 @@ def test_filters_launch_within_the_cards_limits(card):
 
 @each_card
 def test_benchmark_layers_launch_within_the_cards_limits(card):
-    gpu, used = pretend(*CARDS[card]), set()
+    gpu, used = pretend(CARDS[card]), set()
     for case in cases("workloads", "odd", "cliffs", "padded"):
         for dtype in DTYPES:
             for channels_last in False, True:
                 names = step(gpu, case, dtype, channels_last)
                 used |= names if case.is_convolution else set()
-    architecture = CARDS[card][0]
+    architecture = CARDS[card].architecture
     assert {"channelwise", "halo", "stencil", "gemm"} <= used
-    assert ("diagonal" in used) == (architecture >= 80)
+    assert ("diagonal" in used) == (card in ("A100", "H100"))
     assert ("implicit_sm90" in used) == (architecture == 90)
-    assert ("implicit_sm80" in used) == (architecture >= 80) or architecture == 90
-    assert "direct" not in used or architecture < 80
+    assert "implicit_sm80" in used or architecture == 90
+    assert "direct" not in used
 
 
 @each_card
 def test_capped_and_tf32_layers_launch_within_the_cards_limits(card):
-    gpu = pretend(*CARDS[card])
+    gpu = pretend(CARDS[card])
     for case in cases("workloads"):
         if case.is_convolution:
             assert step(gpu, case, FLOAT32, True, precision="tf32")
@@ -144,7 +136,7 @@ def test_capped_and_tf32_layers_launch_within_the_cards_limits(card):
 
 @each_card
 def test_random_calls_launch_within_the_cards_limits(card):
-    gpu, ran = pretend(*CARDS[card]), set()
+    gpu, ran = pretend(CARDS[card]), set()
     for seed in range(400):
         dice = random_calls.Dice(f"{card} {seed}")
         call = random_calls.draw(dice, dice.choice([2**12, 2**16, 2**20]))
@@ -165,7 +157,7 @@ def test_random_calls_launch_within_the_cards_limits(card):
 
 @each_card
 def test_norms_launch_within_the_cards_limits(card):
-    gpu = pretend(*CARDS[card])
+    gpu = pretend(CARDS[card])
     for seed in range(600):
         dice = random_calls.Dice(f"{card} {seed}")
         call = draw_norm(dice, 2 ** dice.choice([8, 14, 20, 26, 33]))
@@ -184,9 +176,25 @@ def test_norms_launch_within_the_cards_limits(card):
         assert norm.gradients(y, x, mean, rstd, weight, **keywords).x.device == f"cuda:{gpu}"
 
 
+@each_card
+def test_3xtf32_is_chosen_only_where_tensor_cores_are_fast(card):
+    """It alone packs channels-last weights, and beats cuBLAS on a 1 x 1 layer."""
+    gpu, is_fast = pretend(CARDS[card]), card in ("A100", "H100")
+    x = Phantom(gpu, (8, 128, 32, 32), FLOAT32, True)
+    wide, point = (Phantom(gpu, (128, 128, size, size), FLOAT32, True) for size in (3, 1))
+    assert (pyconv.explain(pyconv.conv, x, wide).workspace_bytes > 0) == is_fast
+    assert (pyconv.explain(pyconv.conv, x, point).algorithm != "gemm") == is_fast
+
+
+def test_bfloat16_is_kept_from_cublas_on_turing():
+    gpu = pretend(CARDS["T4"])
+    x, w = Phantom(gpu, (8, 64, 32, 32), BFLOAT16), Phantom(gpu, (64, 64, 1, 1), BFLOAT16)
+    assert pyconv.explain(pyconv.conv, x, w).algorithm == "implicit_sm80"
+
+
 def test_a_launch_past_the_limits_is_noticed():
-    """The portable tiles take nearly 99 KiB, which every real card from sm_80 on has."""
-    gpu = pretend(80, 108, 48)
+    """The smallest portable tile takes more than 16 KiB."""
+    gpu = pretend(Card(80, 108, 16))
     x, w = Phantom(gpu, (8, 64, 32, 32), FLOAT32), Phantom(gpu, (64, 64, 3, 3), FLOAT32)
     with pytest.raises(pyconv.CudaError, match=r"sm_80 card cannot launch .* shared memory"):
         pyconv.conv(x, w, algorithm="implicit_sm80")

@@ -274,7 +274,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 
 const char* refusal(const ConvProblem& p) {
   if (p.groups > kMostGroups) return "it takes at most 64 groups";
-  return has_cublas(p.device) ? nullptr : "cuBLAS was not found; install the cuda13 extra";
+  return cublas_refusal(p.device, p.dtype);
 }
 
 }  // namespace

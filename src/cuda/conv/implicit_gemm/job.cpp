@@ -345,16 +345,16 @@ const char* reluctance(const ConvProblem& p) {
   const bool is_product =
       p.window.is_identity() && p.groups == 1 && p.epilogue.is_plain() && !p.epilogue.has_bias;
   // cuBLAS has no 3xTF32, but a narrow layer is bound by memory anyway.
-  const bool gains_by_3xtf32 = p.dtype == DType::kFloat32 && !p.allow_tf32 &&
-                               (p.x_order == Order::kChannelsLast ||
-                                std::min(p.channels, p.filters) > 64 || packs_little(p));
+  const bool gains_by_3xtf32 =
+      math_of(p) == Math::k3xTf32 && (p.x_order == Order::kChannelsLast ||
+                                      std::min(p.channels, p.filters) > 64 || packs_little(p));
   // On many 16-bit pixels, it is several times slower if they are not whole chunks. Its weight
   // gradient is no faster than Hopper's own, which takes less of the host's time.
   const bool is_long = p.x_order == Order::kChannelsLast && is_16_bit(p.dtype) &&
                        p.batch * p.window.outputs() > 4096;
   const bool loses = is_long && ((p.channels | p.filters) % 8 != 0 ||
                                  (p.pass == Pass::kBackwardWeight && p.device.architecture == 90));
-  return is_product && !gains_by_3xtf32 && !loses && has_cublas(p.device)
+  return is_product && !gains_by_3xtf32 && !loses && !cublas_refusal(p.device, p.dtype)
              ? "cuBLAS needs no packing for a 1 x 1 layer"
              : nullptr;
 }

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <utility>
 
+#include "cuda/card.h"
+
 namespace pyconv::cuda::implicit {
 namespace {
 
@@ -12,14 +14,17 @@ constexpr int kWidestColumns = 64, kLongestStep = 8;
 // The bytes that a multiprocessor packs in a cycle.
 constexpr double kPackingRate = 8;
 
+}  // namespace
+
 Math math_of(const ConvProblem& p) {
-  if (p.dtype == DType::kFloat32) return p.allow_tf32 ? Math::kTf32 : Math::k3xTf32;
+  if (p.dtype == DType::kFloat32) {
+    if (p.allow_tf32 && is_ampere_or_later(p.device)) return Math::kTf32;
+    return has_fast_tensor_cores(p.device) ? Math::k3xTf32 : Math::kFloat32;
+  }
   return p.dtype == DType::kFloat64   ? Math::kFloat64
          : p.dtype == DType::kFloat16 ? Math::kFloat16
                                       : Math::kBFloat16;
 }
-
-}  // namespace
 
 // Takes the rewriting that costs least.
 Lowering::Lowering(const ConvProblem& p, const Family& family)

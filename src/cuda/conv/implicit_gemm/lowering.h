@@ -31,6 +31,8 @@
 
 namespace pyconv::cuda::implicit {
 
+Math math_of(const ConvProblem&);
+
 // The adjoint of an axis with no stride, whose taps are in reverse.
 inline Axis flipped(const Axis& a) {
   return {a.output, a.input, a.kernel, 1, a.dilation, a.span() - 1 - a.before};

@@ -42,19 +42,27 @@ struct Weave {
   }
 };
 
-// Stores chunk `index` of a second operand.
-template <class T>
-PYCONV_DEVICE void store_operand(const Pack<T>& pack, void* packed, int index, int low_parts) {
-  Pack<T>* const target = static_cast<Pack<T>*>(packed) + index;
-  if constexpr (sizeof(T) == 4) {
-    const auto high = Pack<T>::of([&](int j) { return ptx::to_tf32(pack[j]); });
-    *target = high;
-    if (low_parts)
-      target[low_parts] = Pack<T>::of([&](int j) { return ptx::to_tf32(pack[j] - high[j]); });
-  } else {
+// A product's second operand.
+struct PackedOperand {
+  void* data;
+  Math math;
+  int chunks;  // in each of its parts
+
+  template <class T>
+  PYCONV_DEVICE void store(int index, const Pack<T>& pack) const {
+    Pack<T>* const target = static_cast<Pack<T>*>(data) + index;
+    if constexpr (sizeof(T) == 4) {
+      if (is_tf32(math)) {
+        const auto high = Pack<T>::of([&](int j) { return ptx::to_tf32(pack[j]); });
+        *target = high;
+        if (math == Math::k3xTf32)
+          target[chunks] = Pack<T>::of([&](int j) { return ptx::to_tf32(pack[j] - high[j]); });
+        return;
+      }
+    }
     *target = pack;
   }
-}
+};
 
 // A chunk from offset(j) of `source`, or zero where that is negative. No load waits for another.
 template <class T, class Offset>
@@ -152,8 +160,7 @@ struct RowPacking {
   Weave weave;  // (channel, 1, chunk), or (1, channel, chunk) from channels-last
   ImagePiece from;
   Divisor<int> pixels;
-  void* packed;
-  int low_parts;
+  PackedOperand packed;
 };
 
 template <class T>
@@ -168,7 +175,7 @@ __global__ void __launch_bounds__(kBlock) gather_rows(const RowPacking a) {
     const int pixel = a.pixels.take(n);
     return n < a.from.batch ? n * sample_stride + pixel * pixel_stride : -1;
   });
-  store_operand(pack, a.packed, channel * a.weave.inner + chunk, a.low_parts);
+  a.packed.store(channel * a.weave.inner + chunk, pack);
 }
 
 // ---- Weights ----
@@ -210,8 +217,7 @@ struct WeightPacking {
   Weave weave;  // (group, column and tap, chunk)
   WeightMap map;
   const void* weights;
-  void* packed;
-  int low_parts;
+  PackedOperand packed;
   bool columns_are_channels, taps_innermost, flipped;
   Divisor<int> columns, taps;
   Box<int> kernel;              // the product's
@@ -238,8 +244,7 @@ __global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) 
       a.columns_are_channels
           ? gather<T>(a.weights, [&](int j) { return a.map.offset(group, first + j, t, own); })
           : gather<T>(a.weights, [&](int j) { return a.map.offset(group, own, t, first + j); });
-  store_operand(pack, a.packed,
-                ((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, a.low_parts);
+  a.packed.store(((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, pack);
 }
 
 struct WeightSum {
@@ -353,7 +358,7 @@ void pack_channels_as_rows(Math math, const ImagePiece& from, int channels, int 
   const Weave weave = from.strides.position == 1 ? Weave(channels, 1, chunks, 1, 32)
                                                  : Weave(1, channels, chunks, 16, 16);
   launch(doubles ? gather_rows<double> : gather_rows<float>, weave.grid(), context,
-         {weave, from, from.size.volume(), packed, math == Math::k3xTf32 ? channels * chunks : 0});
+         {weave, from, from.size.volume(), {packed, math, channels * chunks}});
 }
 
 void pack_weights(const ConvProblem& p, const Lowering& lowering, const Product& product,
@@ -367,12 +372,11 @@ void pack_weights(const ConvProblem& p, const Lowering& lowering, const Product&
              taps_innermost = p.w_order == Order::kChannelsFirst || !backward;
   const bool in_order = p.w_order == Order::kChannelsLast && !backward;
   const Weave weave(lowering.groups, columns * taps, chunks, in_order ? 1 : 16, 2);
-  const int low_parts =
-      lowering.math == Math::k3xTf32 ? lowering.groups * columns * taps * chunks : 0;
+  const PackedOperand operand{packed, lowering.math, lowering.groups * columns * taps * chunks};
   with_float_type(p.dtype, [&]<class T>() {
     launch(gather_weights<T>, weave.grid(), context,
-           {weave, map, weights, packed, low_parts, backward, taps_innermost, lowering.flips,
-            columns, taps, box_of<int>(product.window, &Axis::kernel), lowering.columns(p),
+           {weave, map, weights, operand, backward, taps_innermost, lowering.flips, columns, taps,
+            box_of<int>(product.window, &Axis::kernel), lowering.columns(p),
             lowering.channels_of(backward), stride});
   });
 }

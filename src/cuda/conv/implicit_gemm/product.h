@@ -9,12 +9,15 @@
 
 namespace pyconv::cuda::implicit {
 
-// How products are formed. 3xTF32 gets float32's accuracy from three TF32 products, of each
-// number's high and low parts.
-enum class Math : uint8_t { kFloat64, k3xTf32, kTf32, kFloat16, kBFloat16 };
+// How products are formed. Float32 uses no tensor cores. 3xTF32 gets the same accuracy from three
+// TF32 products, of each number's high and low parts.
+enum class Math : uint8_t { kFloat64, kFloat32, k3xTf32, kTf32, kFloat16, kBFloat16 };
 
 PYCONV_INLINE constexpr int element_size(Math math) {
   return math == Math::kFloat64 ? 8 : math <= Math::kTf32 ? 4 : 2;
+}
+PYCONV_INLINE constexpr bool is_tf32(Math math) {
+  return math == Math::k3xTf32 || math == Math::kTf32;
 }
 // How many matrices an operand is kept as: in 3xTF32, the high parts and the low ones.
 PYCONV_INLINE constexpr int parts(Math math) { return math == Math::k3xTf32 ? 2 : 1; }

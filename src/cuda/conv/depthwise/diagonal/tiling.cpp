@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "cuda/card.h"
 #include "cuda/conv/depthwise/diagonal/arguments.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/kernels.h"
@@ -154,7 +155,6 @@ class Tiling {
 
 const char* refusal(const ConvProblem& p) {
   if (p.group_channels() > 1 || p.group_filters() > 1) return "it is only for depthwise layers";
-  if (p.device.architecture < 80) return "it needs an sm_80 GPU or a later one";
   if (!is_16_bit(p.dtype)) return "it takes only 16-bit types";
   if (p.x_order != Order::kChannelsLast || p.y_order != Order::kChannelsLast || !p.aligned ||
       p.channels % 8 != 0) {
@@ -172,6 +172,7 @@ const char* refusal(const ConvProblem& p) {
 }
 
 const char* reluctance(const ConvProblem& p) {
+  if (!has_fast_tensor_cores(p.device)) return "this card's tensor cores would gain nothing";
   if (p.window.taps() <= 9) return "the filter is too small to gain from tensor cores";
   return Tiling(p).use() < 0.25 ? "its tiles would be mostly padding" : nullptr;
 }

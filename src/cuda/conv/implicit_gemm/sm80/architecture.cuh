@@ -1,6 +1,7 @@
 // Makes an architecture's kernels for the kinds of arithmetic that it takes.
 #pragma once
 
+#include "cuda/conv/implicit_gemm/sm80/fma_engine.cuh"
 #include "cuda/conv/implicit_gemm/sm80/image_product.cuh"
 #include "cuda/conv/implicit_gemm/sm80/mma_engine.cuh"
 #include "cuda/conv/implicit_gemm/sm80/weight_product.cuh"
@@ -10,32 +11,33 @@ namespace pyconv::cuda::implicit {
 namespace {
 
 template <class Engine>
-void launch_tile(int64_t blocks, const ImageProduct& product, const Context& context) {
-  constexpr int kBytes = Engine::kStagesBytes + Reuse::kMostRows * sizeof(PatchMatrix::Part);
-  launch(image_product<Engine>, {blocks, kThreads, kBytes}, context, product);
+void launch_tile(Grid grid, const ImageProduct& product, const Context& context) {
+  launch(image_product<Engine>, grid, context, product);
 }
 
 template <class Engine>
-void launch_tile(int64_t blocks, const WeightProduct& product, const Context& context) {
-  launch(weight_product<Engine>, {blocks, kThreads, Engine::kStagesBytes}, context, product);
+void launch_tile(Grid grid, const WeightProduct& product, const Context& context) {
+  launch(weight_product<Engine>, grid, context, product);
 }
 
 // Walks down from the widest tile to the one asked for.
 template <Math kMath, int kNarrowest, int kWidth = kWidestTile, class Arguments>
-void launch_width(int width, int64_t blocks, const Arguments& product, const Context& context) {
+void launch_width(int width, Grid grid, const Arguments& product, const Context& context) {
   constexpr bool kWeights = std::is_same_v<Arguments, WeightProduct>;
   if constexpr (kWidth > (kWeights ? kNarrowestWeightTile : kNarrowest)) {
     if (width < kWidth)
-      return launch_width<kMath, kNarrowest, kWidth / 2>(width, blocks, product, context);
+      return launch_width<kMath, kNarrowest, kWidth / 2>(width, grid, product, context);
   }
-  launch_tile<MmaEngine<BlockTile<kMath, kWidth, kWeights>>>(blocks, product, context);
+  using Tile = BlockTile<kMath, kWidth, kWeights>;
+  launch_tile<std::conditional_t<kMath == Math::kFloat32, FmaEngine<Tile>, MmaEngine<Tile>>>(
+      grid, product, context);
 }
 
 template <int kNarrowest, Math... kMath>
 constexpr Architecture architecture() {
-  const auto launch_math = [](Math math, int width, int64_t blocks, const auto& product,
+  const auto launch_math = [](Math math, int width, Grid grid, const auto& product,
                               const Context& context) {
-    ((math == kMath ? launch_width<kMath, kNarrowest>(width, blocks, product, context) : void()),
+    ((math == kMath ? launch_width<kMath, kNarrowest>(width, grid, product, context) : void()),
      ...);
   };
   return {kNarrowest, launch_math, launch_math};

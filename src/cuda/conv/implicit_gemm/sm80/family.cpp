@@ -1,13 +1,37 @@
-// Chooses the tiles of the mma kernels, and describes products to them.
+// Chooses the tiles of the portable kernels, and describes products to them.
 #include <cmath>
 
+#include "cuda/card.h"
 #include "cuda/conv/implicit_gemm/sm80/arguments.h"
 
 namespace pyconv::cuda::implicit {
 namespace {
 
 // A step of a tile costs its width, plus this much for fetching its patches.
-int patch_cost(Math math) { return math == Math::kFloat64 ? 12 : math == Math::k3xTf32 ? 24 : 96; }
+int patch_cost(const Product& p) {
+  if (p.math == Math::kFloat64) return has_fast_float64(p.device) ? 12 : 1;
+  return p.math <= Math::k3xTf32 ? 24 : 96;
+}
+
+int shared_bytes(const Product& p, int width, int stages) {
+  const bool weights = p.pass == Pass::kBackwardWeight;
+  const int bytes = stages * (kTileRows * kRowBytes +
+                              parts(p.math) * second_operand_bytes(p.math, width, weights));
+  if (weights) return bytes;
+  const int rows = stages == kMostStages ? Reuse::kMostRows : kTileRows;
+  return std::max<int>(bytes + rows * sizeof(PatchMatrix::Part), epilogue_bytes(p.math, width));
+}
+
+// Four warps cannot keep a multiprocessor busy, so a block should leave room for another.
+bool leaves_room(const Product& p, int width, int stages) {
+  return blocks_that_fit(p.device, shared_bytes(p, width, stages)) >= 2;
+}
+
+// Turing's copies are not asynchronous, so more stages would gain it nothing.
+int choose_stages(const Product& p, int width) {
+  if (!is_ampere_or_later(p.device)) return 1;
+  return leaves_room(p, width, kMostStages) ? kMostStages : 2;
+}
 
 int64_t steps_over_pixels(const Product& p) { return ceil_div(p.rows(), 8 * p.chunk()); }
 
@@ -66,9 +90,9 @@ PatchMatrix patches(const Product& p, const ImagePiece& image, const Reuse& reus
   return matrix;
 }
 
-class MmaKernel final : public Kernel {
+class PortableKernel final : public Kernel {
  public:
-  MmaKernel(const Architecture& architecture, const Product& p, int64_t most_splits)
+  PortableKernel(const Architecture& architecture, const Product& p, int64_t most_splits)
       : architecture_(architecture), p_(p) {
     choose_width();
     if (p.pass == Pass::kBackwardWeight) choose_splits(most_splits);
@@ -78,7 +102,7 @@ class MmaKernel final : public Kernel {
                   const Context& context) const override {
     const Product& p = p_;
     const int row = p.patch() / p.chunk(), group = row * p.columns;
-    const Reuse reuse = choose_reuse(p, width_);
+    const Reuse reuse = stages_ == kMostStages ? choose_reuse(p, width_) : Reuse{};
     const ImageProduct product{patches(p, source, reuse),
                                {weights, row, group, group * p.groups},
                                reuse,
@@ -86,10 +110,11 @@ class MmaKernel final : public Kernel {
                                result,
                                ceil_div(p.columns, width_),
                                p.groups,
-                               p.phases()};
+                               p.phases(),
+                               stages_};
     const int64_t blocks =
         ceil_div(p.rows(), kTileRows) * product.column_tiles * p.groups * product.phases.volume();
-    architecture_.image_product(p.math, width_, blocks, product, context);
+    architecture_.image_product(p.math, width_, grid(blocks), product, context);
   }
 
   void add_to_weights(const WeightOperands& operands, const Context& context) const override {
@@ -118,12 +143,15 @@ class MmaKernel final : public Kernel {
                                 ceil_div(p.columns, width_),
                                 ceil_div(p.patch(), kTileRows),
                                 p.groups,
-                                ceil_div(steps, operands.splits)};
-    architecture_.weight_product(p.math, width_, weight_tiles() * operands.splits, product,
+                                ceil_div(steps, operands.splits),
+                                stages_};
+    architecture_.weight_product(p.math, width_, grid(weight_tiles() * operands.splits), product,
                                  context);
   }
 
  private:
+  Grid grid(int64_t blocks) const { return {blocks, kThreads, shared_bytes(p_, width_, stages_)}; }
+
   void choose_width() {
     const bool weights = p_.pass == Pass::kBackwardWeight;
     const double phases = p_.phases().volume(), steps = p_.patch() / phases / (8 * p_.chunk());
@@ -131,17 +159,22 @@ class MmaKernel final : public Kernel {
     const int narrowest = weights ? kNarrowestWeightTile : architecture_.narrowest_tile;
     cost = INFINITY;
     for (int width = kWidestTile; width >= narrowest; width /= 2) {
+      const int stages = choose_stages(p_, width);
+      if (width > narrowest && !leaves_room(p_, width, stages)) continue;
       const double tiles =
           std::max(row_tiles * ceil_div(p_.columns, width), 1.5 * p_.device.multiprocessors);
-      const double time = tiles * (width + patch_cost(p_.math)) * (steps + (p_.scatters() ? 8 : 3));
-      if (time < cost) cost = time, width_ = width;
+      const double time = tiles * (width + patch_cost(p_)) * (steps + (p_.scatters() ? 8 : 3));
+      if (time < cost) cost = time, width_ = width, stages_ = stages;
     }
   }
 
   void choose_splits(int64_t most) {
     constexpr int kStepsToStartAndFinish = 12;
     const int64_t tiles = weight_tiles(), steps = steps_over_pixels(p_);
-    const int64_t resident = p_.device.multiprocessors * resident_blocks(p_.math, width_);
+    const int64_t resident =
+        p_.device.multiprocessors *
+        std::clamp(blocks_that_fit(p_.device, shared_bytes(p_, width_, stages_)), 1,
+                   resident_blocks(p_.math, width_));
     std::pair<int64_t, int64_t> best{INT64_MAX, 1};
     for (int waves = 1; waves <= 4; ++waves) {
       const int64_t count =
@@ -159,7 +192,7 @@ class MmaKernel final : public Kernel {
 
   const Architecture& architecture_;
   const Product p_;
-  int width_;
+  int width_, stages_;
 };
 
 // Tensor cores can transpose 16-bit operands only. They truncate a y that was not packed.
@@ -174,12 +207,11 @@ constexpr Family family() {
   return {.refusal = [](const Product& p) -> const char* {
             if (&kArchitecture == &kHopperKernels && p.device.architecture != 90)
               return "it needs a Hopper GPU";
-            if (p.device.architecture < 80) return "it needs an sm_80 GPU or a later one";
             return field_bits(p.window, p.by_phases()) > 16 ? "the filter has too many taps"
                                                             : nullptr;
           },
           .kernel = [](const Product& p, int64_t most_splits) -> std::unique_ptr<Kernel> {
-            return std::make_unique<MmaKernel>(kArchitecture, p, most_splits);
+            return std::make_unique<PortableKernel>(kArchitecture, p, most_splits);
           },
           .gradient_form = gradient_form};
 }

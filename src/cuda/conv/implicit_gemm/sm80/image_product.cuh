@@ -95,8 +95,8 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   };
   const int first_line = line_of(0),
             first_fetched = row_tile * kTileRows + first_line * reuse.extra();
-  auto* const rows =
-      reinterpret_cast<PatchMatrix::Part*>(ptx::shared_memory() + Engine::kStagesBytes);
+  auto* const rows = reinterpret_cast<PatchMatrix::Part*>(
+      ptx::shared_memory() + a.stages * (Engine::kABytes + Engine::kBStageBytes));
 #pragma unroll 1
   for (int r = threadIdx.x; r < reuse.rows; r += kThreads) {
     rows[r] = patches.row(phase, first_fetched + r, first_fetched + r < patches.rows);
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   bool exists = false;
   typename Engine::Memory memory;
   run_pipeline(
-      engine, memory, reuse, ceil_div(phase.columns, 8) * reuse.uses,
+      engine, memory, reuse, a.stages, ceil_div(phase.columns, 8) * reuse.uses,
       [&](Stage stage, const auto& state) {
         if (state.use == 0) {
           const int index = 8 * state.fetch + threadIdx.x % 8;
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
                        columns_left, exists);
       });
 
-  static_assert(sizeof(EpilogueStorage<Engine>) <= Engine::kStagesBytes);
+  static_assert(sizeof(EpilogueStorage<Engine>) <= epilogue_bytes(Engine::kMath, Engine::kWidth));
   auto& storage = *reinterpret_cast<EpilogueStorage<Engine>*>(ptx::shared_memory());
   __syncthreads();
   storage.rows[threadIdx.x] = row_line(a.result, which, own_row);

@@ -41,9 +41,8 @@ struct BlockTile {
   static constexpr bool kAcrossA = kIsWeightProduct, kAcrossB = kIsWeightProduct && sizeof(T) == 2;
   static constexpr int kPanelBytes = kDepth * kRowBytes;
   static constexpr int kABytes = kTileRows * kRowBytes;
-  static constexpr int kBBytes = (kAcrossB ? round_up(kWidth, kDepth) : kWidth) * kRowBytes;
-  static constexpr int kBStageBytes = kBBytes * (kMath == Math::k3xTf32 ? 2 : 1);
-  static constexpr int kStagesBytes = kStages * (kABytes + kBStageBytes);  // all patches come first
+  static constexpr int kBBytes = second_operand_bytes(kMath, kWidth, kIsWeightProduct);
+  static constexpr int kBStageBytes = kBBytes * parts(kMath);
   static constexpr int kResident = resident_blocks(kMath, kWidth);
 
   // [strip][4 * block of 8 columns + 2 * half + column]
@@ -57,20 +56,30 @@ struct BlockTile {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int strip = i / 2, half = i % 2;
-      patch_rows[strip][half] = place(
-          sizeof(T) == 8 ? row(strip, half) : 64 * strip + 16 * warp_index() + lane_index() % 16);
+      patch_rows[strip][half] =
+          place(kMath <= Math::kFloat32 ? row(strip, half)
+                                        : 64 * strip + 16 * warp_index() + lane_index() % 16);
     }
+  }
+
+  // A warp's lanes stand in 8 rows and 4 columns. Without mma, adjacent ones share a column: they
+  // read columns most, and shared memory serves adjacent lanes faster from one address.
+  PYCONV_DEVICE static int row_lane() {
+    return kMath == Math::kFloat32 ? lane_index() % 8 : lane_index() / 4;
+  }
+  PYCONV_DEVICE static int column_lane() {
+    return kMath == Math::kFloat32 ? lane_index() / 8 : lane_index() % 4;
   }
 
   // The tile's row and column for an accumulator. Patches that run across the depth are read
   // 16 bytes at a time if they cannot be transposed, which permutes the rows.
   PYCONV_DEVICE static int row(int strip, int half) {
-    const int warp = warp_index(), quad = lane_index() / 4;
+    const int warp = warp_index(), quad = row_lane();
     if constexpr (kAcrossA && sizeof(T) == 4) return 32 * warp + 4 * quad + 2 * strip + half;
     if constexpr (kAcrossA && sizeof(T) == 8) return 32 * warp + 16 * strip + 2 * quad + half;
     return 64 * strip + 16 * warp + 8 * half + quad;
   }
-  PYCONV_DEVICE static int column(int block) { return 8 * block + 2 * (lane_index() % 4); }
+  PYCONV_DEVICE static int column(int block) { return 8 * block + 2 * column_lane(); }
 
   // The row of a panel that holds this depth, arranged so that load_a meets no bank conflict.
   PYCONV_DEVICE static int panel_row(int depth) {
@@ -132,57 +141,63 @@ struct BlockTile {
   }
 };
 
-// Steps through the stages. The patches of one fetch serve several steps.
+// Steps through the stages, all of whose patches come first. Those of one fetch serve several
+// steps.
 template <class Engine>
 struct PipelineState {
+  int stages;
   int step = 0, fetch = 0, use = 0;
   int a = 0, b = 0;  // offsets
 
   PYCONV_DEVICE Stage stage(const Reuse& reuse) const {
     const std::byte* memory = ptx::shared_memory();
-    return {memory + a, memory + kStages * Engine::kABytes + b, use * reuse.shift};
+    return {memory + a, memory + stages * Engine::kABytes + b, use * reuse.shift};
   }
   PYCONV_DEVICE void advance(const Reuse& reuse) {
     const auto next = [](int offset, int size, int end) {
       return offset + size == end ? 0 : offset + size;
     };
     ++step;
-    b = next(b, Engine::kBStageBytes, kStages * Engine::kBStageBytes);
+    b = next(b, Engine::kBStageBytes, stages * Engine::kBStageBytes);
     if (++use < reuse.uses) return;
     use = 0;
     ++fetch;
     a = next(a, (reuse.uses > 1 ? Reuse::kMostRows : kTileRows) * kRowBytes,
-             kStages * Engine::kABytes);
+             stages * Engine::kABytes);
   }
 };
 
-// Runs `steps` stages through the engine. load(stage, state) starts the copies that fill one.
+// Runs `steps` steps through the engine. load(stage, state) starts the copies that fill a stage.
 // Another block on the multiprocessor keeps the tensor cores busy while this one loads or finishes.
 template <class Engine, class Load>
 PYCONV_DEVICE void run_pipeline(Engine& engine, typename Engine::Memory& memory, const Reuse& reuse,
-                                int steps, Load load) {
-  // An accumulator gains each double on its own, and four sums of products in a 3xTF32 stage. The
-  // other types' rounding is far coarser than the error of a whole stage.
-  constexpr int kAdditions = Engine::kMath == Math::kFloat64  ? Engine::kDepth
+                                int stages, int steps, Load load) {
+  // An accumulator gains each float64 or float32 product on its own, and four sums of products in a
+  // 3xTF32 stage. The other types' rounding is far coarser than the error of a whole stage.
+  constexpr int kAdditions = Engine::kMath <= Math::kFloat32  ? Engine::kDepth
                              : Engine::kMath == Math::k3xTf32 ? 4
                                                               : 1;
   constexpr int kRunSteps = kLongestRun<Wide<typename Engine::T>> / kAdditions;
-  PipelineState<Engine> writer, reader;
+  PipelineState<Engine> writer{stages}, reader{stages};
   const auto fill = [&] {
     if (writer.step < steps) load(writer.stage(reuse), writer);
     ptx::commit_copies();
     writer.advance(reuse);
   };
 #pragma unroll 1
-  while (writer.step < kStages - 1) fill();
+  while (writer.step < stages - 1) fill();
   // Carrying outside the inner loop leaves that loop all the registers.
 #pragma unroll 1
   for (int end = kRunSteps;; end += kRunSteps) {
 #pragma unroll 1
     for (; reader.step < min(end, steps); reader.advance(reuse)) {
-      ptx::wait_for_copies<kStages - 2>();
+      stages == 3 ? ptx::wait_for_copies<1>() : ptx::wait_for_copies<0>();
       __syncthreads();
       fill();
+      if (stages == 1) {  // which has only now been filled
+        ptx::wait_for_copies<0>();
+        __syncthreads();
+      }
       engine.multiply(reader.stage(reuse));
     }
     if (end >= steps) break;

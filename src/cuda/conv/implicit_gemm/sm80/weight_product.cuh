@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   Engine engine;
   PatchMatrix::Part own{};  // the lanes work out a pixel each, which lasts the warp several steps
   typename Engine::Memory memory;
-  run_pipeline(engine, memory, Reuse{}, steps, [&](Stage stage, const auto& state) {
+  run_pipeline(engine, memory, Reuse{}, a.stages, steps, [&](Stage stage, const auto& state) {
     const int first_pixel = (first_step + state.step) * Engine::kDepth,
               warp_depth = warp_index() * kWarpDepth;
     const int first_lane = state.step * kWarpDepth & 31;

@@ -1,6 +1,7 @@
 #include "cuda/conv/implicit_gemm/sm90/tensor_map.h"
 
 #include "core/api/error.h"
+#include "cuda/driver.h"
 
 namespace pyconv::cuda::implicit {
 namespace {
@@ -21,13 +22,6 @@ void require_tensor(const void* data, std::span<const cuuint64_t> lengths,
     require_limit(i == 0 || (outer_strides[i - 1] % 16 == 0 && outer_strides[i - 1] >> 40 == 0),
                   "a stride");
   }
-}
-
-template <class Function>
-Function* driver_function(const char* name) {
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault));
-  return reinterpret_cast<Function*>(address);
 }
 
 CUtensorMapDataType data_type(Math math) {
@@ -73,9 +67,8 @@ CUtensorMap box_map(const Product& p, const void* data, const std::array<BoxAxis
   require_tensor(data, {lengths, 4}, strides + 1);
   for (const cuuint32_t length : box) require_limit(length >= 1 && length <= 256, "a box");
   if (p.device.is_described) return {};
-  static const auto encode =
-      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
-  return encode_map(encode, p, 4, data, box[0] * size, lengths, strides + 1, box, steps);
+  return encode_map(PYCONV_DRIVER(cuTensorMapEncodeTiled), p, 4, data, box[0] * size, lengths,
+                    strides + 1, box, steps);
 }
 
 int spatial_axes(const Window& window) {
@@ -112,10 +105,8 @@ CUtensorMap raster_map(const Product& p, const void* data, std::span<const Raste
     require_limit(least >= -reach - 1 && most <= reach && steps[i + 1] <= 8, "a corner or a step");
   }
   if (p.device.is_described) return {};
-  static const auto encode =
-      driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
-  return encode_map(encode, p, axes.size() + 1, data, row_bytes, lengths, strides, lower, upper,
-                    row_bytes / size, pixels, steps);
+  return encode_map(PYCONV_DRIVER(cuTensorMapEncodeIm2col), p, axes.size() + 1, data, row_bytes,
+                    lengths, strides, lower, upper, row_bytes / size, pixels, steps);
 }
 
 }  // namespace pyconv::cuda::implicit
