@@ -1,18 +1,18 @@
-# Every target sets up what it needs in .venv. It takes Python 3.11+, make and a C++ compiler; the
-# GPU back end is built too if nvcc 13 is on the PATH. ARGS is passed on to the program.
+# Every target sets up what it needs in .venv. It takes Python 3.11+, make and a C++ compiler.
+# PYCONV_CUDA=1 or 0 forces the GPU back end in or out. ARGS is passed on to the program.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-export PATH := $(CURDIR)/$(BIN):$(PATH)
+export PATH := $(CURDIR)/$(BIN):$(CURDIR)/$(VENV)/nvcc/nvidia/cu13/bin:$(PATH)
 
-SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f) \
+SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f ! -name "*.pyc") \
 	$(wildcard pyconv/*.pyx pyconv/*.pxd pyconv/*/*.pyx pyconv/*/*.pxd)
 BUILD := --config-settings=build-dir=build/package
 # cuBLAS is a 400 MB download, so only a machine that can use it gets it.
-GPU_EXTRA := $(and $(shell command -v nvidia-smi),$(shell command -v nvcc),cuda13)
+GPU_EXTRA := $(if $(filter 0,$(PYCONV_CUDA)),,$(and $(shell command -v nvidia-smi),cuda13))
 
 .PHONY: demo test quick test-minimums test-torch test-aarch64 fuzz bench docs lint wheel \
-	check-install clean
+	check-turing check-install clean
 
 demo: $(VENV)/with-examples
 	$(BIN)/python examples/denoise.py $(ARGS)
@@ -55,11 +55,16 @@ lint: $(VENV)/with-test
 		$(shell find examples tests -name "*.c")
 	$(BIN)/mypy
 
+# The one source that uses most of Turing's stand-ins. `make wheel` compiles the rest for it.
+check-turing: $(VENV)/with-test
+	nvcc -std=c++20 --expt-relaxed-constexpr -Iinclude -Isrc -arch=sm_75 -cubin -o build/turing.cubin \
+		src/cuda/conv/implicit_gemm/sm80/kernels_sm80.cu
+
 # The wheel is built from the sdist, which shows that the sdist is complete.
 wheel: $(VENV)/created
 	$(BIN)/pip install --quiet --group wheel
 	rm -rf dist
-	$(BIN)/pyproject-build -Ccmake.define.PYCONV_BUNDLE_OPENMP=ON
+	PYCONV_GPU_CODE=all $(BIN)/pyproject-build -Ccmake.define.PYCONV_BUNDLE_OPENMP=ON
 	$(BIN)/auditwheel repair --wheel-dir dist dist/*-linux_*.whl
 	rm dist/*-linux_*.whl
 	$(BIN)/abi3audit --strict --summary dist/*.whl
@@ -75,9 +80,11 @@ $(VENV)/created:
 	$(BIN)/pip install --quiet "pip>=25.1"
 	touch $@
 
-# An editable install with one extra, so that changes to Python files need no build.
+# An editable install with one extra, so that changes to Python files need no build. If nvcc must come
+# from PyPI it is kept, since pip's own copy would move, and have every kernel compiled each time.
 $(VENV)/with-%: $(SOURCES) | $(VENV)/created
 	@echo "Compiling pyconv. The first time takes a few minutes, and longer with CUDA."
+	@$(BIN)/python cmake/gpu_build.py | xargs -r $(BIN)/pip install --quiet --target $(VENV)/nvcc
 	$(BIN)/pip install --quiet $(BUILD) --editable ".[$*$(GPU_EXTRA:%=,%)]"
 	$(BIN)/python -m pyconv
 	touch $@

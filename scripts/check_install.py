@@ -1,19 +1,20 @@
 """Installs pyconv as its users do, each way in a fresh environment outside the checkout.
 
-`make check-install` runs this on what `make wheel` left in dist/, and on the latest commit. Every
-build has the GPU back end if nvcc is on the PATH, so run it both with and without.
+`make check-install` runs this on what `make wheel` left in dist/, and on the latest commit. Run it
+with PYCONV_CUDA=0, and with PYCONV_CUDA=1 and no nvcc on the PATH.
 """
 
 import os
 import re
-import shutil
+import runpy
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-MOST_MEGABYTES, MOST_IMPORT_MILLISECONDS = 10, 50
+MOST_MEGABYTES, MOST_WHEEL_MEGABYTES, MOST_IMPORT_MILLISECONDS = 10, 30, 50
+wants_gpu = runpy.run_path(str(ROOT / "cmake/gpu_build.py"))["wants_gpu"]
 
 IMPORT_TIME = """
 import time, numpy
@@ -63,7 +64,7 @@ def check_installation(home: Path, source: str | Path) -> None:
     print(f"{source}\n{config}{megabytes:.1f} MB besides NumPy; imports in {milliseconds:.0f} ms\n")
 
     has_cuda = "built without CUDA" not in config
-    require(has_cuda == bool(shutil.which("nvcc")), "the GPU back end does not follow the PATH")
+    require(has_cuda == wants_gpu(), "the GPU back end does not follow the machine and PYCONV_CUDA")
     require(has_cuda or megabytes < MOST_MEGABYTES, "the installation is too large")
     require(milliseconds < MOST_IMPORT_MILLISECONDS, "the import is too slow")
     for name in ("py.typed", "_bindings/calls.pyi", "capi.pxd"):
@@ -83,6 +84,7 @@ def check_bundled_openmp(home: Path) -> None:
 
 def main() -> None:
     (wheel,), (sdist,) = ROOT.glob("dist/*.whl"), ROOT.glob("dist/*.tar.gz")
+    require(wheel.stat().st_size < 1e6 * MOST_WHEEL_MEGABYTES, "the wheel is too large")
     for source in (wheel, sdist, f"git+{ROOT.as_uri()}"):
         with tempfile.TemporaryDirectory() as folder:
             check_installation(Path(folder), source)
