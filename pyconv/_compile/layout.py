@@ -38,6 +38,22 @@ def keep_channels_last(graph: fx.Graph) -> None:
     # Norms and pools alone are as quick in either order.
     if any(operator_of(node) in ("block", "conv", "fused_conv") for node in graph.nodes):
         _Pass(graph).run()
+        _cancel_permutations(graph)
+
+
+def _cancel_permutations(graph: fx.Graph) -> None:
+    """A copy that is gone leaves two, which would hide an operator's result from later passes."""
+    for second in graph.find_nodes(op="call_function", target=aten.permute.default):
+        first, order = second.args
+        if first.target is aten.permute.default and _undoes(order, first.args[1]):
+            second.replace_all_uses_with(first.args[0])
+            graph.erase_node(second)
+            if not first.users:
+                graph.erase_node(first)
+
+
+def _undoes(second: orders.Order, first: orders.Order) -> bool:
+    return all(first[axis] % len(first) == i for i, axis in enumerate(second))
 
 
 def _images(node: fx.Node) -> list[fx.Node]:

@@ -230,6 +230,14 @@ def test_fused_blocks_train_as_eager_ones_do(case, calls, device):
     assert has(calls, expected | {"convolution": 0, "convolution_backward": 0}), calls
 
 
+@pytest.mark.parametrize("case", ["batch-norm", "stem", "gate"])
+def test_a_channels_last_model_is_fused_as_far(case, calls, device):
+    build, shape, expected = FUSED[case]
+    last = {"memory_format": torch.channels_last}
+    check(build().to(**last), torch.randn(shape, device=device).to(**last), fullgraph=True)
+    assert has(calls, expected), calls
+
+
 def test_inference_folds_batch_norm_and_any_activation_into_the_convolution(calls, device):
     up = nn.ConvTranspose2d(4, 6, 2, 2, groups=2)
     model = chain(FUSED["batch-norm"][0](), up, nn.BatchNorm2d(6, affine=False), nn.SiLU()).eval()
