@@ -4,6 +4,7 @@ These are autocast's casts of weights, the casts of their gradients, and batch n
 """
 
 from collections import defaultdict
+from itertools import accumulate
 from operator import getitem
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, fx
 
 from pyconv._compile.calls import example, is_strided
 from pyconv._compile.nodes import append, insert, operator_of, value
-from pyconv._torch_ops import define_plain
+from pyconv._torch_ops import define_plain, size_hint
 
 aten: Any = torch.ops.aten
 
@@ -20,6 +21,7 @@ _PRODUCTS = {aten.mm.default, aten.addmm.default}
 _VIEWS = {aten.view.default, aten.permute.default}
 _LARGEST = 1 << 20  # elements. A longer cast is no slower on its own.
 _MOST_ELEMENTS = 1 << 23  # in one launch. They are all in memory at once.
+_HUGE_IMAGE = 1 << 27  # elements. Beside one, memory is at its peak and the host has time to spare.
 
 
 def _fake_cast(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -61,15 +63,23 @@ def gather_casts(graph: fx.Graph) -> None:
     convert = torch.ops.prims.convert_element_type.default
     casts = graph.find_nodes(op="call_function", target=convert)
     weights, gradients = [list(filter(test, casts)) for test in (_is_weight, _is_gradient)]
-    for group in _groups(weights):
+    nodes = list(graph.nodes)
+    stretches = dict(zip(nodes, accumulate(map(_has_huge_image, nodes)), strict=True))
+    for group in _groups(weights, stretches):
         _replace(group, before=group[0])
-    for group in _groups(gradients):
+    for group in _groups(gradients, stretches):
         _replace(group, before=group[-1])
 
 
 def _is_product(node: fx.Node) -> bool:
     """Whether it is a call that Inductor could not fuse a cast into."""
     return node.target in _PRODUCTS or operator_of(node) in ("block", "block_backward")
+
+
+def _has_huge_image(node: Any) -> bool:
+    """Whether it is a convolution that reads or writes one."""
+    images = [node, node.args[0]] if operator_of(node) == "block" else []
+    return any(size_hint(value(image).numel()) >= _HUGE_IMAGE for image in images)
 
 
 def _feeds_products(node: fx.Node) -> bool:
@@ -88,15 +98,15 @@ def _is_gradient(cast: Any) -> bool:
     return _is_product(source) and all(user.op == "output" for user in cast.users)
 
 
-def _groups(casts: list[Any]) -> list[list[fx.Node]]:
-    """Runs of casts between the same types, on one device and in one pass."""
+def _groups(casts: list[Any], stretches: dict[fx.Node, int]) -> list[list[fx.Node]]:
+    """Runs of casts between the same types, on one device, in one pass and one stretch of it."""
     groups = []
     open_groups: dict[Any, list[fx.Node]] = defaultdict(list)
     for cast in casts:
         x, y = value(cast.args[0]), value(cast)
         if not (isinstance(x.numel(), int) and x.numel() <= _LARGEST and x.stride() == y.stride()):
             continue
-        key = x.device, x.dtype, y.dtype, cast.meta.get("partitioner_tag")
+        key = x.device, x.dtype, y.dtype, cast.meta.get("partitioner_tag"), stretches[cast]
         if sum(value(node).numel() for node in [*open_groups[key], cast]) > _MOST_ELEMENTS:
             groups.append(open_groups.pop(key))
         open_groups[key].append(cast)

@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import pyconv.torch
-from pyconv._compile import compile_graph, nodes
+from pyconv._compile import compile_graph, launches, nodes
 
 
 @pytest.fixture(autouse=True)
@@ -425,6 +425,14 @@ def test_autocast_is_as_accurate_as_eager_and_repeats_its_bits(is_trained, calls
     assert error(compiled)[0] <= error(model)[0]
     assert_close(error(compiled), error(compiled), rtol=0, atol=0)
     assert has(calls, {"norm": 1, "cast": 1 + is_trained}), calls
+
+
+def test_later_weights_are_not_cast_until_a_huge_image_has_passed(calls, monkeypatch):
+    monkeypatch.setattr(launches, "_HUGE_IMAGE", 2 * 16 * 6 * 6)
+    model = chain(conv(), conv(4, 16), conv(16, 4), conv(), conv())
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        torch.compile(model, backend=compile_graph)(torch.randn(IMAGE))
+    assert has(calls, {"block": 5, "cast": 3}), calls
 
 
 @pytest.mark.parametrize(
