@@ -62,9 +62,13 @@ class Current {
     CUcontext previous;
     CUdevice owner;
     check(PYCONV_DRIVER(cuCtxGetCurrent)(&previous));
-    switches_ = previous != cards[device].context &&
-                (PYCONV_DRIVER(cuCtxGetDevice)(&owner) != CUDA_SUCCESS || owner != device);
-    if (switches_) check(PYCONV_DRIVER(cuCtxPushCurrent)(cards[device].context));
+    const CUcontext own = cards[device].context;
+    if (!previous && device == 0) {  // the thread's default, which stays, as that is quicker
+      check(PYCONV_DRIVER(cuCtxSetCurrent)(own));
+    } else if (previous != own) {
+      switches_ = PYCONV_DRIVER(cuCtxGetDevice)(&owner) != CUDA_SUCCESS || owner != device;
+      if (switches_) check(PYCONV_DRIVER(cuCtxPushCurrent)(own));
+    }
   }
   ~Current() {
     CUcontext context;
@@ -72,7 +76,7 @@ class Current {
   }
 
  private:
-  bool switches_;
+  bool switches_ = false;
 };
 
 // Why pyconv cannot use a card, or nothing.

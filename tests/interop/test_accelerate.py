@@ -24,6 +24,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pyconv.torch import Call, Report, accelerate, restore
 from support import run_python
+from support.cards import architecture
 
 pytestmark = [
     pytest.mark.usefixtures("torch"),  # which skips if PyTorch has no GPU
@@ -696,7 +697,7 @@ def test_tf32_follows_pytorchs_setting(device):
             [dx] = torch.autograd.grad(y, x, x.detach())
         assert ["TF32" in call.why for call in report.calls] == [allowed] * 2
         for result in y, dx:
-            assert (result[0, 0, 5, 5].item() == 576) == allowed
+            assert (result[0, 0, 5, 5].item() == 576) == (allowed and architecture() >= 80)
 
 
 @on_a_gpu

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import strategies as st
 
 from support import for_all, geometry
-from support.cards import is_hopper
+from support.cards import architecture
 from support.conv_checks import Variant, calls, check_all, each_algorithm, sweep
 from support.conv_problems import KINDS, MEDIUM, tiny
 
@@ -32,6 +32,6 @@ def test_tiny_problems(op, device, algorithm):
 @each_algorithm
 def test_algorithm_accepts_a_medium_problem(device, algorithm):
     """Otherwise the tests that walk the algorithms would pass without ever running this one."""
-    if algorithm == "implicit_sm90" and not is_hopper():
+    if algorithm == "implicit_sm90" and architecture() != 90:
         pytest.skip("needs a Hopper GPU")
     assert any(calls(*case, device, algorithm) for case in sweep(MEDIUM, device))

@@ -27,7 +27,7 @@ def plan_for(card):
     return ",".join(str(int(field)) for field in card)
 
 
-def is_hopper():
-    """Whether the GPU is one, and stands in for no other card."""
-    described = os.environ.get("PYCONV_PLAN_FOR", "90")
-    return "sm_90" in device.describe_gpu(0) and described.startswith("90")
+def architecture():
+    """That of the first GPU, or of the card that it stands in for."""
+    description = os.environ.get("PYCONV_PLAN_FOR") or device.describe_gpu(0).partition("sm_")[2]
+    return int(description.partition(",")[0])
