@@ -1,7 +1,7 @@
 // A strided copy is a nest of loops around a two-dimensional block, which is moved in one of four
-// ways: in runs of vectors, in square tiles that are transposed in registers, as two runs that are
-// zipped into one, or an element at a time. Ragged ends repeat the last vector or tile, shifted
-// back; a block too small for that tries vectors of half the width.
+// ways: in runs of vectors, in square tiles that are transposed in registers, as two or three runs
+// that are zipped into one, or an element at a time. Ragged ends repeat the last vector or tile,
+// shifted back; a block too small for that tries vectors of half the width.
 #include "cpu/strided.h"
 
 #include <algorithm>
@@ -27,17 +27,24 @@ constexpr bool kSaturates = std::is_same_v<From, uint64_t> && std::is_same_v<To,
 template <class From, class To, bool kAdd,
           int kCount = kSaturates<From, To> ? kLanes<To> : kLanes<From>>
 struct Block {
-  using V = Lanes<Wide<To>, kCount>;
+  static constexpr bool kMovesBits = std::is_same_v<From, To> && sizeof(To) == 2 && !kAdd;
+  using Lane = std::conditional_t<kMovesBits, uint16_t, Wide<To>>;
+  using V = Lanes<Lane, kCount>;
 
   template <class T>
-  PYCONV_INLINE static Wide<To> get_one(const T* source) {
+  PYCONV_INLINE static Lane get_one(const T* source) {
+    if constexpr (kMovesBits) return source->bits;
     if constexpr (kSaturates<From, To>) return std::min<T>(*source, UINT32_MAX);
     return widen(*source);
   }
 
   template <class T>
   PYCONV_INLINE static V get(const T* source) {
-    if constexpr (sizeof(T) == 2 && kCount == kLanes<T>) {
+    if constexpr (kMovesBits) {
+      V bits;
+      std::memcpy(&bits, source, sizeof bits);
+      return bits;
+    } else if constexpr (sizeof(T) == 2 && kCount == kLanes<T>) {
       return load(source);
     } else if constexpr (sizeof(T) == 2) {
       Lanes<uint16_t, kCount> bits;
@@ -61,19 +68,25 @@ struct Block {
   template <int kStep>
   PYCONV_INLINE static V every(const From* source) {
     if constexpr (kStep == 1) return get(source);
-    return shuffle(get(source), get(source + kCount - 1),
-                   [](int lane) { return 2 * lane + (2 * lane >= kCount); });
+    const V last = get(source + (kStep - 1) * (kCount - 1));
+    if constexpr (kStep == 2) {
+      return shuffle(get(source), last, [](int i) { return 2 * i + (2 * i >= kCount); });
+    } else {
+      const V most =
+          shuffle(get(source), get(source + kCount), [](int i) { return 3 * i % (2 * kCount); });
+      return shuffle(most, last, [](int i) { return 3 * i < 2 * kCount ? i : 3 * i - kCount + 2; });
+    }
   }
 
   PYCONV_INLINE static void put(To* target, V values) {
-    if constexpr (sizeof(To) == 2 && kCount == kLanes<To>) {
+    if constexpr (sizeof(To) == sizeof(Lane)) {
+      std::memcpy(target, &values, sizeof values);
+    } else if constexpr (kCount == kLanes<To>) {
       store(target, values);
-    } else if constexpr (sizeof(To) == 2) {
+    } else {
       To whole[kLanes<To>];
       store(whole, resize<kLanes<To>>(values));
       std::memcpy(target, whole, kCount * sizeof(To));
-    } else {
-      std::memcpy(target, &values, sizeof values);
     }
   }
 
@@ -91,19 +104,28 @@ struct Block {
     }
   }
 
-  // The source has two runs, `apart` from each other, whose elements take turns in the target.
+  // The source has two or three runs, `apart` from each other, whose elements take turns in the
+  // target.
+  template <int kRuns>
   static void zip(const From* from, To* to, int64_t length, int64_t apart) {
     const int64_t whole = length - length % kCount;
     for (int64_t i = 0; i < whole; i += kCount) {
-      constexpr auto low = [](int lane) { return lane / 2 + lane % 2 * kCount; };
-      const V a = get(from + i), b = get(from + apart + i);
-      const V first = shuffle(a, b, low),
-              second = shuffle(a, b, [](int lane) { return decltype(low){}(lane) + kCount / 2; });
-      To* target = to + 2 * i;
-      put(target, kAdd ? get(target) + first : first);
-      put(target + kCount, kAdd ? get(target + kCount) + second : second);
+      const V a = get(from + i), b = get(from + apart + i), c = get(from + (kRuns - 1) * apart + i);
+      const auto put_part = [&]<int kFirst>() {
+        V part = shuffle(a, b, [](int lane) {
+          return (kFirst + lane) / kRuns + ((kFirst + lane) % kRuns == 1) * kCount;
+        });
+        part = shuffle(part, c, [](int lane) {
+          return (kFirst + lane) % kRuns == 2 ? (kFirst + lane) / kRuns + kCount : lane;
+        });
+        To* target = to + kRuns * i + kFirst;
+        put(target, kAdd ? get(target) + part : part);
+      };
+      [&]<int... kPart>(std::integer_sequence<int, kPart...>) {
+        (put_part.template operator()<kPart * kCount>(), ...);
+      }(std::make_integer_sequence<int, kRuns>());
     }
-    elements(from + whole, to + 2 * whole, {2, apart, 1}, {length - whole, 1, 2});
+    elements(from + whole, to + kRuns * whole, {kRuns, apart, 1}, {length - whole, 1, kRuns});
   }
 
   // The source has a stride of kStep along the rows, and the target is contiguous along the
@@ -185,11 +207,15 @@ struct Block {
       }
       if constexpr (!kAdd && !std::is_integral_v<To>) {
         if (rows.from == 2 && rows.size >= kCount) return transpose<2>(from, to, rows, columns);
+        if (columns.from == 3) {
+          return runs(from, to, rows, columns.size,
+                      [](const From* p, int64_t i) { return every<3>(p + 3 * i); });
+        }
       }
     }
-    if (columns.to == 1 && columns.size == 2 && rows.from == 1 && rows.to == 2 &&
-        rows.size >= kCount) {
-      return zip(from, to, rows.size, columns.from);
+    if (columns.to == 1 && rows.from == 1 && rows.to == columns.size && rows.size >= kCount) {
+      if (columns.size == 2) return zip<2>(from, to, rows.size, columns.from);
+      if (columns.size == 3) return zip<3>(from, to, rows.size, columns.from);
     }
     if constexpr (kCount * std::min(sizeof(Wide<From>), sizeof(Wide<To>)) > 16) {
       Block<From, To, kAdd, kCount / 2>::move(from, to, rows, columns);

@@ -16,8 +16,8 @@ inline constexpr int kMaxLoops = 5;
 
 // Copies over a nest of loops, given outermost first, and converts the type (uint32_t saturates).
 // If `add`, it adds to the target, whose elements may then be visited more than once. It runs in
-// vectors if the inner loop is contiguous in the target and has a stride of 0, 1 or 2 in the
-// source, or if the inner two are a transposition or interleave two runs.
+// vectors if the inner loop is contiguous in the target and has a stride of 0 to 3 in the
+// source, or if the inner two are a transposition or interleave two or three runs.
 template <class From, class To>
 void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, bool add = false);
 

@@ -12,7 +12,10 @@ const char* refusal(const ConvProblem& p) {
 }
 
 const char* reluctance(const ConvProblem& p) {
-  return 2 * p.groups > lanes_of(p.dtype) ? nullptr : "there are too few groups to fill a vector";
+  // A few lanes are still better than the one that the implicit product would fill.
+  const bool wins = 2 * p.groups > lanes_of(p.dtype) ||
+                    (p.groups > 1 && p.pass != Pass::kBackwardData && !is_willing(kThin, p));
+  return wins ? nullptr : "there are too few groups to fill a vector";
 }
 
 }  // namespace

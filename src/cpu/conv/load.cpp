@@ -38,6 +38,16 @@ void repeat_edge(const View& image, const Box& box, const View& stage, const Pad
 
 void gather(const View& tensor, const Box& box, const View& stage, const Padding& padding) {
   const Box kept = tensor.inside(box);
+  // Zeros that only fill up a vector are written fastest as whole vectors, before the rest.
+  for (int axis : {kOuter, kChannel}) {
+    const int64_t count = kept.size[axis];
+    if (stage.stride[axis] == 1 && count < box.size[axis] && box.size[axis] <= 16) {
+      const Box part = Box{{}, box.size}.along(axis, kept.begin[axis], count);
+      fill(stage, 0);
+      if (count > 0) gather(tensor, box[part], stage[part], padding);
+      return;
+    }
+  }
   if (volume(kept.size) > 0) copy(tensor[box[kept]], stage[kept]);
   // The filled part grows an axis at a time, so that corners come from edges.
   Box filled = kept;
@@ -58,7 +68,9 @@ void gather(const View& tensor, const Box& box, const View& stage, const Padding
 
 StagedSource::StagedSource(const Stencil& stencil, const Index& cells, const Index& block,
                            StageOrder order, int element_bytes)
-    : stencil_(stencil), extent_(with(cells, kChannel, block[kChannel])) {
+    : stencil_(stencil),
+      extent_(with(cells, kChannel, block[kChannel])),
+      widens_(element_bytes > 2) {
   Index hop = kOnes;  // from one cell to the next
   for (int axis : kSpatial) {
     const Axis& a = stencil[axis];
@@ -73,18 +85,21 @@ StagedSource::StagedSource(const Stencil& stencil, const Index& cells, const Ind
       continue;
     }
     const int64_t common = std::gcd(a.stride, a.dilation);
-    const bool sorted = order == StageOrder::kLines || reach + common < a.stride;
+    const bool rows = order == StageOrder::kRows;
+    const bool sorted = order == StageOrder::kLines || reach + common < a.stride ||
+                        (rows && (axis != kWidth || block[kChannel] > kFewChannels));
     step_[axis] = sorted ? a.stride : common;
     hop[axis] = a.stride / step_[axis];
     slots_[axis] = std::min(block[axis], step_[axis] / common);
     extent_[axis] = (cells[axis] - 1) * hop[axis] + reach / step_[axis] + 1;
+    if (rows) extent_[axis] = round_up(extent_[axis], hop[axis]);
   }
   for (int axis : {kOuter, kDepth, kHeight, kWidth})
     positions_ *= 1.0 * slots_[axis] * extent_[axis];
   bytes_ = positions_ * block[kChannel] * element_bytes;
   if (bytes_ > kTileBytes) return;
 
-  const bool interleaved = order == StageOrder::kInterleaved;
+  const bool interleaved = order == StageOrder::kInterleaved || order == StageOrder::kRows;
   const int64_t pitch = spread(interleaved ? block[kChannel] : positions_, element_bytes);
   bytes_ = (interleaved ? positions_ : block[kChannel]) * pitch * element_bytes;
   stride_ = interleaved ? interleaved_strides(extent_, pitch) : planar_strides(extent_, pitch);
@@ -94,7 +109,7 @@ StagedSource::StagedSource(const Stencil& stencil, const Index& cells, const Ind
 
 void StagedSource::load(const View& source, const Padding& padding, const Box& cells,
                         const Box& block, void* memory) {
-  const DType dtype = wide_type(source.dtype);
+  const DType dtype = widens_ ? wide_type(source.dtype) : source.dtype;
   Box box{with(cells.begin, kChannel, block.begin[kChannel]),
           with(extent_, kChannel, block.size[kChannel]), step_};
   const View slots{memory, dtype, slots_, slot_stride_};

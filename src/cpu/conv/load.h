@@ -22,9 +22,14 @@ enum class StageOrder {
   kInterleaved,  // channels last
   kPlanar,       // channels first
   kLines,        // channels first, and sorted by remainder so that strided cells become neighbours
+  kRows,  // channels last, and all cells lie on one grid of equal steps, like the rows of a matrix
 };
 
-// The part of the source that a box of cells reads through a block of taps, padding included.
+// With at most so many channels, a row of a kRows stage goes on into the taps along the width.
+inline constexpr int64_t kFewChannels = 16;
+
+// The part of the source that a box of cells reads through a block of taps, padding included. It
+// has the wide type, unless `element_bytes` is 2.
 class StagedSource {
  public:
   StagedSource(const Stencil&, const Index& cells, const Index& block, StageOrder,
@@ -50,6 +55,7 @@ class StagedSource {
   Index slot_stride_{}, stride_{}, cell_stride_{};
   Index anchor_{};  // the tap that reads the stage's first element for the first cell
   double positions_ = 1, bytes_;
+  bool widens_;
 };
 
 }  // namespace pyconv::cpu::PYCONV_ISA

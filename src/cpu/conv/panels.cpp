@@ -8,10 +8,9 @@
 //          last with all phases interleaved, so they leave as one dense box. Weights are packed
 //          into panels: beforehand if there is scratch and it pays, else by each item as it goes.
 //          Across groups, a lane has a source channel of its own and the terms are only the taps.
-// Threads  share out (group, box of targets, range of channels). Each sum belongs to one item.
-// Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
+// Threads  share out (bundle of groups, box of targets, range of channels). Each sum belongs to one
+// item. Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
 // Wins     when the channels fill most of a vector.
-#include <numeric>
 #include <utility>
 
 #include "cpu/conv/absent_terms.h"
@@ -33,6 +32,7 @@ class Panels {
         stencil_(p),
         lanewise_(across == Across::kGroups),
         groups_(lanewise_ ? 1 : p.groups),
+        bundle_(lanewise_ ? 1 : groups_in_bundle(p)),
         order_(lanewise_ || operands_.source().stride[kChannel] == 1 ? StageOrder::kInterleaved
                                                                      : StageOrder::kPlanar),
         boxes_(with(operands_.target().size, kChannel, weights(0).size[kOuter])),
@@ -49,14 +49,16 @@ class Panels {
 
   void run(const Context& context) {
     if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
-    balance([&] { return groups_ * boxes_.count(); }, [&] { return nanoseconds<W>(products()); },
+    balance([&] { return items(); }, [&] { return nanoseconds<W>(products()); },
             [&] { return cells() > 48 && stencil_.halve_positions(boxes_, stencil_.phases()); });
-    const int64_t count = boxes_.count();
-    parallel_items(groups_ * count, nanoseconds<W>(products()), [&](int64_t i, std::byte* memory) {
+    const int64_t count = boxes_.count(), bundles = ceil_div(groups_, bundle_);
+    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* memory) {
       // Neighbouring groups share cache lines if channels come last.
       const bool last = order_ == StageOrder::kInterleaved;
-      make(last ? i % groups_ : i / count, boxes_[last ? i / groups_ : i % count],
-           *reinterpret_cast<Memory*>(memory));
+      const int64_t first = (last ? i % bundles : i / count) * bundle_;
+      for (int64_t group = first; group < std::min(first + bundle_, groups_); ++group) {
+        make(group, boxes_[last ? i / bundles : i % count], *reinterpret_cast<Memory*>(memory));
+      }
     });
   }
 
@@ -75,8 +77,9 @@ class Panels {
     return spread(round_up(channels, kLanes<W>), sizeof(W));
   }
   int64_t cells() const { return positions(stencil_.cells_in(boxes_.size)); }
+  int64_t items() const { return ceil_div(groups_, bundle_) * boxes_.count(); }
   double products() const {
-    return 1.0 * cells() * round_up(boxes_.size[kChannel], kLanes<W>) *
+    return 1.0 * bundle_ * cells() * round_up(boxes_.size[kChannel], kLanes<W>) *
            (volume(blocks_.total) + 16);
   }
   // The largest that an item loads, given so many channels of a block.
@@ -110,7 +113,7 @@ class Panels {
     // Where channels come last, blocks of them would cut the source into short pieces.
     while (order_ == StageOrder::kInterleaved &&
            largest_stage(blocks_.total[kChannel]).bytes() > 224 << 10 && fewer_cells(256));
-    while (groups_ * boxes_.count() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
+    while (items() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
            (fewer_cells(192) || fewer_channels(64) || fewer_cells(96) || fewer_channels(0)));
   }
 
@@ -173,7 +176,7 @@ class Panels {
     const View sums =
         in_place ? target[box]
                  : view_of(memory.sums, box.size, interleaved_strides(box.size, sum_pitch(width)));
-    const bool overwrites = first_block_serves_all_phases();
+    const bool overwrites = stencil_.serves_all_phases(blocks_.size);
     if (!overwrites) fill(sums, 0);
     LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
 
@@ -187,16 +190,7 @@ class Panels {
 
       int64_t terms_before = 0;
       stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
-        // The phase's cells and targets in this box, counted from its corner.
-        Box own_cells{{}, with(cells.size, kChannel, 1)};
-        Box own_targets{{}, own_cells.size, stencil_.phases()};
-        const Box targets = stencil_.targets_of(cells, phase);
-        for (int axis : kSpatial) {
-          const int64_t origin = targets.begin[axis] - box.begin[axis], step = targets.step[axis];
-          const auto inside = steps_inside(origin, step, cells.size[axis], box.size[axis]);
-          own_cells = own_cells.along(axis, inside.begin, inside.size());
-          own_targets = own_targets.along(axis, origin + inside.begin * step, inside.size());
-        }
+        const auto [own_cells, own_targets] = stencil_.share_of(box, phase);
         const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));
         if (volume(own_cells.size) == 0) return;
 
@@ -233,19 +227,12 @@ class Panels {
            blocks_.count() * runs_in_block() <= kMaxRuns;
   }
 
-  bool first_block_serves_all_phases() const {
-    return std::ranges::all_of(kSpatial, [&](int axis) {
-      const int64_t phases = stencil_.phases()[axis];
-      return blocks_.size[axis] >= phases && std::gcd(phases, stencil_[axis].dilation) == 1;
-    });
-  }
-
   const ConvProblem& p_;
   const Operands operands_;
   const Results results_;
   const Stencil stencil_;
   const bool lanewise_;
-  const int64_t groups_;
+  const int64_t groups_, bundle_;
   const StageOrder order_;
   Grid boxes_;   // of one group's targets
   Grid blocks_;  // of the terms

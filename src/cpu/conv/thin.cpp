@@ -6,7 +6,8 @@
 // Layout   any mixture of orders. The stage and the sums are planes of the same pitch, so a whole
 //          plane is one line, and what it computes in the halo's columns is never stored. Phases
 //          that read the same source elements are multiplied together, as more channels would be.
-// Threads  share out (group, box of cells, range of channels). Each sum belongs to one item.
+// Threads  share out (bundle of groups, box of cells, range of channels). Each sum belongs to one
+//          item. A bundle is loaded and stored as one.
 // Limits   kMaxPhases. No scratch: an item copies the weights that it needs.
 // Wins     when a group makes too few channels to fill a vector.
 #include <utility>
@@ -38,29 +39,32 @@ class Lines {
   }
 
   void run() {
-    balance([&] { return p_.groups * boxes_.count(); }, [&] { return nanoseconds<W>(products()); },
+    balance([&] { return items(); }, [&] { return nanoseconds<W>(products()); },
             [&] {
               return positions(boxes_.size) > kPanelWidth<W> &&
                      stencil_.halve_positions(boxes_, kOnes);
             });
     const int64_t count = boxes_.count();
-    parallel_items(p_.groups * count, nanoseconds<W>(products()),
-                   [&](int64_t i, std::byte* memory) {
-                     Box cells = boxes_[i % count];
-                     for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
-                     make(i / count, cells, *reinterpret_cast<Memory*>(memory));
-                   });
+    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* memory) {
+      Box cells = boxes_[i % count];
+      for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
+      const int64_t first = i / count * bundle_;
+      make({first, std::min(first + bundle_, p_.groups)}, cells,
+           *reinterpret_cast<Memory*>(memory));
+    });
   }
 
  private:
   using Memory = ThreadMemory<W>;
 
   int64_t phases() const { return volume(stencil_.phases()); }
+  int64_t items() const { return ceil_div(p_.groups, bundle_) * boxes_.count(); }
   double products() const {
-    return 2.0 * volume(boxes_.size) * (volume(blocks_.total) + 16 * phases());
+    return 2.0 * bundle_ * volume(boxes_.size) * (volume(blocks_.total) + 16 * phases());
   }
   StagedSource stage_for(const Index& cells, const Index& block) const {
-    return {stencil_, cells, block, StageOrder::kLines, sizeof(W)};
+    const Index all = with(block, kChannel, bundle_ * block[kChannel]);
+    return {stencil_, cells, all, StageOrder::kLines, sizeof(W)};
   }
   // The distance between the sums of two channels or phases.
   static int64_t sum_pitch(const Index& cells, const StagedSource& stage) {
@@ -73,10 +77,11 @@ class Lines {
     const auto stage = [&] { return stage_for(boxes_.size, with(blocks_.size, kChannel, 1)); };
     const auto sum_bytes = [&] {
       if (stage().bytes() > Memory::kSourceBytes) return stage().bytes();
-      return 1.0 * phases() * channels * sum_pitch(boxes_.size, stage()) * sizeof(W);
+      return 1.0 * phases() * bundle_ * channels * sum_pitch(boxes_.size, stage()) * sizeof(W);
     };
     const auto weight_bytes = [&] {
-      return 1.0 * channels * blocks_.size[kChannel] * weight_pitch(blocks_.size) * sizeof(W);
+      return 1.0 * bundle_ * channels * blocks_.size[kChannel] * weight_pitch(blocks_.size) *
+             sizeof(W);
     };
     const auto fewer_cells = [&](int64_t above) {
       return positions(boxes_.size) > above && stencil_.halve_positions(boxes_, kOnes);
@@ -84,12 +89,15 @@ class Lines {
     const auto fewer_taps = [&] { return stencil_.halve_taps(blocks_, boxes_.size); };
 
     while (channels > 1 && channels * phases() > 48) boxes_.halve(kChannel, 6);
+    if (channels == boxes_.total[kChannel]) {
+      bundle_ = std::min(groups_in_bundle(p_), kMaxPhases / (channels * phases()));
+    }
     while (fewer_cells(16384));
     const int64_t few = std::min<int64_t>(blocks_.total[kChannel], 16);
     while (std::max(sum_bytes(), few * stage().bytes()) > 192 << 10 &&
            stage().positions() < 2.0 * volume(boxes_.size) * volume(blocks_.size) &&
            fewer_cells(positions(blocks_.size) > 1024 ? 4096 : 512));
-    while (p_.groups * boxes_.count() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
+    while (items() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
            fewer_cells(phases() > 16 ? 128 : 512));
     // The halo's columns are computed too, so they must not outnumber the others by much.
     const auto halo_columns = [&] {
@@ -103,30 +111,37 @@ class Lines {
     const auto too_many_taps = [&] {
       const Index taps = with(blocks_.size, kChannel, 1);
       return stencil_.terms_in(taps) > Memory::kOffsets ||
-             1.0 * channels * weight_pitch(taps) * sizeof(W) > Memory::kPanelBytes ||
+             1.0 * bundle_ * channels * weight_pitch(taps) * sizeof(W) > Memory::kPanelBytes ||
              stage().positions() > 4.0 * positions(boxes_.size) * volume(taps);
     };
     while (too_many_taps() && fewer_taps());
     while (sum_bytes() > Memory::kSumBytes && (fewer_cells(64) || fewer_taps() || fewer_cells(0)));
+    // Only whole groups lie side by side, so a bundle ends before its channels are cut.
     while (blocks_.size[kChannel] > 1 &&
            (stage_for(boxes_.size, blocks_.size).bytes() > 192 << 10 ||
             stencil_.terms_in(blocks_.size) > Memory::kOffsets ||
             weight_bytes() > Memory::kPanelBytes)) {
-      blocks_.halve(kChannel);
+      bundle_ > 1 ? void(bundle_ /= 2) : blocks_.halve(kChannel);
     }
   }
 
-  void make(int64_t group, const Box& cells, Memory& memory) const {
-    const View source = operands_.source().part(kChannel, group, p_.groups);
-    const Results results = results_.part(group, p_.groups);
+  void make(Range<int64_t> groups, const Box& cells, Memory& memory) const {
     const int64_t channels = cells.size[kChannel];
+    // From a range of one group's channels to those of the bundle.
+    const auto in_bundle = [&](const Box& box, int axis, int64_t in_group) {
+      return box.along(axis, groups.begin * in_group + box.begin[axis],
+                       groups.size() * box.size[axis]);
+    };
+    const Box all_cells = in_bundle(cells, kChannel, boxes_.total[kChannel]);
+    const bool backward = stencil_.is_backward();
 
     StagedSource stage = stage_for(cells.size, blocks_.size);
     const int64_t pitch = sum_pitch(cells.size, stage);
     const Index stride = with(stage.cell_stride(), kChannel, pitch);
-    const Index phase_stride = interleaved_strides(stencil_.phases(), channels * pitch);
+    const Index phase_stride =
+        interleaved_strides(stencil_.phases(), all_cells.size[kChannel] * pitch);
     const auto sums_of = [&](const Index& phase) {
-      return view_of(memory.sums + dot(phase, phase_stride), cells.size, stride);
+      return view_of(memory.sums + dot(phase, phase_stride), all_cells.size, stride);
     };
     // The halo's columns too, lest stale bits there be slow subnormal numbers.
     std::fill_n(memory.sums, phase_stride[kOuter], W{});
@@ -136,22 +151,27 @@ class Lines {
       if (should_stop()) return;
       long_sums.expect(runs_in(stencil_.terms_in(blocks_.size)));
       const Box block = blocks_[b].along(kOuter, cells.begin[kChannel], channels);
-      stage.load(source, operands_.source_padding, cells, block, memory.source);
+      const Box read = in_bundle(block, kChannel, blocks_.total[kChannel]);
+      stage.load(operands_.source(), operands_.source_padding, cells, read, memory.source);
+      const Box weights = backward ? read : in_bundle(block, kOuter, boxes_.total[kChannel]);
       const int64_t plane = weight_pitch(with(block.size, kOuter, 1));
       const Index weight_stride =
-          with(planar_strides(block.size, plane), kOuter, block.size[kChannel] * plane);
-      gather(operands_.weights(group, p_.groups), block,
-             view_of(memory.panel, block.size, weight_stride));
+          with(planar_strides(block.size, plane), kOuter, weights.size[kChannel] * plane);
+      gather(operands_.weights(0, 1), weights, view_of(memory.panel, weights.size, weight_stride));
+      const int grouped = backward ? kChannel : kOuter;
 
       // Rows pile up for as long as the phases have the same terms.
-      LineProduct<W> product{.weights = memory.panel,
-                             .weight_terms = memory.weight_terms,
-                             .sum_rows = memory.sum_rows};
+      LineProduct<W> product{.weight_terms = memory.weight_terms, .sum_rows = memory.sum_rows};
       size_t rows = 0;
       Box reads{};  // the offset of the first term, and the number of taps
       const auto flush = [&] {
         product.rows = {memory.rows, std::exchange(rows, 0)};
-        if (!product.rows.empty()) multiply_planes(product, cells.size, stride, memory);
+        for (int64_t g = 0; g < groups.size() && !product.rows.empty(); ++g) {
+          product.weights = memory.panel + g * block.size[grouped] * weight_stride[grouped];
+          product.stage = memory.source + g * block.size[kChannel] * stage.cell_stride()[kChannel];
+          product.sums = memory.sums + g * channels * pitch;
+          multiply_planes(product, cells.size, stride);
+        }
       };
       stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
         Index first{}, within{};
@@ -175,16 +195,14 @@ class Lines {
     }
     long_sums.finish();
     for_each_index(stencil_.phases(), [&](const Index& phase) {
-      const Box targets = stencil_.targets_of(cells, phase);
-      drop_absent_terms(p_, operands_, group * results.tensor().size[kChannel], targets, kOnes,
-                        sums_of(phase));
-      results.store(targets, sums_of(phase));
+      const Box targets = stencil_.targets_of(all_cells, phase);
+      drop_absent_terms(p_, operands_, 0, targets, kOnes, sums_of(phase));
+      results_.store(targets, sums_of(phase));
     });
   }
 
   // One line for each plane of the box, or one for them all if little lies between them.
-  static void multiply_planes(LineProduct<W> product, const Index& cells, const Index& stride,
-                              Memory& memory) {
+  static void multiply_planes(LineProduct<W> product, const Index& cells, const Index& stride) {
     Index line = with(cells, kChannel, 1), lines = kOnes;
     const auto length = [&] { return dot(line, stride) - dot(kOnes, stride) + 1; };
     for (int axis : {kOuter, kDepth}) {
@@ -198,9 +216,9 @@ class Lines {
       product.length = length();
     }
     for_each_index(lines, [&](const Index& at) {
-      product.stage = memory.source + dot(at, stride);
-      product.sums = memory.sums + dot(at, stride);
-      multiply(product);
+      LineProduct<W> own = product;
+      own.stage += dot(at, stride), own.sums += dot(at, stride);
+      multiply(own);
     });
   }
 
@@ -211,6 +229,7 @@ class Lines {
   const Box cells_;  // all of one group
   Grid boxes_;       // of those
   Grid blocks_;      // of the terms
+  int64_t bundle_ = 1;
 };
 
 const char* refusal(const ConvProblem& p) {
@@ -228,11 +247,14 @@ const char* reluctance(const ConvProblem& p) {
     const int64_t line = backward ? p.window.inputs() : p.window.outputs();
     return line >= lanes_of(p.dtype) ? nullptr : "the image is too small to fill a vector";
   }
-  // In steps of the implicit product, which takes one for each column.
+  // In steps of the implicit product, which takes one for each column. The depthwise algorithm
+  // takes one for all the groups that lie side by side, and its loads cost as much as six taps.
+  const bool shares = p.x_order == Order::kChannelsLast && !kDepthwise.refusal(p);
+  const double others = shares ? std::min(1.0, (1 + 6.0 / p.window.taps()) / p.groups) : 1;
   const int64_t width = p.window.width().output;
   const double steps =
       made * (1.25 * (width / lanes_of(p.dtype)) + 3 * (width % lanes_of(p.dtype)));
-  return steps < width ? nullptr : "too much of a row is left over from whole vectors";
+  return steps < others * width ? nullptr : "too much of a row is left over from whole vectors";
 }
 
 size_t scratch_size(const ConvProblem& p) {

@@ -7,6 +7,12 @@ namespace pyconv::cpu::PYCONV_ISA {
 static_assert(sizeof(ThreadMemory<float>) <= kTileBytes &&
               sizeof(ThreadMemory<double>) <= kTileBytes);
 
+int64_t groups_in_bundle(const ConvProblem& p) {
+  if (p.x_order == Order::kChannelsFirst && p.y_order == Order::kChannelsFirst) return 1;
+  const auto [fewer, more] = std::minmax({p.group_channels(), p.group_filters()});
+  return std::clamp<int64_t>(std::min(32 / fewer, 64 / more), 1, p.groups);
+}
+
 Index Grid::counts() const {
   Index counts;
   for (int axis = 0; axis < kAxes; ++axis) counts[axis] = ceil_div(total[axis], size[axis]);
@@ -87,6 +93,24 @@ Box Stencil::targets_of(const Box& cells, const Index& phase) const {
     targets.begin[axis] = cells.begin[axis] * phases_[axis] + phase[axis] - (*this)[axis].before;
   }
   return targets;
+}
+
+std::pair<Box, Box> Stencil::share_of(const Box& box, const Index& phase) const {
+  const Box cells = cells_of(box), targets = targets_of(cells, phase);
+  Box own_cells{{}, with(cells.size, kChannel, 1)}, own_targets{{}, own_cells.size, phases_};
+  for (int axis : kSpatial) {
+    const int64_t origin = targets.begin[axis] - box.begin[axis], step = targets.step[axis];
+    const auto inside = steps_inside(origin, step, cells.size[axis], box.size[axis]);
+    own_cells = own_cells.along(axis, inside.begin, inside.size());
+    own_targets = own_targets.along(axis, origin + inside.begin * step, inside.size());
+  }
+  return {own_cells, own_targets};
+}
+
+bool Stencil::serves_all_phases(const Index& block) const {
+  return std::ranges::all_of(kSpatial, [&](int axis) {
+    return block[axis] >= phases_[axis] && period_[axis] == phases_[axis];
+  });
 }
 
 int64_t Stencil::terms_in(const Index& block) const {

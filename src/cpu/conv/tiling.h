@@ -40,6 +40,10 @@ void balance(Items items, Cost nanoseconds_each, Cut cut) {
   while (items() < 4 * threads && items() % threads && nanoseconds_each() > 20e3 && cut());
 }
 
+// Where channels come last, a small group has only a piece of each cache line, and of each vector
+// that a copy could move. So an item makes a *bundle* of up to this many neighbouring groups.
+int64_t groups_in_bundle(const ConvProblem&);
+
 // [0, total) cut into boxes of `size`; the last along each axis may be smaller.
 struct Grid {
   explicit Grid(const Index& whole) : total(whole), size(whole) {}
@@ -92,6 +96,10 @@ class Stencil {
   Index cells_in(const Index& size) const;
   // The targets that one phase has in a box of cells.
   Box targets_of(const Box& cells, const Index& phase) const;
+  // The cells and the targets that one phase has in a box of targets, each counted from its corner.
+  std::pair<Box, Box> share_of(const Box& box, const Index& phase) const;
+  // Whether the first block of this size has a tap for every phase.
+  bool serves_all_phases(const Index& block) const;
 
   // Calls visit(taps, phase) for each phase that has taps in the block.
   template <class Visit>

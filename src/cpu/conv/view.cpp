@@ -34,8 +34,9 @@ std::array<Loop, kAxes> loops_of(const View& from, const View& to) {
   });
   const bool vectors = columns.to == 1 && columns.size >= 16 / size_of(wide_type(to.dtype));
   const bool transposes = vectors && across->size >= 4 && (across->from == 1 || across->from == 2);
-  const bool zips = columns.to == 1 && columns.size == 2 && across->from == 1 && across->to == 2;
-  if (vectors && (columns.from < 2 || (columns.from == 2 && !(transposes && across->from == 1)))) {
+  const bool zips =
+      columns.to == 1 && columns.size <= 3 && across->from == 1 && across->to == columns.size;
+  if (vectors && (columns.from < 2 || (columns.from <= 3 && !(transposes && across->from == 1)))) {
     if (rows.size < 4)
       std::swap(rows, *std::ranges::max_element(&rows, loops.end(), {}, &Loop::size));
   } else if (transposes || zips) {
@@ -56,6 +57,8 @@ void transfer(const View& from, const View& to, bool adding) {
   with_float_type(narrowing ? to.dtype : from.dtype, [&]<class T>() {
     if (narrowing) {
       copy_strided(static_cast<const Wide<T>*>(from.data), static_cast<T*>(to.data), loops, adding);
+    } else if (to.dtype == from.dtype) {
+      copy_strided(static_cast<const T*>(from.data), static_cast<T*>(to.data), loops, adding);
     } else {
       copy_strided(static_cast<const T*>(from.data), static_cast<Wide<T>*>(to.data), loops, adding);
     }

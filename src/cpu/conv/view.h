@@ -3,7 +3,7 @@
 //   image   x or y, with its batch and its channels
 //   source  the image that a forward or backward-data pass reads; `target`, the one that it makes
 //   box     a regular selection of a tensor's indices
-//   stage   a box copied into a thread's memory, as float or double, in a layout a kernel chose
+//   stage   a box copied into a thread's memory, in a type and a layout that a kernel chose
 //   item    what one thread does at a time
 //   tile    the few outputs that one Winograd transform makes
 #pragma once
@@ -117,7 +117,7 @@ struct Operands {
   bool backward_data;
 };
 
-// The size is that of `to`. One side of each must be of the other's wide type.
+// The size is that of `to`. The types are equal, or one is the other's wide type.
 void copy(const View& from, const View& to);
 void add(const View& from, const View& to);
 // Of a stage.

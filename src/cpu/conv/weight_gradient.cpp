@@ -5,8 +5,8 @@
 // Layout   any mixture of orders. x is loaded as the forward pass loads it, and y is packed into
 //          panels. Across groups, a lane has a channel of x of its own. Across the width, each
 //          weight has a vector of sums, whose lanes are added up at the end.
-// Threads  share out (chunk of the outputs, group, block of w). With no scratch there is one
-//          chunk, and the blocks are smaller.
+// Threads  share out (chunk of the outputs, bundle of groups, block of w). With no scratch there
+//          is one chunk, and the blocks are smaller.
 // Limits   none.
 // Wins     as the passes with the same lanes do.
 #include "cpu/conv/load.h"
@@ -29,18 +29,20 @@ class WeightGradient {
         boxes_(with(operands_.y.size, kChannel, 1)),
         blocks_(operands_.w.part(kOuter, 0, groups_).size),
         chunks_(p, operands_) {
-    choose_sizes();
+    choose_sizes(groups_ > 1 ? groups_in_bundle(p) : 1);
   }
 
   size_t scratch_size() const { return chunks_.scratch_size(); }
 
   void run(const Context& context) const {
-    const Index counts{1, 1, chunks_.count(), groups_, blocks_.count()};
-    parallel_items(
-        volume(counts), nanoseconds<W>(products()), [&](int64_t item, std::byte* memory) {
-          const Index at = unflatten(item, counts);
-          make(context, at[2], at[3], blocks_[at[4]], *reinterpret_cast<Memory*>(memory));
-        });
+    const Index counts{1, 1, chunks_.count(), ceil_div(groups_, bundle_), blocks_.count()};
+    parallel_items(volume(counts), nanoseconds<W>(products()),
+                   [&](int64_t item, std::byte* memory) {
+                     const Index at = unflatten(item, counts);
+                     const int64_t first = at[3] * bundle_;
+                     make(context, at[2], {first, std::min(first + bundle_, groups_)},
+                          blocks_[at[4]], *reinterpret_cast<Memory*>(memory));
+                   });
     chunks_.finish(context);
   }
 
@@ -66,7 +68,7 @@ class WeightGradient {
   // Of one item.
   double products() const {
     const int64_t filters = blocks_.size[kOuter];
-    return (rows() + 16.0) * volume(boxes_.total) / chunks_.count() *
+    return bundle_ * (rows() + 16.0) * volume(boxes_.total) / chunks_.count() *
            (across_ == Across::kWidth ? 2 * filters : sum_width(filters));
   }
   // Of the microkernel, for each sum.
@@ -80,32 +82,44 @@ class WeightGradient {
     return block.along(kChannel, block.begin[kOuter], sum_width(block.size[kOuter]));
   }
   StagedSource stage_for(const Index& outputs, const Index& block) const {
-    return {stencil_, outputs, read_by({{}, block}).size, order_, sizeof(W)};
+    const Index read = read_by({{}, block}).size;
+    return {stencil_, outputs, with(read, kChannel, bundle_ * read[kChannel]), order_, sizeof(W)};
   }
 
-  void choose_sizes() {
+  void choose_sizes(int64_t bundle) {
     const bool lines = across_ == Across::kWidth;
     const auto stage = [&] { return stage_for(boxes_.size, blocks_.size); };
     const auto fewer_outputs = [&](int64_t above) {
       return volume(boxes_.size) > above &&
              stencil_.halve_positions(boxes_, with(kOnes, kWidth, lines ? kLanes<W> : 1));
     };
+    // Only whole groups lie side by side, so a bundle ends before its groups are cut.
+    const auto fewer_groups = [&] { return bundle_ > 1 && (bundle_ /= 2); };
     const auto fewer_filters = [&](int64_t above) {
       const int64_t granule = lines ? 1 : kPanel;
-      return blocks_.size[kOuter] > std::max(above, granule) && (blocks_.halve(kOuter, granule), 1);
+      return blocks_.size[kOuter] > std::max(above, granule) &&
+             (fewer_groups() || (blocks_.halve(kOuter, granule), 1));
     };
     const auto fewer_channels = [&](int64_t rows_above) {
-      return blocks_.size[kChannel] > 1 && rows() > rows_above && (blocks_.halve(kChannel, 16), 1);
+      return blocks_.size[kChannel] > 1 && rows() > rows_above &&
+             (fewer_groups() || (blocks_.halve(kChannel, 16), 1));
     };
     const auto fewer_taps = [&] { return stencil_.halve_taps(blocks_, boxes_.size); };
     const auto sum_bytes = [&] {
-      return 1.0 * rows() * spread(sum_width(blocks_.size[kOuter]), sizeof(W)) * sizeof(W);
+      return 1.0 * bundle_ * rows() * spread(sum_width(blocks_.size[kOuter]), sizeof(W)) *
+             sizeof(W);
     };
+    bundle_ = bundle;
+    while (sum_bytes() > 160 << 10 && fewer_groups());
 
     const bool planar_groups = across_ == Across::kGroups && operands_.x.stride[kChannel] != 1;
-    while (fewer_filters(lines ? 4 : planar_groups ? 0 : 128));
+    while (bundle_ == 1 && fewer_filters(lines ? 4 : planar_groups ? 0 : 128));
     const auto lines_in_box = [&] { return volume(with(boxes_.size, kWidth, 1)); };
     while (fewer_outputs(lines && lines_in_box() <= 1024 ? 8192 : 1024) || fewer_channels(512));
+    const auto y_bytes = [&] {
+      return bundle_ * blocks_.size[kOuter] * spread(volume(boxes_.size), sizeof(W)) * sizeof(W);
+    };
+    while (lines && y_bytes() > Memory::kPanelBytes && fewer_outputs(0));
     while ((rows() > Memory::kOffsets || sum_bytes() > Memory::kSumBytes) &&
            (fewer_filters(0) || fewer_taps()));
     while (stage().bytes() > 160 << 10 &&
@@ -113,17 +127,20 @@ class WeightGradient {
     while (stage().positions() >
                4.0 * volume(boxes_.size) * positions(with(blocks_.size, kOuter, 1)) &&
            fewer_taps());
-    while (stage().bytes() > Memory::kSourceBytes && (fewer_channels(0) || fewer_taps()));
+    while (stage().bytes() > Memory::kSourceBytes &&
+           (fewer_groups() || fewer_channels(0) || fewer_taps()));
 
     // Chunks cost a pass over w each, and smaller blocks cost more packing.
-    const auto items = [&] { return groups_ * blocks_.count() * chunks_.count(); };
+    const auto items = [&] {
+      return ceil_div(groups_, bundle_) * blocks_.count() * chunks_.count();
+    };
     const auto too_few = [&] {
       return items() < kEnoughItems && nanoseconds<W>(products()) > 20e3;
     };
     while (too_few() && volume(boxes_.total) >= 1024 * chunks_.count() && chunks_.split());
     while (boxes_.count() < chunks_.count() && fewer_outputs(0));
     const auto smaller_block = [&] {
-      return fewer_filters(64) || fewer_channels(96) || fewer_filters(0);
+      return fewer_groups() || fewer_filters(64) || fewer_channels(96) || fewer_filters(0);
     };
     while (too_few() && smaller_block());
     balance(items, [&] { return nanoseconds<W>(products()); }, smaller_block);
@@ -131,20 +148,27 @@ class WeightGradient {
 
   // ---- One item ----
 
-  void make(const Context& context, int64_t chunk, int64_t group, const Box& block,
+  struct Bundle {
+    int64_t groups, stages_apart, sums_apart;
+  };
+
+  void make(const Context& context, int64_t chunk, Range<int64_t> groups, const Box& block,
             Memory& memory) const {
-    const View x = operands_.x.part(kChannel, group, groups_);
-    const View y = operands_.y.part(kChannel, group, groups_);
     const int64_t pitch = spread(sum_width(block.size[kOuter]), sizeof(W));
     const Box rows = block.along(kOuter, 0, 1);
     Index stride = interleaved_strides(rows.size, pitch);
     stride[kChannel] = stride[kOuter];
     stride[kOuter] = across_ == Across::kWidth ? kLanes<W> : 1;
-    const View sums = view_of(memory.sums, block.size, stride);
-    const int64_t count = volume(rows.size) * pitch;
+    const int64_t count = groups.size() * volume(rows.size) * pitch;
+    Bundle bundle{.groups = groups.size(), .sums_apart = volume(rows.size) * pitch};
     std::fill_n(memory.sums, count, W{});
     LongSums long_sums(memory.sums, memory.totals, count);
 
+    // From a range of one group's channels to those of the bundle.
+    const auto in_bundle = [&](const Box& box, const View& image) {
+      const int64_t first = groups.begin * (image.size[kChannel] / groups_) + box.begin[kChannel];
+      return box.along(kChannel, first, groups.size() * box.size[kChannel]);
+    };
     PanelProduct<W> product{.panel = memory.panel,
                             .sum_rows = offsets_of({{}, rows.size}, stride, memory.sum_rows).data(),
                             .lanewise = across_ != Across::kFilters};
@@ -154,13 +178,20 @@ class WeightGradient {
       long_sums.expect(runs_in_box());
       const Box box = boxes_[b];
       StagedSource stage = stage_for(box.size, block.size);
-      stage.load(x, operands_.source_padding, box, read_by(block), memory.source);
+      stage.load(operands_.x, operands_.source_padding, box, in_bundle(read_by(block), operands_.x),
+                 memory.source);
       product.rows = stage.tap_offsets(rows, memory.rows);
+      bundle.stages_apart = block.size[kChannel] * stage.cell_stride()[kChannel];
       const Box outputs = box.along(kChannel, block.begin[kOuter], block.size[kOuter]);
       if (across_ == Across::kWidth) {
-        add_lines(product, y, outputs, stage.cell_stride(), memory);
-      } else {
-        add_panels(product, y, outputs, stage.cell_stride(), memory);
+        add_lines(product, bundle, in_bundle(outputs, operands_.y), stage.cell_stride(), memory);
+        continue;
+      }
+      product.terms = offsets_of({{}, box.size}, stage.cell_stride(), memory.terms);
+      for (int64_t g = 0; g < bundle.groups; ++g) {
+        product.stage = memory.source + g * bundle.stages_apart;
+        product.sums = memory.sums + g * bundle.sums_apart;
+        add_panels(product, operands_.y.part(kChannel, groups.begin + g, groups_), outputs, memory);
       }
     }
     long_sums.finish();
@@ -170,56 +201,60 @@ class WeightGradient {
         *lanes = sum_of_lanes(load(lanes));
       }
     }
-    chunks_.put(context, chunk, group, groups_, block, sums);
+    for (int64_t g = 0; g < bundle.groups; ++g) {
+      const View sums = view_of(memory.sums + g * bundle.sums_apart, block.size, stride);
+      chunks_.put(context, chunk, groups.begin + g, groups_, block, sums);
+    }
   }
 
   void add_panels(PanelProduct<W> product, const View& y, const Box& outputs,
-                  const Index& cell_stride, Memory& memory) const {
-    product.terms = offsets_of({{}, with(outputs.size, kChannel, 1)}, cell_stride, memory.terms);
+                  Memory& memory) const {
     const int64_t width = sum_width(outputs.size[kChannel]);
     for (int64_t j = 0; j < width; j += kPanel) {
-      product.stage = memory.source + (product.lanewise ? j : 0);
       product.width = std::min(kPanel, width - j);
-      product.sums = memory.sums + j;
       const Box box = outputs.along(kChannel, outputs.begin[kChannel] + j, product.width);
       gather(y, box, view_of(memory.panel, box.size, interleaved_strides(box.size, product.width)));
       multiply(product);
+      product.stage += product.lanewise ? kPanel : 0;
+      product.sums += kPanel;
     }
   }
 
   // Columns beyond the last whole vector are added one by one: filling a vector with zeros of y
   // would let a NaN in x reach taps that never read it.
-  void add_lines(PanelProduct<W> product, const View& y, const Box& outputs,
+  void add_lines(PanelProduct<W> product, const Bundle& bundle, const Box& outputs,
                  const Index& cell_stride, Memory& memory) const {
     const int64_t vectors = outputs.size[kWidth] / kLanes<W>, whole = vectors * kLanes<W>;
-    product.stage = memory.source;
+    const int64_t filters = outputs.size[kChannel] / bundle.groups;
     product.width = kLanes<W>;
-    for (int64_t f = 0; f < outputs.size[kChannel]; ++f) {
-      product.sums = memory.sums + f * kLanes<W>;
-      const auto load_columns = [&](int64_t first, int64_t count, int64_t step) {
-        const Box box = outputs.along(kChannel, outputs.begin[kChannel] + f, 1)
-                            .along(kWidth, outputs.begin[kWidth] + first, count * step);
-        gather(y, box, view_of(memory.panel, box.size, planar_strides(box.size, 0)));
-        product.terms = offsets_of(
-            {with({}, kWidth, first), with(box.size, kWidth, count), with(kOnes, kWidth, step)},
-            cell_stride, memory.terms);
-      };
-      if (vectors > 0) {
-        load_columns(0, vectors, kLanes<W>);
-        multiply(product);
+    // Loads some columns of y, and calls add() with the product of each filter.
+    const auto for_each_filter = [&](int64_t first, int64_t count, int64_t step, auto add) {
+      const Box box = outputs.along(kWidth, outputs.begin[kWidth] + first, count * step);
+      const int64_t plane = spread(positions(box.size), sizeof(W));
+      gather(operands_.y, box, view_of(memory.panel, box.size, planar_strides(box.size, plane)));
+      const Index size = with(with(box.size, kChannel, 1), kWidth, count);
+      product.terms = offsets_of({with({}, kWidth, first), size, with(kOnes, kWidth, step)},
+                                 cell_stride, memory.terms);
+      for (int64_t f = 0; f < box.size[kChannel]; ++f) {
+        product.stage = memory.source + f / filters * bundle.stages_apart;
+        product.panel = memory.panel + f * plane;
+        product.sums = memory.sums + f / filters * bundle.sums_apart + f % filters * kLanes<W>;
+        add();
       }
-      for (int64_t column = whole; column < outputs.size[kWidth]; ++column) {
-        load_columns(column, 1, 1);
+    };
+    if (vectors > 0) for_each_filter(0, vectors, kLanes<W>, [&] { multiply(product); });
+    for (int64_t column = whole; column < outputs.size[kWidth]; ++column) {
+      for_each_filter(column, 1, 1, [&] {
         for (size_t i = 0; i < product.rows.size(); ++i) {
-          const W* row = memory.source + product.rows[i];
+          const W* row = product.stage + product.rows[i];
           for_each_run(product.terms.size(), [&](Range<int64_t> run) {
             W sum = 0;
             for (int64_t k = run.begin; k < run.end; ++k)
-              sum += row[product.terms[k]] * memory.panel[k];
+              sum += row[product.terms[k]] * product.panel[k];
             product.sums[product.sum_rows[i] + column - whole] += sum;
           });
         }
-      }
+      });
     }
   }
 
@@ -231,6 +266,7 @@ class WeightGradient {
   Grid boxes_;   // of the outputs
   Grid blocks_;  // of one group's weights
   WeightChunks chunks_;
+  int64_t bundle_ = 1;
 };
 
 }  // namespace
