@@ -16,11 +16,16 @@ target_link_libraries(cpu_common PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_libraries(pyconv PRIVATE cpu_common)
 
 file(GLOB_RECURSE kernels CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cpp)
-list(REMOVE_ITEM kernels ${common})
+# Every processor with AMX has AVX-512, so only that set has the algorithm.
+file(GLOB amx CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" conv/amx/*.cpp)
+list(REMOVE_ITEM kernels ${common} ${amx} conv/no_amx.cpp)
+set(baseline_sources conv/no_amx.cpp)
+set(avx2_sources conv/no_amx.cpp)
+set(avx512_sources ${amx})
 # The linker keeps the first copy of an inline function that it meets, so linking the oldest
 # instruction set first means that none calls into code built for a newer one.
 foreach(isa ${PYCONV_INSTRUCTION_SETS})
-  add_library(cpu_${isa} OBJECT ${kernels})
+  add_library(cpu_${isa} OBJECT ${kernels} ${${isa}_sources})
   target_compile_options(cpu_${isa} PRIVATE ${${isa}_flags} -ffp-contract=fast -fno-math-errno -Wno-psabi)
   target_compile_definitions(cpu_${isa} PRIVATE PYCONV_ISA=${isa})
   target_link_libraries(cpu_${isa} PRIVATE OpenMP::OpenMP_CXX)

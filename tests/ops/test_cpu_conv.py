@@ -1,17 +1,33 @@
 """What is particular to the CPU's convolution kernels: their tiles' limits, and their choice."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import pyconv
-from support import FIRST, FLOAT32, FLOAT64, LAST, TOLERANCE, assert_close, gaussian, reference
-from support.conv_checks import Variant, algorithm_names, check_all
+from support import (
+    BFLOAT16,
+    FIRST,
+    FLOAT32,
+    FLOAT64,
+    LAST,
+    TOLERANCE,
+    assert_close,
+    gaussian,
+    integers,
+    reference,
+)
+from support.conv_checks import Variant, algorithm_names, check_all, has_amx
 from support.conv_problems import conv, transposed
+from support.data import DATA
 
-FAST = [name for name in algorithm_names("cpu") if name != "direct"]
+FAST = [name for name in algorithm_names("cpu") if name not in ("direct", "amx")]
 EVERY_PASS = [name for name in FAST if name != "scatter"]
 # The FFT keeps spectra in the scratch, and those of a weight gradient are of whole images.
 WITHOUT_SPECTRA = [name for name in EVERY_PASS if name != "fft"]
+
+needs_amx = pytest.mark.skipif(not has_amx(), reason="needs a CPU with AMX")
 
 # Each is too large for a thread's tile in one way, so that something else has to be cut up.
 OVERSIZED = {
@@ -103,17 +119,24 @@ def test_scratch_does_not_grow_with_the_image(algorithm):
     assert [plan.workspace_bytes for plan in small] == [plan.workspace_bytes for plan in large]
 
 
-@pytest.mark.parametrize("algorithm", EVERY_PASS)
+def dtype_for(algorithm):
+    return BFLOAT16 if algorithm == "amx" else FLOAT32
+
+
+@pytest.mark.parametrize("algorithm", [*EVERY_PASS, pytest.param("amx", marks=needs_amx)])
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_nan_reaches_only_the_taps_that_read_it(algorithm, accumulate, rng):
-    x, dy = gaussian(rng, (2, 3, 9, 21), FLOAT32), gaussian(rng, (2, 3, 7, 19), FLOAT32)
+    dtype = dtype_for(algorithm)
+    x, dy = (
+        integers(rng, shape, limit=1).astype(dtype) for shape in [(2, 3, 9, 21), (2, 3, 7, 19)]
+    )
     x[1, 1, 4, -1] = np.nan  # under the last column of taps only
-    w = np.ones((3, 1, 3, 3), FLOAT32)
+    w = np.ones((3, 1, 3, 3), dtype)
     want = reference.conv_backward(dy, x, w, groups=3)[1] + accumulate
     assert np.isnan(want).sum() == 3
     keywords = {"groups": 3, "algorithm": algorithm, "accumulate": accumulate}
     got = pyconv.conv_backward(dy, x, w.shape, needs=("w",), out=(None, w, None), **keywords).w
-    np.testing.assert_allclose(got, want, atol=1e-4)
+    np.testing.assert_array_equal(got.astype(FLOAT64), want)
 
 
 @pytest.mark.parametrize("algorithm", WITHOUT_SPECTRA)
@@ -126,11 +149,14 @@ def test_one_chunk_of_millions_of_terms(algorithm, rng):
     assert_close(got[0, 0], want, "dw", TOLERANCE[FLOAT32])
 
 
-@pytest.mark.parametrize("algorithm", ["thin", "winograd", "implicit_gemm"])
+@pytest.mark.parametrize(
+    "algorithm", ["thin", "winograd", "implicit_gemm", pytest.param("amx", marks=needs_amx)]
+)
 @pytest.mark.parametrize("op", ["conv", "conv_transpose"])
 def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, rng):
     function, backward = getattr(pyconv, op), getattr(pyconv, f"{op}_backward")
-    x, w = gaussian(rng, (1, 136, 70, 45), FLOAT32), gaussian(rng, (136, 136, 4, 3), FLOAT32)
+    dtype = dtype_for(algorithm)
+    x, w = gaussian(rng, (1, 136, 70, 45), dtype), gaussian(rng, (136, 136, 4, 3), dtype)
     keywords = {"stride": (2, 1), "algorithm": algorithm}
     before, results = pyconv.get_num_threads(), []
     try:
@@ -141,3 +167,42 @@ def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, rng):
     finally:
         pyconv.set_num_threads(before)
     assert results[0] == results[1] == results[2]
+
+
+def test_amx_runs_where_the_processor_has_it(capsys):
+    pyconv.show_config()
+    is_built = "avx512" in capsys.readouterr().out
+    x, w = np.ones((2, 64, 14, 14), BFLOAT16), np.ones((64, 64, 3, 3), BFLOAT16)
+    if is_built and "amx_bf16" in Path("/proc/cpuinfo").read_text().split():
+        assert pyconv.explain(pyconv.conv, x, w).algorithm == "amx"
+    else:
+        with pytest.raises(pyconv.UnsupportedError, match="needs a CPU with AMX"):
+            pyconv.conv(x, w, algorithm="amx")
+
+
+@needs_amx
+@pytest.mark.parametrize("problem", OVERSIZED.values(), ids=OVERSIZED)
+def test_amx_on_problems_larger_than_the_tile(problem):
+    last = Variant(BFLOAT16, layout=LAST, accumulate=True)
+    variants = [last, Variant(BFLOAT16, layout=FIRST, workspace_mb=0)]
+    check_all([(problem, variant) for variant in variants], "cpu", "amx")
+
+
+@needs_amx
+@pytest.mark.parametrize("data", DATA)
+def test_amx_keeps_the_error_bound(data):
+    problems = [conv((2, 40, 13, 18), 48, 3, padding=1), transposed((2, 3, 9, 20), 5, 4, stride=2)]
+    variant = Variant(BFLOAT16, layout=LAST, data=data)
+    check_all([(problem, variant) for problem in problems], "cpu", "amx")
+
+
+@needs_amx
+def test_amx_keeps_small_terms_in_a_long_sum():
+    """The first and the last term cancel. Added to the first, a step's other terms would vanish."""
+    x = np.ones((1, 2**20, 1), BFLOAT16)
+    x[0, 0], x[0, -1] = 2**30, -(2**30)
+    y = pyconv.conv(x, np.ones_like(x), algorithm="amx")
+    samples = x.reshape(-1, 1, 1)
+    keywords = {"needs": ("w",), "algorithm": "amx", "workspace_mb": 0}
+    dw = pyconv.conv_backward(np.ones_like(samples), samples, (1, 1, 1), **keywords).w
+    np.testing.assert_allclose([float(y.item()), float(dw.item())], 2**20, atol=2e-5 * 2**31)

@@ -10,6 +10,7 @@ import pytest
 
 import pyconv
 from support import (
+    BFLOAT16,
     DEVICES,
     DTYPES,
     FIRST,
@@ -36,10 +37,21 @@ OPS = ("conv", "conv_backward", "conv_transpose", "conv_transpose_backward")
 GRADIENTS = ("x", "w", "bias")
 
 
+def has_amx():
+    one = np.ones((1, 1, 1), BFLOAT16)
+    try:
+        pyconv.explain(pyconv.conv, one, one, algorithm="amx")
+    except pyconv.UnsupportedError:
+        return False
+    return True
+
+
 def algorithm_names(device):
+    """Those that this machine can run."""
     if device == "cuda" and not pyconv.cuda.is_available():
         return []
-    return list(dict.fromkeys(name for op in OPS for name in pyconv.algorithms(op, device)))
+    names = dict.fromkeys(name for op in OPS for name in pyconv.algorithms(op, device))
+    return [name for name in names if name != "amx" or has_amx()]
 
 
 # Gives a test `device` and `algorithm`: the planner's choice (None), then each algorithm forced.

@@ -3,9 +3,10 @@
 namespace pyconv::torch {
 namespace {
 
-bool has_bfloat16_products() {
+// Of these instructions pyconv uses only AMX.
+bool has_unused_bfloat16_products() {
 #ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");
+  return __builtin_cpu_supports("avx512bf16") && !__builtin_cpu_supports("amx-bf16");
 #else
   return false;
 #endif
@@ -24,7 +25,7 @@ Reason on_cpu(const ConvLayer& layer) {
   constexpr double kTiny = 1 << 16;
   const double weights = layer.groups * layer.in_channels * layer.out_channels * layer.taps;
   if (layer.batch * layer.out_pixels * weights < kTiny) return nullptr;
-  if (layer.dtype.code == PYCONV_BFLOAT && has_bfloat16_products() && !is_depthwise(layer))
+  if (layer.dtype.code == PYCONV_BFLOAT && has_unused_bfloat16_products() && !is_depthwise(layer))
     return "PyTorch is faster with this CPU's bfloat16 instructions";
   return nullptr;
 }
