@@ -26,13 +26,25 @@ amx::Estimate estimate(const ConvProblem& p) {
   return p.pass == Pass::kBackwardWeight ? amx::estimate_weights(p) : amx::estimate_data(p);
 }
 
+// What channels-first tensors cost it, beyond what they cost the other algorithms.
+double reordering_cycles(const ConvProblem& p) {
+  const auto elements = [](Order order, int64_t outer, int64_t channels, int64_t positions) {
+    const bool reorders = order == Order::kChannelsFirst && channels > 1 && positions > 1;
+    return reorders ? 1.0 * outer * channels * positions : 0;
+  };
+  const double weights = elements(p.w_order, p.filters, p.group_channels(), p.window.taps());
+  return elements(p.x_order, p.batch, p.channels, p.window.inputs()) +
+         elements(p.y_order, p.batch, p.filters, p.window.outputs()) +
+         (p.pass == Pass::kBackwardWeight ? 8 * weights : 0);
+}
+
 const char* reluctance(const ConvProblem& p) {
   constexpr double kVectorProductsPerCycle = 24;
   const double products =
       1.0 * p.batch * p.window.outputs() * p.window.taps() * p.filters * p.group_channels();
-  if (estimate(p).steps * amx::kStepCycles > products / kVectorProductsPerCycle) {
-    return "its tiles would be nearly empty";
-  }
+  const double saved = products / kVectorProductsPerCycle - estimate(p).steps * amx::kStepCycles;
+  if (saved < 0) return "its tiles would be nearly empty";
+  if (saved < reordering_cycles(p)) return "putting channels last would cost more than it saves";
   return p.window.taps() > 128 && is_willing(kFft, p) ? "fft needs fewer multiplications" : nullptr;
 }
 
