@@ -64,7 +64,9 @@ def gather_casts(graph: fx.Graph) -> None:
     casts = graph.find_nodes(op="call_function", target=convert)
     weights, gradients = [list(filter(test, casts)) for test in (_is_weight, _is_gradient)]
     nodes = list(graph.nodes)
-    stretches = dict(zip(nodes, accumulate(map(_has_huge_image, nodes)), strict=True))
+    stretches: dict[fx.Node, int] = dict(
+        zip(nodes, accumulate(map(_has_huge_image, nodes)), strict=True)
+    )
     for group in _groups(weights, stretches):
         _replace(group, before=group[0])
     for group in _groups(gradients, stretches):

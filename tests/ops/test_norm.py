@@ -97,7 +97,9 @@ def test_shapes_types_and_layouts(norm, device, dtype, rng):
 
 
 @each_norm
-@pytest.mark.parametrize("shape", [(2, 2, 150_001), (3, 16, 9000), (20_011, 4, 3), (2100, 136, 1)])
+@pytest.mark.parametrize(
+    "shape", [(2, 2, 150_001), (3, 16, 9000), (20_011, 4, 3), (2100, 136, 1), (5, 128, 2600)]
+)
 def test_large_sets_and_very_many_small_ones(norm, shape, device, rng):
     x = image(rng, shape)
     with Failures() as failures:

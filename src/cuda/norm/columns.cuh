@@ -79,10 +79,8 @@ struct ColumnWalk : Place {
   PYCONV_DEVICE void add(Moments<Wide<T>> (&moments)[kSize], const Call& a,
                          const Step& step) const {
     const Batch x = load(a.x, step);
-#pragma unroll
-    for (int j = 0; j < kSize; ++j)
-      moments[j].template add<kBatch>(step.size, a.centres,
-                                      [&](int i) { return x[i][j] * Wide<T>(a.scale); });
+    add_rows<kBatch>(moments, step.size, a.centres,
+                     [&](int i, int j) { return x[i][j] * Wide<T>(a.scale); });
   }
 };
 

@@ -81,8 +81,14 @@ template <class T, int kSize, class Affine>
 PYCONV_DEVICE void store_y(const Call& a, int64_t offset, Pack<T, kSize> residual, Affine affine) {
   Wide<T> values[kSize];
 #pragma unroll
-  for (int j = 0; j < kSize; ++j) values[j] = affine(j) + residual[j];
-  if (a.activation.kind == Activation::kLeakyRelu) {
+  for (int j = 0; j < kSize; ++j) values[j] = affine(j);
+  if (a.residual) {
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) values[j] += residual[j];
+  }
+  if (a.activation.kind == Activation::kRelu6) {
+    activate_inline<T>({Activation::kRelu6}, values);
+  } else if (a.activation.kind == Activation::kLeakyRelu) {
     activate_inline<T>({Activation::kLeakyRelu, a.activation.slope}, values);
   } else if (sizeof(T) == 2 && a.activation.kind == Activation::kSilu) {
     activate_inline<T>({Activation::kSilu}, values);
@@ -121,10 +127,18 @@ PYCONV_DEVICE Pack<Wide<T>, kSize> gradient(const Call& a, Pack<T, kSize> dy, Pa
   using R = Wide<T>;
   using Wides = Pack<R, kSize>;
   if (!a.activation) return Wides::of([&](int j) { return dy[j]; });
-  Wides z = Wides::of([&](int j) { return a.y ? source[j] : affine(j) + source[j]; });
+  Wides z;
+  if (a.y) {
+    z = Wides::of([&](int j) { return source[j]; });
+  } else {
+    z = Wides::of(affine);
+    if (a.residual) z = Wides::of([&](int j) { return z[j] + source[j]; });
+  }
   const auto inlined = [&](auto f) { z = Wides::of([&](int j) { return slope<T>(f, z[j]); }); };
   if (a.activation.kind == Activation::kRelu) {
     return Wides::of([&](int j) { return z[j] <= 0 ? 0 : dy[j]; });
+  } else if (a.activation.kind == Activation::kRelu6) {
+    return Wides::of([&](int j) { return z[j] <= 0 || z[j] >= 6 ? 0 : dy[j]; });
   } else if (a.activation.kind == Activation::kLeakyRelu) {
     inlined(activations::LeakyRelu{a.activation.slope});
   } else if (sizeof(T) == 2 && a.activation.kind == Activation::kSilu) {

@@ -14,6 +14,9 @@ extern const NormKernel kPerChannel;  // batch and group norm
 extern const NormKernel kRows;        // layer and RMS norm, channels-last
 extern const NormKernel kPlanes;      // layer and RMS norm, channels-first
 
+// A batch or group norm in one launch, or null.
+const NormKernel* whole_sets_if_faster(const NormProblem&);
+
 struct Call : NormData {
   Call(const NormProblem& p, const NormData& data)
       : NormData(data),

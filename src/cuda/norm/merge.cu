@@ -1,7 +1,7 @@
 // Threads  the threads that share a result take its partial sums in turn, and then combine in a
 //          tree. The more partial sums a result has, the fewer results a block has.
 #include "cuda/launch.cuh"
-#include "cuda/norm/element.cuh"
+#include "cuda/norm/affine.cuh"
 #include "cuda/norm/merge.h"
 #include "cuda/norm/sums.cuh"
 
@@ -61,21 +61,7 @@ struct Merging : Call {
 template <class T>
 __global__ void __launch_bounds__(kThreads) merge_moments_kernel(const Merging a) {
   using R = Wide<T>;
-  const auto finish = [&](int set, const Moments<R>& m) {
-    const Statistics<R> batch(a, m);
-    store_statistics<T>(a, set, batch.mean, batch.rstd);
-    if (!a.running_mean && !a.running_var) return;
-    const auto toward = [&](const void* running, R target) {
-      const R old = load_either<T>(running, a.wide_running, set)[0];
-      const R value = isfinite(old) ? (1 - R(a.momentum)) * old + R(a.momentum) * target : target;
-      return a.wide_running ? value : widen(narrow<T>(value));
-    };
-    const R mean = toward(a.running_mean, batch.mean);
-    const R variance = toward(a.running_var, batch.variance / R(1 - a.inverse_size));
-    if (!isfinite(mean) || !isfinite(variance)) return;
-    store_either<T>(a.running_mean, a.wide_running, set, mean);
-    store_either<T>(a.running_var, a.wide_running, set, variance);
-  };
+  const auto finish = [&](int set, const Moments<R>& m) { record<T>(a, set, {a, m}, a.momentum); };
   merge<Moments<R>>(a.partials, a.sets, blockIdx.x, [](Moments<R> m, int) { return m; }, finish);
 }
 
@@ -92,10 +78,7 @@ __global__ void __launch_bounds__(kThreads) merge_gradients_kernel(const Merging
   } else {
     merge<Sums>(
         a.partials, a.channels, blockIdx.x - set_blocks, [](Sums s, int) { return s; },
-        [&](int channel, Sums s) {
-          store_either<T>(a.dweight, a.wide_parameters, channel, s.with_x);
-          store_either<T>(a.dbias, a.wide_parameters, channel, s.plain);
-        });
+        [&](int channel, Sums s) { store_parameter_gradients<T>(a, channel, s); });
   }
 }
 

@@ -9,8 +9,9 @@ namespace {
 const NormKernel& kernel_for(const NormProblem& p) {
   if (p.channels >= kIntLimit)
     fail(PYCONV_ERROR_UNSUPPORTED, "a GPU takes at most 2,130,706,431 channels");
-  if (!p.is_per_pixel()) return norm::kPerChannel;
-  return p.order == Order::kChannelsLast ? norm::kRows : norm::kPlanes;
+  if (p.is_per_pixel()) return p.order == Order::kChannelsLast ? norm::kRows : norm::kPlanes;
+  const NormKernel* const whole_sets = norm::whole_sets_if_faster(p);
+  return whole_sets ? *whole_sets : norm::kPerChannel;
 }
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "cuda/launch.cuh"
+#include "cuda/norm/affine.cuh"
 #include "cuda/norm/columns.cuh"
 #include "cuda/norm/merge.h"
 
@@ -65,12 +66,6 @@ struct Block : ColumnWalk<T, kSize> {
   }
 
   PYCONV_DEVICE int64_t last_step(const Arguments& a) const { return a.steps - 1 - split; }
-};
-
-template <class R>
-struct Affine {
-  R mean, scale, shift;
-  PYCONV_DEVICE R operator()(R x) const { return fma(x - mean, scale, shift); }
 };
 
 template <class T>
@@ -168,19 +163,13 @@ template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     write_dx(const __grid_constant__ Arguments a) {
   using R = Wide<T>;
-  // What reaches x through the statistics is a line in x.
-  struct Coefficients : Affine<R> {
-    R slope, intercept;
-  };
   const Block<T, kSize> block(a, blockIdx.x);
-  Coefficients of_slot{}, mine[kSize];
+  InputGradient<R> of_slot{}, mine[kSize];
   if (block.slot >= 0) {
     const auto [channel, set] = a.partials.owner(block.slot);
     const R rstd = statistic<T>(a.rstd, set);
-    const auto means =
-        a.frozen ? GradientSums<R>{} : static_cast<GradientSums<R>*>(a.set_means)[set];
-    of_slot = {affine_of<T>(a, channel, statistic<T>(a.mean, set), rstd),
-               means.with_x * rstd * rstd, means.plain * rstd};
+    of_slot = {affine_of<T>(a, channel, statistic<T>(a.mean, set), rstd)};
+    if (!a.frozen) of_slot.take(static_cast<GradientSums<R>*>(a.set_means)[set], rstd);
   }
   block.share(of_slot, mine);
 
@@ -188,8 +177,7 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
   for (int64_t index = block.split; index < a.steps; index += a.splits) {
     for_each_gradient(a, block, index, mine, [&](int64_t offset, auto x, auto g) {
       store<T, kSize>(a.dx, offset, [&](int j) {
-        const Coefficients& c = mine[j];
-        return g[j] * c.scale - (a.frozen ? 0 : (x[j] - c.mean) * c.slope + c.intercept);
+        return a.frozen ? g[j] * mine[j].scale : mine[j].dx(g[j], x[j]);
       });
       if (a.dresidual) store<T, kSize>(a.dresidual, offset, [&](int j) { return g[j]; });
     });

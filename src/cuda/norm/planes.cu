@@ -127,6 +127,10 @@ Columns tile(const NormProblem& p) {
            c.strips() < 2 * p.device.multiprocessors;
   };
   while (c.lanes * size * size_of(p.dtype) > 64 && is_too_wide()) c.lanes /= 2;
+  // A small image waits for one step after another, and is better off with wasteful strips.
+  while (c.lanes > 4 && c.strips() < p.device.multiprocessors &&
+         c.rows * c.lanes > kBatch * kThreads)
+    c.lanes /= 2;
   c.row_lanes = kThreads / c.lanes;
   return c;
 }

@@ -129,12 +129,20 @@ __global__ void __launch_bounds__(kLargestTeam, 1) backward(const Arguments a) {
   };
   load_weights(0);
 
+  // A row's statistics are loaded a turn ahead, as its elements are prefetched.
+  R next_mean, next_rstd;
+  const auto load_statistics = [&](int64_t row) {
+    next_mean = row < a.rows && a.centres ? static_cast<const R*>(a.mean)[row] : 0;
+    next_rstd = row < a.rows ? static_cast<const R*>(a.rstd)[row] : 0;
+  };
+  load_statistics(first_row + at.row_lane);
+
 #pragma unroll 1
   for (int64_t block_row = first_row; block_row < a.rows; block_row += row_step) {
     const int64_t row = block_row + at.row_lane, origin = row * a.channels + own;
     const Channel end = row < a.rows ? channels - own : 0;
-    const R mean = end > 0 && a.centres ? static_cast<const R*>(a.mean)[row] : 0;
-    const R rstd = end > 0 ? static_cast<const R*>(a.rstd)[row] : 0;
+    const R mean = next_mean, rstd = next_rstd;
+    load_statistics(row + row_step);
 
     Pack<T, kSize> x[kPacks];
     Pack<R, kSize> g[kPacks];

@@ -50,6 +50,21 @@ struct alignas(16) Moments {
   }
 };
 
+// Adds value(i, j) for each i below `size` to moments[j], whose counts are all equal.
+template <int kMost, class R, int kSize, class Value>
+PYCONV_DEVICE void add_rows(Moments<R> (&moments)[kSize], int size, bool centres, Value value) {
+  const auto add = [&](R count, int size) {
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) {
+      moments[j].count = count;
+      moments[j].template add<kMost>(size, centres, [&](int i) { return value(i, j); });
+    }
+  };
+  // The usual case is compiled apart, with no tests.
+  const R count = moments[0].count;
+  size == kMost&& count != 0 ? add(count, kMost) : add(count, size);
+}
+
 // Sums of a gradient, and of its product with the normalised x.
 template <class R>
 struct alignas(2 * sizeof(R)) GradientSums {
