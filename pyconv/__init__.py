@@ -5,8 +5,8 @@ import typing as _typing
 
 from pyconv import _capi as _capi  # for other extensions
 from pyconv import cuda
+from pyconv._bindings.about import version as _version
 from pyconv._bindings.arrays import to_device
-from pyconv._bindings.calls import version as _version
 from pyconv._bindings.device import DeviceArray
 from pyconv._bindings.threads import get_num_threads, set_num_threads
 from pyconv._config import get_cmake_dir, get_include, get_pkgconfig_dir, show_config

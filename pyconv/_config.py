@@ -3,7 +3,7 @@
 import os
 
 from pyconv import _capi
-from pyconv._bindings import calls, device, threads
+from pyconv._bindings import about, device, threads
 from pyconv._errors import CudaError
 
 
@@ -24,8 +24,8 @@ def get_pkgconfig_dir() -> str:
 
 def show_config() -> None:
     """Prints the version, instruction set and threads, and the GPUs or why there is none."""
-    print(f"pyconv {calls.version()}")
-    print(f"CPU: {calls.instruction_set()}, {threads.get_num_threads()} threads")
+    print(f"pyconv {about.version()}")
+    print(f"CPU: {about.instruction_set()}, {threads.get_num_threads()} threads")
     try:
         for index in range(device.gpu_count()):
             print(f"cuda:{index}: {device.describe_gpu(index)}")

@@ -6,7 +6,8 @@ src/core/elementwise/training/optimizers.h has the arithmetic.
 import math
 from typing import NamedTuple
 
-from pyconv._bindings.calls import functor, warn_if
+from pyconv._bindings.calls import functor
+from pyconv._bindings.deferred import warn_if
 from pyconv.functional import Array
 from pyconv.nn._loss_scale import LossScale
 from pyconv.nn._scalars import Place, Scalars, placed

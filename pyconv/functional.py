@@ -52,6 +52,10 @@ _OPS = {
     "multiply_backward": 13,
     "multiply_double_backward": 14,
 }
+# A tiny call would notice a look-up.
+(_CONV, _CONV_BACKWARD, _CONV_TRANSPOSE, _CONV_TRANSPOSE_BACKWARD, _IM2COL, _COL2IM, _MAX_POOL,
+ _MAX_POOL_BACKWARD, _AVG_POOL, _AVG_POOL_BACKWARD, _ADD, _MULTIPLY, _MULTIPLY_BACKWARD,
+ _MULTIPLY_DOUBLE_BACKWARD) = _OPS.values()  # fmt: skip
 
 
 class ConvGradients(NamedTuple):
@@ -122,7 +126,7 @@ def conv(
     """
     try:
         return calls.convolution(
-            _OPS["conv"], (x, w, bias, scale, residual), 1, out, False, stream, channels_last,
+            _CONV, (x, w, bias, scale, residual), 1, out, False, stream, channels_last,
             stride, padding, dilation, groups, None, None, precision, workspace_mb, algorithm,
             padding_mode, padding_value, activation)[0]
     except TypeError:
@@ -146,7 +150,7 @@ def conv_backward(
     """
     wanted = _wanted("conv_backward", needs, ConvGradients._fields)
     return ConvGradients(*calls.convolution(
-        _OPS["conv_backward"], (dy, x, w), wanted, out, accumulate, stream, channels_last,
+        _CONV_BACKWARD, (dy, x, w), wanted, out, accumulate, stream, channels_last,
         stride, padding, dilation, groups, None, None, precision, workspace_mb, algorithm,
         padding_mode, padding_value))
 
@@ -167,7 +171,7 @@ def conv_transpose(
     """
     try:
         return calls.convolution(
-            _OPS["conv_transpose"], (x, w, bias, scale, residual), 1, out, False, stream,
+            _CONV_TRANSPOSE, (x, w, bias, scale, residual), 1, out, False, stream,
             channels_last, stride, padding, dilation, groups, output_padding, output_size,
             precision, workspace_mb, algorithm, "zeros", None, activation)[0]
     except TypeError:
@@ -189,7 +193,7 @@ def conv_transpose_backward(
     """
     wanted = _wanted("conv_transpose_backward", needs, ConvGradients._fields)
     return ConvGradients(*calls.convolution(
-        _OPS["conv_transpose_backward"], (dy, x, w), wanted, out, accumulate, stream,
+        _CONV_TRANSPOSE_BACKWARD, (dy, x, w), wanted, out, accumulate, stream,
         channels_last, stride, padding, dilation, groups, output_padding, output_size, precision,
         workspace_mb, algorithm))
 
@@ -205,7 +209,7 @@ def im2col(
     ``(N, L, prod(kernel_size) * C)``: kernel position, then channel. Padding is as in `conv`.
     """
     return calls.windowed(
-        _OPS["im2col"], (x,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
+        _IM2COL, (x,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
         dilation, padding_mode, padding_value, workspace_mb)[0]
 
 
@@ -217,7 +221,7 @@ def col2im(
 ) -> Array:
     """The gradient of `im2col`: sums cols ``(N, C * taps, L)`` into ``(N, C, *output_size)``."""
     return calls.windowed(
-        _OPS["col2im"], (cols,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
+        _COL2IM, (cols,), 1, out, False, stream, channels_last, kernel_size, stride, padding,
         dilation, padding_mode, padding_value, workspace_mb, output_size)[0]
 
 
@@ -237,7 +241,7 @@ def max_pool(
     """
     try:
         results = calls.windowed(
-            _OPS["max_pool"], (x,), 2 if return_indices else 1, out, False, stream, channels_last,
+            _MAX_POOL, (x,), 2 if return_indices else 1, out, False, stream, channels_last,
             kernel_size, stride, padding, dilation, padding_mode, padding_value, workspace_mb, None,
             algorithm, ceil_mode)
         return results if return_indices else results[0]
@@ -260,7 +264,7 @@ def max_pool_backward(
     An index outside its window is a ValueError.
     """
     return calls.windowed(
-        _OPS["max_pool_backward"], (dy, x, indices), 1, out, accumulate, stream, channels_last,
+        _MAX_POOL_BACKWARD, (dy, x, indices), 1, out, accumulate, stream, channels_last,
         kernel_size, stride, padding, dilation, padding_mode, padding_value, workspace_mb, None,
         algorithm, ceil_mode)[0]
 
@@ -279,7 +283,7 @@ def avg_pool(
     """
     try:
         return calls.windowed(
-            _OPS["avg_pool"], (x,), 1, out, False, stream, channels_last, kernel_size, stride,
+            _AVG_POOL, (x,), 1, out, False, stream, channels_last, kernel_size, stride,
             padding, dilation, padding_mode, padding_value, workspace_mb, None, algorithm,
             ceil_mode, count_include_pad, divisor_override)[0]
     except TypeError:
@@ -300,7 +304,7 @@ def avg_pool_backward(
     x may be just its shape.
     """
     return calls.windowed(
-        _OPS["avg_pool_backward"], (dy, x), 1, out, accumulate, stream, channels_last, kernel_size,
+        _AVG_POOL_BACKWARD, (dy, x), 1, out, accumulate, stream, channels_last, kernel_size,
         stride, padding, dilation, padding_mode, padding_value, workspace_mb, None, algorithm,
         ceil_mode, count_include_pad, divisor_override)[0]
 
@@ -309,7 +313,7 @@ def add(
     x: Array, y: Array, *, axis: int | None = None, out: Array | None = None, stream: object = None,
 ) -> Array:
     """``x + y``, in the shape to which they broadcast as in `multiply`."""
-    return calls.broadcast(_OPS["add"], (x, y), 1, 1, out, False, stream, axis)[0]
+    return calls.broadcast(_ADD, (x, y), 1, 1, out, False, stream, axis)[0]
 
 
 def multiply(
@@ -320,7 +324,7 @@ def multiply(
     By default their last axes line up, as in NumPy. With ``axis=a`` the first axis of the one with
     fewer lines up with axis a of the other: ``(N, C, H, W)`` by ``(C,)`` takes ``axis=1``.
     """
-    return calls.broadcast(_OPS["multiply"], (x, y), 1, 1, out, False, stream, axis)[0]
+    return calls.broadcast(_MULTIPLY, (x, y), 1, 1, out, False, stream, axis)[0]
 
 
 def multiply_backward(
@@ -330,7 +334,7 @@ def multiply_backward(
     """The gradients of ``multiply(x, y)``, given dz, each summed back to its factor's shape."""
     wanted = _wanted("multiply_backward", needs, MultiplyGradients._fields)
     return MultiplyGradients(*calls.broadcast(
-        _OPS["multiply_backward"], (dz, x, y), 2, wanted, out, accumulate, stream, axis))
+        _MULTIPLY_BACKWARD, (dz, x, y), 2, wanted, out, accumulate, stream, axis))
 
 
 def multiply_double_backward(
@@ -345,5 +349,5 @@ def multiply_double_backward(
     """
     wanted = _wanted("multiply_double_backward", needs, MultiplySecondGradients._fields)
     return MultiplySecondGradients(*calls.broadcast(
-        _OPS["multiply_double_backward"], (dz, x, y, ddx, ddy), 3, wanted, out, accumulate, stream,
+        _MULTIPLY_DOUBLE_BACKWARD, (dz, x, y, ddx, ddy), 3, wanted, out, accumulate, stream,
         axis))

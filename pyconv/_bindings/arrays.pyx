@@ -262,7 +262,7 @@ cdef inline c.pyconv_dtype dtype_of(int key) noexcept:
 
 cdef Operand array_operand(object array):
     """None unless `array` is one."""
-    found = LIBRARIES.get(type(array), False)
+    found = HOST if cnp.PyArray_CheckExact(array) else LIBRARIES.get(type(array), False)
     cdef Library library = find_library(array) if found is False else <Library>found
     if library is None:
         return None

@@ -16,7 +16,7 @@ from pyconv._bindings.arrays cimport (
     indices_operand, numbers_operand, shape_operand
 )
 from pyconv._bindings.c cimport check, pyconv_op, pyconv_options, pyconv_plan, pyconv_tensor
-from pyconv._bindings.device cimport DeviceArray, issue_deferred_warning, key_of, shape_of
+from pyconv._bindings.device cimport DeviceArray, key_of, shape_of
 from pyconv._bindings.options cimport (
     integer, real, set_activation, set_adjacent_axes, set_algorithm, set_axes, set_padding_mode,
     set_precision, set_window, set_workspace_limit, text
@@ -24,7 +24,7 @@ from pyconv._bindings.options cimport (
 from pyconv._bindings.threads cimport run_on_cpu
 
 import math
-import warnings
+import sys
 
 import numpy as np
 
@@ -67,6 +67,14 @@ class Parsed(Exception):
 cdef object prefixed(object error, pyconv_op op, object subject):
     kind = TypeError if isinstance(error, TypeError) else ValueError
     return kind(f"{c.pyconv_internal_op_name(op).decode()}: {subject}{error}")
+
+
+cdef int raise_prefixed(pyconv_op op, object subject) except -1:
+    """For a `finally` that an error has reached. Unlike `except`, that is free when none does."""
+    error = sys.exception()
+    if isinstance(error, (TypeError, ValueError)):
+        raise prefixed(error, op, subject) from None
+    return 0
 
 
 cdef str input_name(pyconv_op op, int index):
@@ -134,6 +142,7 @@ cdef class Call:
     cdef int set_inputs(self, tuple arguments) except -1:
         cdef int index = 0
         cdef unsigned numbers = 0  # a bit for each scalar or list, whose type an array decides
+        cdef bint is_done = False
         self.input_count = len(arguments)
         try:
             for index in range(self.input_count):
@@ -156,8 +165,10 @@ cdef class Call:
                 for index in range(self.input_count):
                     if numbers >> index & 1:
                         self.set_numbers(index, arguments[index], key)
-        except (TypeError, ValueError) as error:
-            raise prefixed(error, self.op, input_name(self.op, index)) from None
+            is_done = True
+        finally:
+            if not is_done:
+                raise_prefixed(self.op, input_name(self.op, index))
         return 0
 
     cdef bint is_indices(self, int slot) noexcept:
@@ -418,6 +429,7 @@ def convolution(
     cdef int count = 1 if op in (c.PYCONV_CONV, c.PYCONV_CONV_TRANSPOSE) else 3
     cdef Call call = new_call(op)
     cdef pyconv_options* options = &call.options
+    cdef bint is_done = False
     try:
         set_window(options, channels_last, stride, padding, dilation)
         set_axes(&options.output_padding, "output_padding", output_padding)
@@ -431,8 +443,10 @@ def convolution(
             raise ValueError("groups is 0; it must be at least 1")
         set_precision(options, precision)
         set_algorithm(options, algorithm)
-    except (TypeError, ValueError) as error:
-        raise prefixed(error, op, "") from None
+        is_done = True
+    finally:
+        if not is_done:
+            raise_prefixed(op, "")
     return call.perform(inputs, count, wanted, out, accumulate, stream)
 
 
@@ -444,6 +458,7 @@ def windowed(
     """Pooling and patches."""
     cdef Call call = new_call(op)
     cdef pyconv_options* options = &call.options
+    cdef bint is_done = False
     try:
         set_window(options, channels_last, stride, padding, dilation)
         set_axes(&options.kernel_size, "kernel_size", kernel_size)
@@ -457,8 +472,10 @@ def windowed(
             options.divisor_override = integer("divisor_override", divisor_override)
             if options.divisor_override == 0:
                 raise ValueError("divisor_override is 0; give another integer, or None")
-    except (TypeError, ValueError) as error:
-        raise prefixed(error, op, "") from None
+        is_done = True
+    finally:
+        if not is_done:
+            raise_prefixed(op, "")
     return call.perform(inputs, count, (1 << count) - 1, out, accumulate, stream)
 
 
@@ -594,53 +611,9 @@ def functor(str name, tuple inputs, tuple out=(None,), tuple constants=(), unsig
         c.pyconv_plan_destroy(call.plan)
 
 
-cdef bint is_raised_now(object flag, str message, bint only_warns) except -1:
-    """On a GPU, queues the test for later and returns False."""
-    cdef Operand operand = array_operand(flag)
-    cdef const pyconv_tensor* tensor = &operand.tensor
-    cdef int size = tensor.dtype.bits // 8, device = tensor.device.id
-    if tensor.dtype.code != c.PYCONV_FLOAT or size < 4 or math.prod(shape_of(tensor)) != 1:
-        raise TypeError("a flag must be one float32 or float64")
-    if tensor.device.type == c.PYCONV_CPU:
-        return ((<double*>tensor.data)[0] if size == 8 else (<float*>tensor.data)[0]) != 0
-    function, _, reason = message.encode().partition(b": ")
-    cdef void* stream = operand.library.current_stream(device)
-    check(c.pyconv_internal_gpu_fail_if(
-        device, stream, tensor.data, size, only_warns, function, reason))
-    if not operand.library.shows_stream:
-        check(c.pyconv_internal_gpu_wait_stream(device, stream))
-    if only_warns:
-        issue_deferred_warning(device)
-    return False
-
-
-def fail_if(flag, str message):
-    """Raises ValueError unless the one float32 or float64 in `flag` is zero.
-
-    `message` is like "function: reason". On a GPU nothing waits: a later call or read raises the
-    error, and the message is kept for the life of the process.
-    """
-    if is_raised_now(flag, message, False):
-        raise ValueError(message)
-
-
-def warn_if(flag, str message):
-    """The same with a RuntimeWarning, which on a GPU a later `warn_if` or read issues."""
-    if is_raised_now(flag, message, True):
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
 def algorithm_names(pyconv_op op, bint on_gpu):
     names = []
     cdef int device = c.PYCONV_CUDA if on_gpu else c.PYCONV_CPU
     while c.pyconv_algorithm_name(op, device, len(names)) != NULL:
         names.append(c.pyconv_algorithm_name(op, device, len(names)).decode())
     return tuple(names)
-
-
-def version():
-    return c.pyconv_version().decode()
-
-
-def instruction_set():
-    return c.pyconv_internal_instruction_set().decode()

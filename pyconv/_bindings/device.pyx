@@ -52,13 +52,18 @@ cdef cnp.ndarray new_ndarray(cnp.dtype dtype, const pyconv_tensor* layout, void*
     """An ndarray over `address`; or, if that is null, a new one with the dense `layout`."""
     cdef cnp.npy_intp[MAX_AXES] strides
     cdef int axis
+    cdef int64_t step = 1
+    cdef bint is_row_major = True  # which NumPy makes faster if it is given no strides
     if address == NULL and size_in_bytes(layout) >= ALIGNED_BYTES:
         return aligned_ndarray(dtype, layout)
-    for axis in range(layout.ndim):
+    for axis in reversed(range(layout.ndim)):
         strides[axis] = layout.strides[axis] * (layout.dtype.bits // 8)
+        is_row_major &= layout.strides[axis] == step
+        step *= layout.shape[axis]
     Py_INCREF(dtype)  # which the call steals
     return <cnp.ndarray>PyArray_NewFromDescr(
-        &PyArray_Type, dtype, layout.ndim, <cnp.npy_intp*>layout.shape, strides, address, 0, NULL)
+        &PyArray_Type, dtype, layout.ndim, <cnp.npy_intp*>layout.shape,
+        NULL if is_row_major else &strides[0], address, 0, NULL)
 
 
 cdef void describe(cnp.ndarray array, int key, int64_t* numbers, pyconv_tensor* tensor) noexcept:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from pyconv._bindings.arrays import empty, to_device
-from pyconv._bindings.calls import fail_if, functor
+from pyconv._bindings.calls import functor
+from pyconv._bindings.deferred import fail_if
 from pyconv.functional import Array, max_pool
 from pyconv.nn._arrays import as_array, device_of, float_type, wide_type
 from pyconv.nn._loss_scale import LossScale

@@ -121,7 +121,7 @@ def test_an_error_is_raised_once_by_whatever_looks_first(device):
 def test_a_flag_on_the_device_can_warn(device):
     def check(value):
         flag = put(value, device, FLOAT32)
-        pyconv._bindings.calls.warn_if(flag, "step: all were skipped")
+        pyconv._bindings.deferred.warn_if(flag, "step: all were skipped")
         host(flag)
 
     with pytest.warns(RuntimeWarning, match="step: all were skipped"):
@@ -134,7 +134,7 @@ def test_a_flag_on_the_device_can_warn(device):
 def test_a_flag_on_the_device_raises_unless_it_is_zero(device, dtype):
     def check(value):
         flag = put(value, device, dtype)
-        pyconv._bindings.calls.fail_if(flag, "loss: a label is wrong")
+        pyconv._bindings.deferred.fail_if(flag, "loss: a label is wrong")
         host(flag)
 
     for value in 2, np.nan:

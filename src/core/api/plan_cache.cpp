@@ -30,6 +30,7 @@ struct Hash {
       return factors;
     }();
     uint64_t sum = 0;
+#pragma GCC unroll 8
     for (size_t i = 0; i < words.size(); ++i) sum += words[i] * kFactors[i];
     return sum;
   }
