@@ -1,14 +1,17 @@
-"""What a fused epilogue or a padding mode costs, as a multiple of the plain call's time.
+"""What a fused epilogue, a padding mode or NaN costs, as a multiple of the plain call's time.
 
 "fusion" runs the workloads' convolutions. The time to read a residual, at the copy bandwidth, is
-taken off first. "padding" runs the padded suite, forward and backward.
+taken off first. "padding" runs the padded suite, forward and backward. "nan" runs each pass of the
+workloads' convolutions, with NaN in x and dy.
 """
 
 import argparse
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import cycle
 from statistics import geometric_mean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +25,11 @@ ACTIVATIONS = ("relu", "silu", "gelu")
 PADDING_MODES = ("reflect", "replicate", "circular")
 # A column's name, the plain call, the call with the option, and the seconds that it is allowed.
 Comparison = tuple[str, clocks.Call, clocks.Call, float]
+Operands = dict[str, Tensor]
+MakePasses = Callable[[Operands], sides.Passes]
 
 
-def draw_operands(case: Case, mode: Mode, device: str) -> dict[str, Tensor]:
+def draw_operands(case: Case, mode: Mode, device: str) -> Operands:
     def draw(shape: list[int]) -> Tensor:
         dtype = getattr(torch, suites.DTYPE_NAMES[mode.arithmetic])
         tensor = torch.randn(shape, dtype=dtype, device=device)
@@ -35,8 +40,8 @@ def draw_operands(case: Case, mode: Mode, device: str) -> dict[str, Tensor]:
     return operands | {"dy": draw(sides.our_forward(case, operands)().shape)}
 
 
-def fusion(passes: sides.Passes, dy: Tensor) -> Iterator[Comparison]:
-    plain = passes["forward"]
+def fusion(make_passes: MakePasses, operands: Operands) -> Iterator[Comparison]:
+    plain, dy = make_passes(operands)["forward"], operands["dy"]
     scale, bias = (sides.for_pyconv(dy.new_empty(dy.shape[1]).normal_()) for _ in range(2))
     fused = partial(plain, scale=scale, bias=bias)
     for activation in ACTIVATIONS:
@@ -50,15 +55,37 @@ def fusion(passes: sides.Passes, dy: Tensor) -> Iterator[Comparison]:
     )
 
 
-def padding(passes: sides.Passes, dy: Tensor) -> Iterator[Comparison]:
+def padding(make_passes: MakePasses, operands: Operands) -> Iterator[Comparison]:
+    passes = make_passes(operands)
     for name in ("forward", "backward"):
         for mode in PADDING_MODES:
             yield f"{name} {mode}", passes[name], partial(passes[name], padding_mode=mode), 0
 
 
+def nan(make_passes: MakePasses, operands: Operands) -> Iterator[Comparison]:
+    def spoilt(share: float, whole_pixels: bool) -> sides.Passes:
+        images = {name: operands[name].clone() for name in ("x", "dy")}
+        for image in images.values():
+            draws = torch.rand_like(image[:, :1] if whole_pixels else image, dtype=torch.float32)
+            image.masked_fill_(draws < share, torch.nan)
+        return make_passes(operands | images)
+
+    def in_turn(turns: Iterator[clocks.Call]) -> None:
+        next(turns)()
+
+    plain = make_passes(operands)
+    shares = {"1% of pixels": (0.01, True), "0.1% of elements": (0.001, False), "all": (1, True)}
+    for label, share in shares.items():
+        # A weight gradient would profit from finding its NaN where they were the last time.
+        versions = spoilt(*share), spoilt(*share)
+        for name in ("forward", "dx", "dw"):
+            turns = cycle([passes[name] for passes in versions])
+            yield f"{name} {label}", plain[name], partial(in_turn, turns), 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("option", choices=["fusion", "padding"])
+    parser.add_argument("option", choices=["fusion", "padding", "nan"])
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--case", metavar="GLOB", nargs="+")
     parser.add_argument("--mode", metavar="GLOB", nargs="+", help=", ".join(suites.MODES))
@@ -73,13 +100,14 @@ def main() -> None:
     suite, ops, compare = {
         "fusion": ("workloads", ["conv*"], fusion),
         "padding": ("padded", None, padding),
+        "nan": ("workloads", ["conv*"], nan),
     }[arguments.option]
 
     ratios: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for case, mode in suites.select(suite, device, arguments.case, ops, arguments.mode):
         operands = draw_operands(case, mode, device)
-        precision = {"precision": "tf32"} if mode.arithmetic == "tf32" else {}
-        comparisons = list(compare(sides.ours(case, operands, **precision), operands["dy"]))
+        precision: dict[str, Any] = {"precision": "tf32"} if mode.arithmetic == "tf32" else {}
+        comparisons = list(compare(partial(sides.ours, case, **precision), operands))
         calls = list(dict.fromkeys(call for row in comparisons for call in row[1:3]))
         readings = clocks.medians(clock, calls, arguments.repeats, 0.5)
         seconds = {call: reading for call, (reading, _) in zip(calls, readings, strict=True)}

@@ -72,8 +72,10 @@ def main() -> None:
     algorithms = [name for name in pyconv.algorithms("conv", "cuda") if name not in sys.argv]
     for dtype, channels_last in itertools.product(("f8", "f4", "f2", "c8"), (False, True)):
 
-        def array(shape, dtype=dtype, channels_last=channels_last):
+        def array(shape, nan=False, dtype=dtype, channels_last=channels_last):
             values = rng.standard_normal(shape).astype(dtype)
+            if nan:
+                values.flat[0] = np.nan
             if channels_last and len(shape) > 2:
                 values = np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)
             return pyconv.to_device(values, "cuda")
@@ -89,6 +91,9 @@ def main() -> None:
                 for activation in ("relu", "gelu") if dtype != "c8" else (None,):
                     pyconv.conv(x, w, residual=y, activation=activation, **keywords)
                 pyconv.conv_backward(y, x, w, needs=("x", "w", "bias"), **keywords)
+                if x.size < 10_000 and w.size < 100_000:  # for the repairs
+                    x, w = array(x.shape, nan=True), array(w.shape, nan=True)
+                    pyconv.conv_backward(pyconv.conv(x, w, **keywords), x, w, **keywords)
 
         for shape, size, keywords in WINDOWS if dtype != "c8" else []:
             x = array(shape)

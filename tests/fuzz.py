@@ -221,9 +221,7 @@ class Trial:
         rounded = self.device == "cuda" and "precision" in call.keywords and is_single
         tolerance = TOLERANCE.get("tf32" if rounded else got.dtype, 0)
         if self.data in DATA:
-            # Gradients may be summed from the padding, from slices, or into what was there.
-            in_parts = "backward" in call.op or got.ndim == 6
-            assert_within_bound(got, want, label, tf32=rounded, rounded_parts=in_parts)
+            assert_within_bound(got, want, label, tf32=rounded)
         elif self.data != "gaussian" and "avg" in call.op:
             assert_equal(got, want, label, rtol=tolerance, atol=min(tolerance, 1e-5))
         elif self.data != "gaussian":

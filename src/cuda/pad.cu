@@ -104,26 +104,6 @@ __global__ void __launch_bounds__(kThreads) fill(const Arguments a) {
     a.padded.store(work.offset(a.padded, work.at, i), work.count(a, i), packs[i]);
 }
 
-// The elements of the padded side that hold one element of the image: those before the image, the
-// element itself and those after, each a range that may be empty.
-struct Copies {
-  Range<int> ranges[3];
-
-  PYCONV_DEVICE Copies(const PaddedAxis& axis, int i, int origin, int length) {
-    ranges[0] = axis.repeats_before(i), ranges[1] = {i, i + 1}, ranges[2] = axis.repeats_after(i);
-#pragma unroll
-    for (Range<int>& range : ranges)
-      range = {max(range.begin - origin, 0), min(range.end - origin, length)};
-  }
-  PYCONV_DEVICE int count() const { return ranges[0].size() + ranges[1].size() + ranges[2].size(); }
-  PYCONV_DEVICE int operator[](int k) const {
-    const int first = ranges[0].size(), second = first + ranges[1].size();
-    return k < first    ? ranges[0].begin + k
-           : k < second ? ranges[1].begin
-                        : ranges[2].begin + k - second;
-  }
-};
-
 template <class T>
 __global__ void __launch_bounds__(kThreads) fold(const Arguments a) {
   constexpr int kSize = kPackSize<T>;

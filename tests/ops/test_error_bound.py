@@ -1,6 +1,5 @@
 """Each result's error is small beside the terms of its own window, whatever the data."""
 
-from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -13,10 +12,8 @@ from support import (
     FLOAT32,
     FLOAT64,
     LAST,
-    assert_equal,
     host,
     put,
-    reference,
 )
 from support.conv_checks import Variant, check_all, each_algorithm, precisions
 from support.conv_problems import conv, transposed
@@ -147,53 +144,3 @@ def test_the_checker_notices(x, wrong):
     assert_within_bound(np.full((1, 1, 1), 2 * x, FLOAT32), expected)
     with pytest.raises(AssertionError, match="beyond the bound"):
         assert_within_bound(np.full((1, 1, 1), wrong, FLOAT32), expected)
-
-
-# The first pixel of x, and the corner taps, have terms that lie outside y.
-CROPPED = [
-    transposed((2, 32, 9, 12), 32, 3, padding=1),
-    transposed((1, 24, 7, 8), 16, 4, stride=2, padding=2),
-    transposed((1, 16, 6, 16), 16, 4, stride=2, padding=1, groups=16),
-    transposed((2, 2, 40), 1, 5, stride=3, padding=3),
-    transposed((1, 8, 3, 4, 8), 8, 2, padding=1),
-    transposed((24, 2, 64, 64), 2, 3, padding=1),
-    transposed((1, 4, 3, 4, 4, 5), 4, 3, padding=1),
-]
-
-
-def only_real_terms(function, finite, spoilt, place):
-    """What `function(finite, spoilt)` gives if spoilt[place] is infinite. All else is positive."""
-    marker = np.zeros(spoilt.shape)
-    marker[place] = 1
-    return np.where(function(finite, marker) > 0, np.inf, function(finite, spoilt))
-
-
-@each_algorithm
-@pytest.mark.parametrize("problem", CROPPED, ids=repr)
-def test_an_infinity_meets_nothing_outside_the_images(problem, device, algorithm, rng):
-    """Cropped outputs, and inputs beyond the edge, are no terms: not even zero times infinity."""
-    x, w, dy = (
-        rng.integers(1, 3, shape).astype(FLOAT32) for shape in (problem.x, problem.w, problem.y)
-    )
-    options, backward = problem.options, reference.conv_transpose_backward
-    first, last = (0,) * x.ndim, (-1,) * x.ndim
-    wants = {
-        "y": only_real_terms(partial(reference.conv_transpose, **options), x, w, last),
-        "x": only_real_terms(lambda dy, w: backward(dy, x, w, **options)[0], dy, w, first),
-        "w": only_real_terms(lambda dy, x: backward(dy, x, w, **options)[1], dy, x, first),
-    }
-    if device == "cuda":  # an infinite weight meets the zeros that extend the images
-        wants = {"w": wants["w"]}
-    for name, want in wants.items():
-        operands = {"x": x.copy(), "w": w.copy()}
-        operands["x" if name == "w" else "w"][last if name == "y" else first] = np.inf
-        function, keywords = pyconv.conv_transpose, options | {"algorithm": algorithm}
-        if name != "y":
-            function = pyconv.conv_transpose_backward
-            operands["dy"], keywords["needs"] = dy, (name,)
-        try:
-            got = function(**{key: put(a, device) for key, a in operands.items()}, **keywords)
-        except pyconv.UnsupportedError:
-            assert algorithm is not None
-            continue
-        assert_equal(got if name == "y" else getattr(got, name), want, name)

@@ -133,6 +133,35 @@ def test_large_fused_layers_are_rounded_once(torch, device, name, algorithm):
         assert y.equal(right.round(decimals=3).to(dtype)), (list(fused), dtype, precision, last)
 
 
+@each_family
+@pytest.mark.parametrize("name", LAYERS)
+def test_large_layers_keep_nan_to_its_own_terms(torch, device, name, algorithm):
+    problem, draw = LAYERS[name], whole_numbers(torch, device)
+    x, w, dy = draw(problem.x), draw(problem.w), draw(problem.y)
+    skip_unless_it_runs(problem, x, w, algorithm)
+
+    def passes(x, w, dy):
+        return oracle(torch, problem, x, w, None, lambda _: dy)[1:]
+
+    masks = [torch.zeros_like(tensor) for tensor in (x, w, dy)]
+    for mask in masks[0], masks[2]:
+        mask.view(-1)[torch.randint(mask.numel(), (20,), device=device)] = 1
+    masks[0][-1, :, -1] = masks[1].view(-1)[0] = 1
+    rights = passes(x, w, dy)
+    # Each result that has a masked factor falls short of its count of terms.
+    counts = passes(*map(torch.ones_like, masks))
+    for right, count, clean in zip(rights, counts, passes(*(1 - m for m in masks)), strict=True):
+        right[clean < count - 0.5] = torch.nan
+    spoilt = [t.masked_fill(mask > 0, torch.nan) for t, mask in zip((x, w, dy), masks, strict=True)]
+    for dtype, last in (torch.float32, False), (torch.float32, True), (torch.bfloat16, True):
+        x, w, dy = (in_order(tensor.to(dtype), last) for tensor in spoilt)
+        keywords = problem.options | {"algorithm": algorithm}
+        y = getattr(pyconv, problem.op)(x, w, **keywords)
+        dx, dw, _ = getattr(pyconv, f"{problem.op}_backward")(dy, x, w, **keywords)
+        for label, got, right in zip(("y", "dx", "dw"), (y, dx, dw), rights, strict=True):
+            assert got.allclose(right.round().to(dtype), 0, 0, True), (label, dtype, last)
+
+
 PADDED = {
     "cooperative": conv((16, 128, 40, 64), 128, 3, padding=1),
     "ping-pong": conv((3, 64, 97, 101), 64, 5, padding=2),
@@ -162,7 +191,7 @@ def test_large_padded_layers_are_exact_on_integers(torch, device, name, mode):
 
 @each_family
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_a_long_16_bit_sum_of_equal_terms_loses_at_most_another_rounding(
+def test_a_long_16_bit_sum_of_equal_terms_loses_little_beyond_its_rounding(
     torch, device, dtype, algorithm
 ):
     """Tensor cores truncate as they add, so on such data all their errors have one sign."""
@@ -175,7 +204,7 @@ def test_a_long_16_bit_sum_of_equal_terms_loses_at_most_another_rounding(
     y = pyconv.conv(line, line[0, :64].reshape(64, -1, 1, 1), **keywords)
     for got, terms in (dw, 2**22), (y, 2**16):
         right = terms * x[0, 0, 0, 0].double() ** 2
-        assert (got.double() - right).abs().max() <= torch.finfo(dtype).eps * right
+        assert (got.double() - right).abs().max() <= (torch.finfo(dtype).eps / 2 + 2**-11) * right
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

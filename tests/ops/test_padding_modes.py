@@ -7,6 +7,7 @@ import pytest
 
 import pyconv
 from support import (
+    BFLOAT16,
     COMPLEX64,
     FIRST,
     FLOAT16,
@@ -22,7 +23,7 @@ from support import (
     put,
     reference,
 )
-from support.conv_checks import Variant, check_all, rotation, sweep
+from support.conv_checks import Variant, check_all, each_algorithm, rotation, sweep
 from support.conv_problems import conv
 
 NUMPY_MODES = {
@@ -63,6 +64,31 @@ def test_accuracy_with_no_scratch(device, mode):
 @each_mode
 def test_nan_reaches_only_the_windows_that_repeat_it(device, mode):
     check_all([(p, Variant(data="non-finite")) for p in problems(mode)], device, None)
+
+
+@each_algorithm
+@each_mode
+def test_gradients_are_rounded_once_at_the_border_too(device, algorithm, mode):
+    """The sums are exact in float32, but neither they nor their parts are in 16 bits."""
+    layers = [
+        conv((2, 72, 13, 22), 16, 3, padding=1, padding_mode=mode),
+        conv((2, 8, 21, 24), 16, 5, stride=2, padding=((2, 1), (0, 3)), padding_mode=mode),
+        conv((1, 3, 30, 17), 8, 7, padding=3, padding_mode=mode),
+        conv((1, 16, 6, 7, 9), 8, 3, stride=(1, 3, 1), padding=1, padding_mode=mode),
+        conv((2, 16, 5, 9), 8, 1, padding=(4, 1), padding_mode=mode),
+        conv((2, 16, 20, 18), 16, 3, padding=1, groups=16, padding_mode=mode),
+        conv((2, 16, 20, 19), 16, 3, stride=2, padding=1, groups=16, padding_mode=mode),
+        conv((1, 16, 19, 23), 16, 7, padding=3, groups=16, padding_mode=mode),
+        conv((3, 2, 90), 2, 9, padding=4, groups=2, padding_mode=mode),
+    ]
+    variants = [
+        Variant(BFLOAT16, data="whole"),
+        Variant(BFLOAT16, layout=LAST, data="whole", accumulate=True),
+        Variant(FLOAT16, layout=LAST, data="whole"),
+        Variant(BFLOAT16, data="whole", accumulate=True, workspace_mb=0.02),
+        Variant(FLOAT32, layout=LAST, data="whole"),
+    ]
+    check_all([(layer, variant) for layer in layers for variant in variants], device, algorithm)
 
 
 @each_mode

@@ -207,5 +207,6 @@ def test_the_plans_of_old_calls_are_forgotten(device):
             pyconv.explain(pyconv.conv, x, w, padding=padding)
         return resident_bytes()
 
-    warm = resident_after(range(4000))
-    assert resident_after(range(4000, 14000)) - warm < 2**21
+    # All of these get one algorithm, so that their plans are of one size.
+    warm = resident_after(range(12000, 16000))
+    assert resident_after(range(16000, 26000)) - warm < 2**21

@@ -1,7 +1,7 @@
 """Runs a convolution problem through one algorithm and compares it with the oracle."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import cycle
 from math import prod
 
@@ -32,6 +32,7 @@ from support import (
 )
 from support.data import DATA, make_operands
 from support.error_bound import Expected, assert_within_bound, expect_backward, expect_forward
+from support.non_finite import NON_FINITE, sum_of_terms
 
 OPS = ("conv", "conv_backward", "conv_transpose", "conv_transpose_backward")
 GRADIENTS = ("x", "w", "bias")
@@ -72,7 +73,7 @@ class Variant:
 
     data: "integers" must match exactly, "gaussian" within the promised error, and "non-finite" is
     integers with NaN and infinities in x, forward only. With a name from `DATA`, each element must
-    be within its own error bound.
+    be within its own error bound. A name from `NON_FINITE` spoils other operands, in every pass.
     """
 
     dtype: np.dtype = FLOAT32
@@ -151,10 +152,28 @@ def _solve_with_bounds(problem, data, dtype):
     return {"x": x, "w": w, "dy": dy}, results
 
 
+@lru_cache(maxsize=128)
+def _solve_spoilt(problem, data):
+    rng, shapes = seeded(problem), {"x": problem.x, "w": problem.w, "dy": problem.y}
+    operands = {name: rng.choice([-1.0, 1], shape) for name, shape in shapes.items()}
+    for name, spoil in NON_FINITE[data].items():
+        spoil(rng, operands[name])
+    x, w, dy = operands.values()
+    forward = partial(getattr(reference, problem.op), **problem.options)
+    backward = partial(getattr(reference, f"{problem.op}_backward"), **problem.options)
+    return operands, {
+        "y": sum_of_terms(forward, x, w),
+        "x": sum_of_terms(lambda dy, w: backward(dy, np.zeros(x.shape), w)[0], dy, w),
+        "w": sum_of_terms(lambda dy, x: backward(dy, x, np.zeros(w.shape))[1], dy, x),
+    }
+
+
 def solve(problem, variant):
     """(operands, right results). A gradient is filed under its operand's name."""
     if variant.data in DATA:
         return _solve_with_bounds(problem, variant.data, variant.dtype)
+    if variant.data in NON_FINITE:
+        return _solve_spoilt(problem, variant.data)
     rounding = variant.dtype if variant.data == "gaussian" else None
     return _solve(problem, variant.data, rounding, variant.dtype.kind == "c")
 
@@ -271,7 +290,7 @@ def calls(problem, variant, device, algorithm):
 
     if variant.data == "non-finite":
         return accepted(("y",))
-    gradients = GRADIENTS[:2] if variant.data in DATA else GRADIENTS
+    gradients = GRADIENTS[:2] if variant.data in DATA | NON_FINITE else GRADIENTS
     backward = accepted(gradients) if variant.together else []
     return accepted(("y",)) + (backward or accepted(("x",), ("w",)))
 

@@ -87,8 +87,7 @@ def expect_channel_sums(dy):
     return _expect(lambda dy, one: [dy.sum(axes) * one], dy, [np.ones(())])[0]
 
 
-def assert_within_bound(got, expected, label="result", tf32=False, rounded_parts=False):
-    """With `rounded_parts`, a 16-bit result may be a sum of parts that were each rounded."""
+def assert_within_bound(got, expected, label="result", tf32=False):
     got, want, magnitudes = host(got), expected.values, expected.magnitudes
     assert got.shape == want.shape, f"{label}: shape {got.shape}, expected {want.shape}"
     dtype, got = got.dtype, reference.double(got)
@@ -96,8 +95,8 @@ def assert_within_bound(got, expected, label="result", tf32=False, rounded_parts
     allowed = (1e-13 if _is_double(dtype) else 2e-5 + tf32 * ROUNDING["tf32"]) * magnitudes
     if expected.is_whole and not tf32:
         allowed[magnitudes < whole_limit(dtype)] = 0
-    allowed += rounding * (abs(want) + allowed + rounded_parts * magnitudes)
-    allowed += float(limits.smallest_subnormal) * (allowed > 0) * (1 + 8 * rounded_parts)
+    allowed += rounding * (abs(want) + allowed)
+    allowed += float(limits.smallest_subnormal) * (allowed > 0)
     overflows = np.isinf(got) & (abs(want) + allowed > float(limits.max))
     errors = np.where(overflows, 0, abs(got - want))
     wrong = ~(errors <= allowed)

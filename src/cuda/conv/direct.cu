@@ -5,6 +5,7 @@
 // Limits   none, and no scratch.
 // Wins     never on speed: it is the last resort, and the plain kernel to check the others by.
 #include "core/conv/element.h"
+#include "cuda/conv/direct.h"
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
@@ -59,6 +60,38 @@ __global__ void __launch_bounds__(kThreads) direct_weight(const Arguments a) {
   }
 }
 
+struct Repair {
+  ConvProblem problem;
+  ConvData data;
+  ForwardPart part;
+};
+
+// A block takes a filter. A weight that is not finite leaves it no finite result.
+template <class T>
+__global__ void __launch_bounds__(kThreads) repair_filter(const Repair a) {
+  const ConvProblem& p = a.problem;
+  const auto& [samples, filters, outputs, old] = a.part;
+  const T *x = static_cast<const T*>(a.data.x), *w = static_cast<const T*>(a.data.w),
+          *bias = static_cast<const T*>(a.data.epilogue.bias);
+  const int64_t filter = filters.begin + blockIdx.x, patch = p.w_strides().outer;
+  T* const y = static_cast<T*>(a.data.y) + p.y_strides().at(samples.begin, filter, outputs.begin);
+  if (isfinite(widen(*y))) return;
+  bool is_spoilt = false;
+  for (int64_t i = threadIdx.x; i < patch; i += kThreads)
+    is_spoilt |= !isfinite(widen(w[filter * patch + i]));
+  if (!__syncthreads_or(is_spoilt)) return;
+
+  for (int64_t i = threadIdx.x; i < samples.size() * outputs.size(); i += kThreads) {
+    const int64_t n = i / outputs.size(), o = i % outputs.size();
+    T& result = y[p.y_strides().at(n, 0, o)];
+    if (!isnan(widen(result))) continue;
+    Wide<T> sum = forward_element(p, x, w, samples.begin + n, filter, outputs.begin + o);
+    if (bias) sum += widen(bias[filter]);
+    const int64_t place = (n * filters.size() + blockIdx.x) * outputs.size() + o;
+    result = narrow<T>(old ? sum + widen(static_cast<const T*>(old)[place]) : sum);
+  }
+}
+
 void run(const ConvProblem& p, const ConvData& data, const Context& context) {
   const bool weight = p.pass == Pass::kBackwardWeight;
   Arguments a = weight ? Arguments{p, data, p.w_order, p.group_channels(), p.window.taps()}
@@ -74,6 +107,13 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 }
 
 }  // namespace
+
+void repair_forward(const ConvProblem& p, const ConvData& data, const ForwardPart& part,
+                    const Context& context) {
+  with_float_type(p.dtype, [&]<class T>() {
+    launch(repair_filter<T>, {part.filters.size(), kThreads}, context, {p, data, part});
+  });
+}
 
 const ConvAlgorithm kDirect{.name = "direct",
                             .refusal = [](const ConvProblem&) -> const char* { return nullptr; },

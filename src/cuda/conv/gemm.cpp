@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/elementwise/map_reduce.h"
+#include "cuda/conv/direct.h"
 #include "cuda/conv/pieces.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/cublas.h"
@@ -82,9 +83,14 @@ struct Splits {
   }
 };
 
+// The zeros among the columns make a NaN of a weight that is not finite.
+bool repairs_forward(const ConvProblem& p) {
+  return p.pass == Pass::kForward && overhangs(p.window);
+}
+
 struct Scratch {
   std::span<std::byte> for_cublas;
-  void *columns = nullptr, *partials = nullptr;
+  void *columns = nullptr, *partials = nullptr, *old = nullptr;
   DType column_type;
   Splits splits;  // none, unless the pass needs split-K
   size_t size;
@@ -99,6 +105,10 @@ struct Scratch {
       const double bytes =
           1.0 * largest.size(kSample) * largest.window.outputs() * patch * size_of(column_type);
       columns = arena.take(std::min(bytes, 0x1p60));
+    }
+    if (repairs_forward(p) && p.epilogue.accumulate) {
+      old = arena.take(largest.size(kSample) * largest.window.outputs() * p.group_filters() *
+                       size_of(p.dtype));
     }
     // An image takes a few runs, one on top of another; but a 16-bit one would be rounded each
     // time.
@@ -157,8 +167,10 @@ class Group {
       im2col(patches, x.data, columns.data, context_);
 
     if (p_.pass == Pass::kForward) {
+      if (scratch_.old) keep_old(piece, y.data);
       multiply(columns, transposed(weights()), y, size,
                p_.epilogue.accumulate || p_.epilogue.has_bias);
+      if (repairs_forward(p_)) repair(piece);
     } else if (p_.pass == Pass::kBackwardWeight && scratch_.splits.count == 0) {
       multiply(transposed(y), columns, weights(), size, p_.epilogue.accumulate);
     } else if (p_.pass == Pass::kBackwardWeight) {
@@ -176,7 +188,8 @@ class Group {
   }
 
   void finish_weights() const {
-    weight_sums_.sum_into_weights(p_, data_, context_, false, index_ * filters_ * patch_);
+    weight_sums_.sum_into_weights(p_, data_, context_, overhangs(p_.window),
+                                  index_ * filters_ * patch_);
   }
 
  private:
@@ -187,6 +200,28 @@ class Group {
   }
   Matrices weights() const {
     return shifted({data_.w, p_.dtype, patch_, 1, 0}, index_ * filters_, 0);
+  }
+
+  void keep_old(const Piece& piece, void* y) const {
+    const Layout to =
+        Layout::dense(p_.dtype, {piece.size(kSample), filters_, piece.window.outputs()});
+    Layout from = to;
+    const Strides strides = p_.y_strides();
+    std::ranges::copy(std::array{strides.outer, strides.channel, strides.position}, from.strides);
+    map_reduce(make_map_reduce(Functor::named("copy"), p_.dtype, p_.device, to.shape,
+                               std::array<const Layout*, 2>{&from, &to}),
+               std::array{y, scratch_.old}.data(), 0, context_);
+  }
+  void repair(const Piece& piece) const {
+    const int64_t first = first_position(p_, piece, false);
+    ConvData data = data_;
+    if (scratch_.old) data.epilogue.bias = nullptr;  // which that holds already
+    repair_forward(p_, data,
+                   {piece.x[kSample],
+                    {index_ * filters_, (index_ + 1) * filters_},
+                    {first, first + piece.window.outputs()},
+                    scratch_.old},
+                   context_);
   }
 
   void multiply(const Matrices& a, const Matrices& b, const Matrices& c, ProductSize size,

@@ -48,6 +48,27 @@ class PaddedAxis {
   int length_, direction_ = 1, before_ = 0, after_ = 0;
 };
 
+// The `length` padded positions from `origin` that hold element i of the image: those before the
+// image, the element itself and those after, each a range that may be empty.
+struct Copies {
+  Range<int> ranges[3];
+
+  PYCONV_INLINE Copies(const PaddedAxis& axis, int i, int origin, int length) {
+    const auto clip = [&](Range<int> range) {
+      return Range<int>{std::max(range.begin - origin, 0), std::min(range.end - origin, length)};
+    };
+    ranges[0] = clip(axis.repeats_before(i)), ranges[1] = clip({i, i + 1}),
+    ranges[2] = clip(axis.repeats_after(i));
+  }
+  PYCONV_INLINE int count() const { return ranges[0].size() + ranges[1].size() + ranges[2].size(); }
+  PYCONV_INLINE int operator[](int k) const {
+    const int first = ranges[0].size(), second = first + ranges[1].size();
+    return k < first    ? ranges[0].begin + k
+           : k < second ? ranges[1].begin
+                        : ranges[2].begin + k - second;
+  }
+};
+
 struct InputArguments {
   bool is_zeros;
   PaddedAxis d, h, w;

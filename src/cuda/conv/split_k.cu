@@ -4,8 +4,8 @@
 //          then combine in a tree. There are more such lanes the fewer results there are.
 #include <bit>
 
-#include "core/conv/element.h"
 #include "cuda/conv/split_k.h"
+#include "cuda/conv/weight_repair.cuh"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/launch.cuh"
 
@@ -33,26 +33,37 @@ __global__ void __launch_bounds__(kThreads) carry_rows(const Carrying a) {
   column[a.rows * a.count] = total;
 }
 
+template <class I>
 struct Summing : Rows {
   int result_lanes;  // a power of two
   PartialSums::Matrix result;
-  bool repairs;
-  ConvProblem problem;
-  ConvData operands;
+  WeightTerms<I> terms;
+  I first_weight;
 };
-
-template <class T>
-__device__ __noinline__ Wide<T> recompute(const Summing& a, int64_t index) {
-  const ConvProblem& p = a.problem;
-  index += static_cast<T*>(a.result.data) - static_cast<T*>(a.operands.w);
-  const auto [filter, channel, tap] = locate(index, p.w_order, p.group_channels(), p.window.taps());
-  return backward_weight_element(p, static_cast<const T*>(a.operands.x),
-                                 static_cast<const T*>(a.operands.y), filter, channel, tap);
-}
 
 // A result with packs longer than 1 is dense.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ Summing a) {
+PYCONV_DEVICE void store(const PartialSums::Matrix& to, int64_t index, Pack<Wide<T>, kSize> sums) {
+  const int64_t row = kSize > 1 || index < to.columns ? 0 : index / to.columns;
+  T* const target = static_cast<T*>(to.data) + row * to.row_stride +
+                    (index - row * to.columns) * to.column_stride;
+  const auto old = to.accumulate ? Pack<T, kSize>::load(target) : Pack<T, kSize>{};
+  Pack<T, kSize>::rounded([&](int j) { return sums[j] + old[j]; }).store(target);
+}
+
+template <class T, int kSize, class I>
+__device__ __noinline__ void repair_and_store(const Summing<I>& a, int64_t index,
+                                              Pack<Wide<T>, kSize> sums) {
+#pragma unroll 1
+  for (int j = 0; j < kSize; ++j) {
+    if (isnan(sums[j]))
+      sums.words[j] = WeightRepair<T, I>(a.terms, a.first_weight + index + j).compute();
+  }
+  store<T, kSize>(a.result, index, sums);
+}
+
+template <class T, int kSize, class I>
+__global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ Summing<I> a) {
   using Wides = Pack<Wide<T>, kSize>;
   const int shift = __ffs(a.result_lanes) - 1, split_lanes = kThreads >> shift;
   const int64_t index = ((int64_t{blockIdx.x} << shift) + threadIdx.x % a.result_lanes) * kSize;
@@ -86,14 +97,12 @@ __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ 
   }
   if (threadIdx.x >= a.result_lanes || index >= a.count) return;
 
-  if (a.repairs)
-    sums = Wides::of([&](int j) { return isnan(sums[j]) ? recompute<T>(a, index + j) : sums[j]; });
-  const PartialSums::Matrix& to = a.result;
-  const int64_t row = kSize > 1 || index < to.columns ? 0 : index / to.columns;
-  T* const target = static_cast<T*>(to.data) + row * to.row_stride +
-                    (index - row * to.columns) * to.column_stride;
-  const auto old = to.accumulate ? Pack<T, kSize>::load(target) : Pack<T, kSize>{};
-  Pack<T, kSize>::rounded([&](int j) { return sums[j] + old[j]; }).store(target);
+  Wide<T> probe = 0;
+#pragma unroll
+  for (int j = 0; j < kSize; ++j) probe += sums[j];
+  if (!isnan(probe) || !a.terms.x) [[likely]]
+    return store<T, kSize>(a.result, index, sums);
+  repair_and_store<T, kSize>(a, index, sums);
 }
 
 }  // namespace
@@ -110,7 +119,8 @@ bool PartialSums::begin_kernel(int64_t splits, const Context& context) {
 
 int64_t PartialSums::rows() const { return splits_ + (kernels_ > kShortRun); }
 
-void PartialSums::sum(const Matrix& result, const ConvProblem* to_repair, const ConvData& operands,
+template <class I>
+void PartialSums::sum(const Matrix& result, const WeightTerms<I>& terms, I first_weight,
                       const Context& context) const {
   constexpr int64_t kEnoughThreads = 1 << 16;
   with_float_type(dtype_, [&]<class T>() {
@@ -120,37 +130,32 @@ void PartialSums::sum(const Matrix& result, const ConvProblem* to_repair, const 
     const int64_t packs = count_ / (in_packs ? kSize : 1);
     const int split_lanes = std::bit_floor<uint64_t>(
         std::clamp<int64_t>(std::min(kEnoughThreads / packs, rows() / 4), 1, kThreads / 2));
-    Summing a{{data_, count_, rows()}, kThreads / split_lanes, result, to_repair != nullptr};
-    if (to_repair) a.problem = *to_repair, a.operands = operands;
-    launch(in_packs ? sum_rows<T, kSize> : sum_rows<T, 1>,
+    const Summing<I> a{
+        {data_, count_, rows()}, kThreads / split_lanes, result, terms, first_weight};
+    launch(in_packs ? sum_rows<T, kSize, I> : sum_rows<T, 1, I>,
            {ceil_div(packs, a.result_lanes), kThreads}, context, a);
   });
 }
 
 void PartialSums::sum_into(const Matrix& result, const Context& context) const {
-  sum(result, nullptr, {}, context);
+  sum<int>(result, {}, 0, context);
 }
 
 void PartialSums::sum_into_weights(const ConvProblem& p, const ConvData& data,
                                    const Context& context, bool repairs, int64_t first) const {
-  sum({static_cast<std::byte*>(data.w) + first * size_of(dtype_), count_, 0, 1,
-       p.epilogue.accumulate},
-      repairs || has_cropped_outputs(p) ? &p : nullptr, data, context);
+  const Matrix result{static_cast<std::byte*>(data.w) + first * size_of(dtype_), count_, 0, 1,
+                      p.epilogue.accumulate};
+  if (!repairs) return sum_into(result, context);
+  if (fits_int(p.window) && p.filters * p.w_strides().outer < kIntLimit)
+    return sum<int>(result, {p, data}, first, context);
+  sum<int64_t>(result, {p, data}, first, context);
 }
 
 void sum_weight_splits(const ConvProblem& p, const ConvData& data, int64_t splits,
                        const Context& context) {
   PartialSums partials(p.dtype, context.scratch, p.filters * p.group_channels() * p.window.taps());
   partials.begin_kernel(splits, context);
-  partials.sum_into_weights(p, data, context);
-}
-
-bool has_cropped_outputs(const ConvProblem& p) {
-  const auto overhangs = [](const Axis& a) {
-    return a.source(0, 0) < 0 || a.source(a.output - 1, a.kernel - 1) >= a.input;
-  };
-  return p.pass == Pass::kBackwardWeight && p.conjugates_w &&
-         std::ranges::any_of(p.window.axes, overhangs);
+  partials.sum_into_weights(p, data, context, false);
 }
 
 }  // namespace pyconv::cuda

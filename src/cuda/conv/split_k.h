@@ -2,7 +2,7 @@
 // added in a fixed order. Every weight gradient ends here.
 #pragma once
 
-#include "core/conv/problem.h"
+#include "cuda/conv/weight_terms.h"
 
 namespace pyconv::cuda {
 
@@ -27,8 +27,8 @@ class PartialSums {
   int64_t rows() const;
 
   // Finishes the weights from number `first` on, which the partial sums are laid out like. If
-  // `repairs`, or if the pass has cropped outputs, each weight that comes out NaN is recomputed.
-  void sum_into_weights(const ConvProblem&, const ConvData&, const Context&, bool repairs = false,
+  // `repairs`, each weight that comes out NaN is recomputed.
+  void sum_into_weights(const ConvProblem&, const ConvData&, const Context&, bool repairs,
                         int64_t first = 0) const;
 
   // A matrix with any strides, of which a row of partial sums is the row-major form.
@@ -40,7 +40,8 @@ class PartialSums {
   void sum_into(const Matrix&, const Context&) const;
 
  private:
-  void sum(const Matrix&, const ConvProblem* to_repair, const ConvData&, const Context&) const;
+  template <class I>
+  void sum(const Matrix&, const WeightTerms<I>&, I first_weight, const Context&) const;
 
   DType dtype_;
   void* data_;
@@ -48,10 +49,7 @@ class PartialSums {
 };
 
 // The same for a weight gradient whose partial sums, at the start of the scratch, one kernel made.
+// They need no repair.
 void sum_weight_splits(const ConvProblem&, const ConvData&, int64_t splits, const Context&);
-
-// Whether the pass is a transposed convolution's weight gradient with padding. Kernels multiply by
-// zeros where outputs were cropped, and would spread a NaN to taps that never met it.
-bool has_cropped_outputs(const ConvProblem&);
 
 }  // namespace pyconv::cuda

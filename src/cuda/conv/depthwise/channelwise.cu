@@ -6,8 +6,9 @@
 //          rows of one column of y. It loads all that a strip needs before it uses any.
 // Limits   one channel and one filter in a group, a stride of 1 or 2, and no dilation.
 // Wins     on all such layers: they are bound by memory, and `halo` spends longer staging them.
+#include "cuda/conv/depthwise/masks.cuh"
 #include "cuda/conv/epilogue.cuh"
-#include "cuda/conv/load.h"
+#include "cuda/conv/margins.cuh"
 #include "cuda/conv/split_k.h"
 #include "cuda/device/index.h"
 #include "cuda/device/long_sum.cuh"
@@ -32,6 +33,10 @@ struct Pixels {
   int height, width;
 };
 
+PYCONV_DEVICE bool contains(const Pixels& image, int row, int column) {
+  return (unsigned(row) < unsigned(image.height)) & (unsigned(column) < unsigned(image.width));
+}
+
 struct Arguments {
   Pixels x,
       y;  // exchanged for backward-data at a stride of 1, which is forward with `flipped` taps
@@ -43,17 +48,18 @@ struct Arguments {
   Divisor<int> packs;            // of channels, and the lowest digit of a thread's index
   Divisor<int> columns, strips;  // the digits of a strip's index below its sample
   int walkers, strip_count;      // a thread takes every `walkers`th strip
+  Margins margins;
 };
 
 // One thread's channels.
 template <class T>
 class Worker {
  public:
-  int walker = blockIdx.x * kThreads + threadIdx.x, channel;
+  int walker, channel;
   Wide<T> weights[kTaps][kLanes<T>] = {};
 
-  PYCONV_DEVICE explicit Worker(const Arguments& a)
-      : channel(a.packs.take(walker) * kLanes<T>), a_(a) {}
+  PYCONV_DEVICE Worker(const Arguments& a, int thread)
+      : walker(blockIdx.x * kThreads + thread), channel(a.packs.take(walker) * kLanes<T>), a_(a) {}
 
   // Calls visit(sample, first row, column).
   template <int kRows, class Visit>
@@ -64,6 +70,26 @@ class Worker {
       const int column = a_.columns.take(n), row = a_.strips.take(n) * kRows;
       visit(n, row, column);
     }
+  }
+
+  // The same for a pass that reads the weights. visit also takes whether to use masks.
+  template <int kRows, class Visit>
+  PYCONV_DEVICE void filter_each_strip(Visit visit) {
+    load_weights();
+    const auto with = [&](auto masks) {
+      for_each_strip<kRows>([&](int n, int row, int column) { visit(n, row, column, masks); });
+    };
+    if ((has_finite_weights() && !a_.margins) || !a_.input.is_zeros) [[likely]]
+      return with(std::false_type{});
+    with(std::true_type{});
+  }
+
+  // Huge ones count as not finite.
+  PYCONV_DEVICE bool has_finite_weights() const {
+    Wide<T> probe = 0;
+#pragma unroll
+    for (int i = 0; i < kTaps * kLanes<T>; ++i) probe += weights[i % kTaps][i / kTaps];
+    return isfinite(probe);
   }
 
   // Zeros stand for whatever lies outside the image.
@@ -109,7 +135,7 @@ class Worker {
 
   // Finishes a block of kRows by kColumns pixels, of which the image may lack some. sum(row,
   // column, lane) gives their sums.
-  template <int kRows, int kColumns, class Sum>
+  template <int kRows, int kColumns, bool kMasks, class Sum>
   PYCONV_DEVICE void store(const Pixels& image, int n, int row, int column, Sum sum) const {
     constexpr int kPixels = kRows * kColumns;
     const auto exists = [&](int i) {
@@ -123,6 +149,16 @@ class Worker {
     for (int k = 0; k < kPixels * kLanes<T>; ++k) {
       const int i = k / kLanes<T>, j = k % kLanes<T>;
       values[k] = affine_[j](sum(i / kColumns, i % kColumns, j));
+    }
+    if (kMasks && a_.margins) {
+#pragma unroll
+      for (int i = 0; i < kPixels; ++i) {
+        if (!exists(i)) continue;
+        store_padded<T, kLanes<T>>(a_.margins, n, channel,
+                                   {0, row + i / kColumns, column + i % kColumns},
+                                   [&](int j) { return values[i * kLanes<T> + j]; });
+      }
+      return;
     }
     if (a_.epilogue.has_residual) [[unlikely]] {
 #pragma unroll
@@ -142,9 +178,6 @@ class Worker {
   }
 
  private:
-  PYCONV_DEVICE static bool contains(const Pixels& image, int row, int column) {
-    return (unsigned(row) < unsigned(image.height)) & (unsigned(column) < unsigned(image.width));
-  }
   PYCONV_DEVICE T* at(const Pixels& image, int n, int row, int column) const {
     return ptx::offset(static_cast<T*>(image.data) + n * image.sample,
                        (row * image.width + column) * a_.channels + channel);
@@ -157,17 +190,20 @@ class Worker {
 template <class T, int kStride>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) filter_strips(const Arguments a) {
   constexpr int kRows = strip_rows(kStride);
-  Worker<T> worker(a);
+  Worker<T> worker(a, threadIdx.x);
   if (worker.walker >= a.walkers) return;
-  worker.load_weights();
-  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
+  worker.template filter_each_strip<kRows>([&](int n, int row, int column, auto masks) {
+    const int top = row * kStride - a.top, left = column * kStride - a.left;
     Lanes<T> x[(kRows - 1) * kStride + kSide][kSide];
-    worker.load_input(x, n, row * kStride - a.top, column * kStride - a.left);
-    worker.template store<kRows, 1>(a.y, n, row, column, [&](int r, int, int j) {
+    worker.load_input(x, n, top, left);
+    worker.template store<kRows, 1, masks.value>(a.y, n, row, column, [&](int r, int, int j) {
       Wide<T> sum = 0;
 #pragma unroll
-      for (int t = 0; t < kTaps; ++t)
-        sum += x[r * kStride + t / kSide][t % kSide][j] * worker.weights[t][j];
+      for (int t = 0; t < kTaps; ++t) {
+        const int h = r * kStride + t / kSide, w = t % kSide;
+        if (!masks.value || contains(a.x, top + h, left + w))
+          sum += x[h][w][j] * worker.weights[t][j];
+      }
       return sum;
     });
   });
@@ -178,10 +214,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) filter_strips(const
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks) spread_strips(const Arguments a) {
   constexpr int kRows = strip_rows(2);
-  Worker<T> worker(a);
+  Worker<T> worker(a, threadIdx.x);
   if (worker.walker >= a.walkers) return;
-  worker.load_weights();
-  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
+  worker.template filter_each_strip<kRows>([&](int n, int row, int column, auto masks) {
     Lanes<T> y[kRows + 1][2];
     worker.load(y, a.y, n, row - 1, column - 1);
 #pragma unroll
@@ -191,41 +226,46 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) spread_strips(const
         Wide<T> sum = 0;
 #pragma unroll
         for (int t = 0; t < kTaps; ++t) {
-          const int th = t / kSide, tw = t % kSide;
-          if (th % 2 == h % 2 && tw % 2 == w)
-            sum += y[h / 2 + 1 - th / 2][1 - tw / 2][j] * worker.weights[t][j];
+          const int th = t / kSide, tw = t % kSide, oh = h / 2 - th / 2, ow = -(tw / 2);
+          if (th % 2 == h % 2 && tw % 2 == w &&
+              (!masks.value || contains(a.y, row + oh, column + ow)))
+            sum += y[oh + 1][ow + 1][j] * worker.weights[t][j];
         }
         return sum;
       };
-      worker.template store<2, 2>(a.x, n, 2 * row + first - a.top, 2 * column - a.left, sum_at);
+      worker.template store<2, 2, masks.value>(a.x, n, 2 * row + first - a.top, 2 * column - a.left,
+                                               sum_at);
     }
   });
 }
 
-template <class T, int kStride>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) correlate_strips(const Arguments a) {
+// Writes a walker's share of the weight gradient. False if it needs masks.
+template <class T, int kStride, bool kMasks>
+PYCONV_DEVICE bool make_share(const Arguments& a) {
   constexpr int kRows = strip_rows(kStride);
-  Worker<T> worker(a);
-  if (worker.walker >= a.walkers) return;
+  Worker<T> worker(a, thread_index<kMasks>());
+  if (worker.walker >= a.walkers) return true;
   TotalsMemory<Wide<T>, decltype(worker.weights)> memory;
   Totals totals(memory);
   worker.template for_each_strip<kRows>([&](int n, int row, int column) {
     totals.make_room(worker.weights, kRows);
+    const int top = row * kStride - a.top, left = column * kStride - a.left;
     Lanes<T> x[(kRows - 1) * kStride + kSide][kSide], y[kRows][1];
-    worker.load_input(x, n, row * kStride - a.top, column * kStride - a.left);
+    worker.load_input(x, n, top, left);
     worker.load(y, a.y, n, row, column);
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       if (row + r >= a.y.height) break;
 #pragma unroll
       for (int i = 0; i < kTaps * kLanes<T>; ++i) {
-        const int t = i % kTaps, j = i / kTaps;
-        worker.weights[t][j] += x[r * kStride + t / kSide][t % kSide][j] * y[r][0][j];
+        const int t = i % kTaps, j = i / kTaps, h = r * kStride + t / kSide, w = t % kSide;
+        if (!kMasks || contains(a.x, top + h, left + w))
+          worker.weights[t][j] += x[h][w][j] * y[r][0][j];
       }
     }
   });
-
   totals.add_to(worker.weights);
+  if (!kMasks && a.input.is_zeros && !worker.has_finite_weights()) return false;
 
   // A thread's gradients are kTaps packs of the wide type.
   using Wides = Pack<Wide<T>, kLanes<T>>;
@@ -238,6 +278,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) correlate_strips(co
       return worker.weights[index % kTaps][index / kTaps];
     });
   }
+  return true;
+}
+
+template <class T, int kStride>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks) correlate_strips(const Arguments a) {
+  if (!make_share<T, kStride, false>(a)) [[unlikely]]
+    make_share<T, kStride, true>(a);
 }
 
 // ---- Planning ----
@@ -286,11 +333,16 @@ const char* refusal(const ConvProblem& p) {
 }
 
 size_t scratch_size(const ConvProblem& p) {
-  if (p.pass != Pass::kBackwardWeight) return 0;
+  if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
   return PartialSums::bytes(p.dtype, p.channels * kTaps, Strips(p).walkers);
 }
 
-void run(const ConvProblem& p, const ConvData& data, const Context& context) {
+bool fuses_input(const ConvProblem& p) {
+  return fuses_shallow_padding(p) || fuses_margins(p, kChannelwise);
+}
+
+void run(const ConvProblem& given, const ConvData& data, const Context& context) {
+  const ConvProblem p = with_margins(given);
   const auto& [d, h, w] = p.window.axes;
   const Strips strips(p);
   const bool weights = p.pass == Pass::kBackwardWeight, flipped = flips(p);
@@ -312,7 +364,8 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
                     .columns = strips.columns,
                     .strips = strips.per_column,
                     .walkers = int(strips.walkers),
-                    .strip_count = int(strips.count)};
+                    .strip_count = int(strips.count),
+                    .margins = Margins(given).at(data, context.scratch)};
   with_float_type(p.dtype, [&]<class T>() {
     const auto kernel = weights ? (w.stride == 1 ? correlate_strips<T, 1> : correlate_strips<T, 2>)
                         : spreads(p)    ? spread_strips<T>
@@ -320,6 +373,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
                                         : filter_strips<T, 2>;
     launch(kernel, {ceil_div(strips.walkers * a.packs, kThreads), kThreads}, context, a);
   });
+  a.margins.fold(context);
   if (weights) sum_weight_splits(p, data, strips.walkers, context);
 }
 
@@ -330,7 +384,7 @@ const ConvAlgorithm kChannelwise{.name = "channelwise",
                                  .scratch_size = scratch_size,
                                  .run = run,
                                  .mixes_orders = true,
-                                 .fuses_input = fuses_shallow_padding,
+                                 .fuses_input = fuses_input,
                                  .fuses_epilogue = fuses_any_epilogue};
 
 }  // namespace pyconv::cuda

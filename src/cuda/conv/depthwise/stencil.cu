@@ -10,7 +10,9 @@
 
 #include "core/elementwise/map_reduce.h"
 #include "cuda/conv/depthwise/depthwise.h"
+#include "cuda/conv/depthwise/masks.cuh"
 #include "cuda/conv/epilogue.cuh"
+#include "cuda/conv/margins.cuh"
 #include "cuda/conv/split_k.h"
 #include "cuda/conv/taps.h"
 #include "cuda/device/long_sum.cuh"
@@ -54,6 +56,10 @@ struct Stencil {
   int threads;
 };
 
+struct ImageStencil : Stencil {
+  Margins margins;
+};
+
 template <int kLength, class T>
 PYCONV_DEVICE void load_rows(Wide<T> (&rows)[kLength], const T* first, int step, unsigned valid) {
   T loaded[kLength];
@@ -76,14 +82,14 @@ PYCONV_DEVICE int first_row(const Stencil& a, int strip, int length) {
   return strip * length * a.result_step + phase;
 }
 
-template <class T, int kRun, bool kForward>
-__global__ void __launch_bounds__(kThreads, kRun == 2 && !kForward && sizeof(T) < 8 ? 7 : 6)
-    slide_over_image(const Stencil a) {
+// False if it has stored nothing, as it needs masks.
+template <class T, int kRun, bool kForward, bool kMasks>
+PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
   using W = Wide<T>;
   constexpr int kLength = kStrip<T>;
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
-  int n = blockIdx.x * kThreads + threadIdx.x;
-  if (n >= a.threads) return;
+  int n = blockIdx.x * kThreads + thread_index<kMasks>();
+  if (n >= a.threads) return true;
   const int low = a.low_channels.take(n), tap_lane = a.tap_lanes.take(n);
   Point<int> at = a.strips.take(n);
   const int channel = low + a.high_channels.take(n);
@@ -132,7 +138,9 @@ __global__ void __launch_bounds__(kThreads, kRun == 2 && !kForward && sizeof(T) 
           for (int u = 0; u < kRun; ++u) {
             if (u >= run.count) break;
 #pragma unroll
-            for (int r = 0; r < kLength; ++r) sums[r] += rows[r + u] * taps[u];
+            for (int r = 0; r < kLength; ++r) {
+              if (!kMasks || valid >> (r + u) & 1) sums[r] += rows[r + u] * taps[u];
+            }
           }
         });
       });
@@ -149,19 +157,33 @@ __global__ void __launch_bounds__(kThreads, kRun == 2 && !kForward && sizeof(T) 
       slide({rest.source, rest.tap, min(rest.count, kRun)});
     }
   }
-
   totals.add_to(sums);
+  // A weight that is not finite leaves no finite sum.
+  if (!kMasks && __any_sync(~0u, !isfinite(sums[0]) && !isfinite(sums[kLength - 1]))) return false;
+
   for (int distance = 1; kForward && distance < a.tap_lanes; distance *= 2) {
 #pragma unroll
     for (int r = 0; r < kLength; ++r) sums[r] += __shfl_xor_sync(~0u, sums[r], distance);
   }
-  if (tap_lane != 0) return;
+  if (tap_lane != 0) return true;
+  if (kMasks && !kForward && a.margins) {
+    store_padded_strip<T>(a.margins, n, channel, at, a.result_step, sums);
+    return true;
+  }
 
   const int rows = kForward ? H.output : H.input, columns = kForward ? X.output : X.input;
   T* result = target.plane<T>(n, channel) +
               (int64_t{at.d * rows + at.h} * columns + at.w) * target.position;
   store_results(a.epilogue, channel, sums, result, a.result_step * columns * target.position,
                 rows_inside(at.h, a.result_step, kLength, rows));
+  return true;
+}
+
+template <class T, int kRun, bool kForward>
+__global__ void __launch_bounds__(kThreads, kRun == 2 && !kForward && sizeof(T) < 8 ? 7 : 6)
+    slide_over_image(const ImageStencil a) {
+  if ((!kForward && a.margins) || !make_strip<T, kRun, kForward, false>(a)) [[unlikely]]
+    make_strip<T, kRun, kForward, true>(a);
 }
 
 struct WeightStencil : Stencil {
@@ -172,13 +194,13 @@ struct WeightStencil : Stencil {
   int64_t weights;
 };
 
-// Writes a split's share of the gradient to `w`, which has the wide type.
-template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads, 6) slide_over_weights(const WeightStencil a) {
+// Writes a split's share of the gradient to `w`, which has the wide type. False if it needs masks.
+template <class T, int kRun, bool kMasks>
+PYCONV_DEVICE bool make_share(const WeightStencil& a) {
   using W = Wide<T>;
   constexpr int kLength = kStrip<T>;
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
-  int split = blockIdx.x * kThreads + threadIdx.x;
+  int split = blockIdx.x * kThreads + thread_index<kMasks>();
   const int low = a.low_channels.take(split), tap_lane = a.tap_lanes.take(split),
             lane = a.lanes.take(split);
   Point<int> t = a.runs.take(split);
@@ -205,23 +227,26 @@ __global__ void __launch_bounds__(kThreads, 6) slide_over_weights(const WeightSt
 
     totals.make_room(sums, kLength);
     W rows[kLength + kRun - 1], gradients[kLength];
-    const unsigned valid = rows_inside(oh, a.result_step, kLength, H.output);
+    const unsigned valid = rows_inside(oh, a.result_step, kLength, H.output),
+                   inside = rows_inside(ih, a.source_step, kLength + kRun - 1, H.input);
     load_rows(gradients,
               a.y.plane<T>(n, filter) + int64_t{a.window.output_index(at.d, oh, ow)} * a.y.position,
               a.result_step * X.output * a.y.position, valid);
     load_rows(rows,
               a.x.plane<T>(n, channel) + (int64_t{id * H.input + ih} * X.input + iw) * a.x.position,
-              a.source_step * X.input * a.x.position,
-              rows_inside(ih, a.source_step, kLength + kRun - 1, H.input));
+              a.source_step * X.input * a.x.position, inside);
 #pragma unroll
     for (int r = 0; r < kLength; ++r) {
 #pragma unroll
       for (int u = 0; u < kRun; ++u) {
-        if (valid >> r & 1) sums[u] += rows[r + u] * gradients[r];
+        if (valid >> r & (kMasks ? inside >> (r + u) : 1) & 1)
+          sums[u] += rows[r + u] * gradients[r];
       }
     }
   }
   totals.add_to(sums);
+  // A gradient that is not finite leaves no finite sum.
+  if (!kMasks && __any_sync(~0u, !isfinite(sums[0]))) return false;
 
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {
@@ -233,6 +258,14 @@ __global__ void __launch_bounds__(kThreads, 6) slide_over_weights(const WeightSt
                  k)[split * a.weights + ((t.d * H.kernel + th) * X.kernel + t.w) * a.w.position] =
         sums[u];
   }
+  return true;
+}
+
+template <class T, int kRun>
+__global__ void __launch_bounds__(kThreads, kRun == 2 && sizeof(T) < 8 ? 7 : 6)
+    slide_over_weights(const WeightStencil a) {
+  if (!make_share<T, kRun, false>(a)) [[unlikely]]
+    make_share<T, kRun, true>(a);
 }
 
 // ---- Planning ----
@@ -325,10 +358,14 @@ const char* reluctance(const ConvProblem& p) {
              : reluctance_beside_tensor_cores(p);
 }
 
+size_t copy_bytes(const ConvProblem& p) {
+  return lanes_take_channels(p) ? round_up(weight_count(p) * size_of(p.dtype), 16) : 0;
+}
+
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass == Pass::kBackwardWeight)
     return PartialSums::bytes(p.dtype, weight_count(p), Launch(p).splits);
-  return lanes_take_channels(p) ? weight_count(p) * size_of(p.dtype) : 0;
+  return copy_bytes(p) + Margins(p).scratch_size();
 }
 
 // Copies the weights so that neighbouring filters are neighbours in memory.
@@ -343,7 +380,7 @@ Operand with_filters_innermost(const ConvProblem& p, void* weights, const Contex
   return {context.scratch, {to.strides[0], to.strides[1], to.strides[2]}};
 }
 
-using ImageKernel = void (*)(Stencil);
+using ImageKernel = void (*)(ImageStencil);
 using WeightKernel = void (*)(WeightStencil);
 
 template <class T, int kRun>
@@ -353,7 +390,9 @@ std::pair<ImageKernel, WeightKernel> kernels_for(Pass pass) {
       slide_over_weights<T, kRun>};
 }
 
-ConvRun prepare(const ConvProblem& p) {
+ConvRun prepare(const ConvProblem& given) {
+  const ConvProblem p = with_margins(given);
+  const Margins margins(given, true);
   const Launch setup(p);
   std::pair<ImageKernel, WeightKernel> kernels;
   with_float_type(p.dtype, [&]<class T>() {
@@ -371,7 +410,9 @@ ConvRun prepare(const ConvProblem& p) {
     arguments.epilogue = epilogue_arguments(p, data);
     if (p.pass != Pass::kBackwardWeight) {
       if (lanes_take_channels(p)) arguments.w = with_filters_innermost(p, data.w, context);
-      return launch(kernels.first, grid, context, arguments);
+      const ImageStencil image{arguments, margins.at(data, context.scratch + copy_bytes(p))};
+      launch(kernels.first, grid, context, image);
+      return image.margins.fold(context);
     }
     arguments.w.data = context.scratch;
     launch(kernels.second, grid, context, arguments);
@@ -381,12 +422,14 @@ ConvRun prepare(const ConvProblem& p) {
 
 }  // namespace
 
-const ConvAlgorithm kStencil{.name = "stencil",
-                             .refusal = refusal,
-                             .reluctance = reluctance,
-                             .scratch_size = scratch_size,
-                             .mixes_orders = true,
-                             .fuses_epilogue = fuses_any_epilogue,
-                             .prepare = prepare};
+const ConvAlgorithm kStencil{
+    .name = "stencil",
+    .refusal = refusal,
+    .reluctance = reluctance,
+    .scratch_size = scratch_size,
+    .mixes_orders = true,
+    .fuses_input = [](const ConvProblem& p) { return fuses_margins(p, kStencil); },
+    .fuses_epilogue = fuses_any_epilogue,
+    .prepare = prepare};
 
 }  // namespace pyconv::cuda

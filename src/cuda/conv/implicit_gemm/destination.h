@@ -2,7 +2,9 @@
 #pragma once
 
 #include "cuda/conv/epilogue.h"
+#include "cuda/conv/implicit_gemm/image_terms.h"
 #include "cuda/conv/implicit_gemm/lowering.h"
+#include "cuda/conv/margins.h"
 
 namespace pyconv::cuda::implicit {
 
@@ -19,10 +21,11 @@ struct Destination {
   EpilogueArguments epilogue;
   bool channels_last;
   bool in_chunks;  // 16 bytes along the innermost axis are always aligned, and all there or none
+  Hazard hazard;
+  bool has_margins;  // then `data` is x, but the strides and sizes above are the padded image's
 
-  bool needs_repair;
-  ConvProblem problem;  // the whole, for repairs
-  ConvData operands;
+  Margins margins;
+  ImageTerms terms;
 };
 
 }  // namespace pyconv::cuda::implicit

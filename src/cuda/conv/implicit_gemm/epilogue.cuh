@@ -62,37 +62,6 @@ PYCONV_DEVICE Line column_line(const Destination& to, int group, int column, Aff
               missing(r.w, phases.w, count.w, to.shift.w, to.size.w) << 4};
 }
 
-// The sum for the result's element at `offset`, from its definition.
-template <class T>
-PYCONV_DEVICE Wide<T> recompute(const Destination& to, int offset) {
-  const ConvProblem& p = to.problem;
-  const T *x = static_cast<const T*>(to.operands.x), *y = static_cast<const T*>(to.operands.y),
-          *w = static_cast<const T*>(to.operands.w);
-  const T* const address = static_cast<const T*>(to.data) + offset;
-  if (p.pass == Pass::kForward) {
-    const auto [n, filter, output] = locate(address - y, p.y_order, p.filters, p.window.outputs());
-    return forward_element(p, x, w, n, filter, output);
-  }
-  const auto [n, channel, input] = locate(address - x, p.x_order, p.channels, p.window.inputs());
-  return backward_data_element(p, y, w, n, channel, input);
-}
-
-// Replaces each sum that is not finite by recomputed(offset). lines(i) is sum i's row and column.
-// The sums go through `memory`, where a loop can index them.
-template <class Real, int kCount, class Memory, class Lines, class Recomputed>
-PYCONV_DEVICE void repair(Real (&sums)[kCount], Memory& memory, Lines lines,
-                          Recomputed recomputed) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) memory[i] = sums[i];
-  PYCONV_ROLLED for (int i = 0; i < kCount; ++i) {
-    const auto [row, column] = lines(i);
-    if (row.meets(column) && !isfinite(memory[i]))
-      memory[i] = recomputed(row.offset + column.offset);
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] = memory[i];
-}
-
 // The destination's memory order, and whether it takes 16-byte chunks.
 enum class Form { kLastChunks, kLastElements, kFirstChunks, kFirstElements };
 

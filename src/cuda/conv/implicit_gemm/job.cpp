@@ -51,7 +51,7 @@ class Job {
   Job(const ConvProblem& p, const Family& family)
       : given_(p),
         exchanged_(is_better_exchanged(p, family)),
-        p_(exchanged_ ? exchange(p) : p),
+        p_(exchanged_ ? exchange(p) : with_margins(p)),
         family_(family),
         lowering_(p_, family),
         whole_(lowering_.product(p_, p_.window, p_.batch)) {}
@@ -61,6 +61,8 @@ class Job {
     return can_run(pieces().largest()) ? nullptr : "a layer of the image is too large";
   }
   size_t scratch_size() const { return lay_out(pieces().largest()).size; }
+
+  bool is_one_piece() const { return pieces().count() == 1; }
 
   bool fuses_dbias() const {
     if (exchanged_ || !is_ready(false)) return false;
@@ -74,15 +76,12 @@ class Job {
     layout.has_x = is_already_packed(true), layout.has_y = is_already_packed(false);
     const std::shared_ptr<const Kernel> only =
         all.count() == 1 ? kernel(all.largest(), layout.splits) : nullptr;
-    // An exchanged x meets the zeros round y, and any x those after a sample's row of y.
-    const bool needs_repair = lowering_.needs_repair || has_cropped_outputs(given_) ||
-                              (exchanged_ && !p_.window.is_identity()) ||
-                              (layout.form == GradientForm::kChannelsFirst &&
-                               p_.window.outputs() % (8 * lowering_.chunk) != 0);
     layout.skips_partials = weights_ && only && only->writes_weights && layout.splits == 1 &&
-                            !exchanged_ && !needs_repair && !p_.epilogue.accumulate && p_.aligned &&
+                            !exchanged_ && !p_.epilogue.accumulate && p_.aligned &&
                             lowering_.keeps_weights(p_);
+    const ImageTerms terms = weights_ ? ImageTerms{} : ImageTerms(p_);
     return [=, *this](const ConvData& given, const Context& context) {
+      const Margins margins = margins_.at(given, context.scratch + layout.margins);
       const ConvData data = exchanged_ ? ConvData{given.y, given.x, given.w} : given;
       void* const weights = packs_weights() ? context.scratch + layout.weights : data.w;
       if (packs_weights()) pack_weights(p_, lowering_, whole_, data.w, weights, context);
@@ -92,10 +91,13 @@ class Job {
         if (weights_)
           return own->add_to_weights(operands(piece, data, layout, partials, context), context);
         own->make_image(channels_last(piece, data, !backward_, layout, context), weights,
-                        destination(piece, data), context.scratch + layout.partials, context);
+                        destination(piece, data, margins, terms), context.scratch + layout.partials,
+                        context);
       });
+      margins.fold(context);
       if (weights_ && !layout.skips_partials)
-        finish_weights(p_, lowering_, {partials, exchanged_, needs_repair}, given_, given, context);
+        finish_weights(p_, lowering_, {partials, exchanged_, repairs_weights(layout)}, given_,
+                       given, context);
       if (p_.makes_dbias) {
         PartialSums sums(p_.dtype, context.scratch + layout.y_sums, p_.filters);
         sums.begin_kernel(layout.y_sum_rows, context);
@@ -112,6 +114,11 @@ class Job {
   }
   std::unique_ptr<Kernel> kernel(const Piece& piece, int64_t most_splits) const {
     return family_.kernel(product(piece), most_splits);
+  }
+  // See Destination.
+  Point<int> step(const Product& product) const {
+    const Box<int> columns = lowering_.columns(p_).phases, tiles = product.phases();
+    return {columns.d * tiles.d, columns.h * tiles.h, columns.w * tiles.w};
   }
   int64_t packed_weight_count() const { return whole_.patch() * whole_.columns * whole_.groups; }
   int64_t packed_row_length(const Piece& piece) const {
@@ -149,9 +156,9 @@ class Job {
   struct Scratch {
     GradientForm form;
     int splits = 1, y_sum_rows;
-    size_t x, y, weights, partials, y_sums, size;  // offsets
-    bool has_x, has_y;                             // from the pass before
-    bool skips_partials;                           // as the kernel writes the weights itself
+    size_t x, y, weights, margins, partials, y_sums, size;  // offsets
+    bool has_x, has_y;                                      // from the pass before
+    bool skips_partials;  // as the kernel writes the weights itself
   };
 
   bool packs_x() const { return !backward_ && !is_ready(true); }
@@ -180,6 +187,7 @@ class Job {
     }
     if (packs_weights())
       scratch.weights = take(packed_weight_count() * parts(lowering_.math) * size);
+    scratch.margins = take(margins_.scratch_size());
     const int64_t Axis::* written = backward_ ? &Axis::input : &Axis::output;
     const bool is_whole =
         largest.size(kSample) == p_.batch &&
@@ -228,6 +236,14 @@ class Job {
     });
   }
 
+  // Any y meets the zeros round x, an exchanged x those round y, and any x those after a sample's
+  // row of y.
+  bool repairs_weights(const Scratch& scratch) const {
+    return lowering_.needs_repair || overhangs(given_.window) || overhangs(p_.window) ||
+           (scratch.form == GradientForm::kChannelsFirst &&
+            p_.window.outputs() % (8 * lowering_.chunk) != 0);
+  }
+
   // ---- Describing a piece ----
 
   ImagePiece view(const Piece& piece, const ConvData& data, bool x) const {
@@ -255,21 +271,24 @@ class Job {
             from.batch, size};
   }
 
-  Destination destination(const Piece& piece, const ConvData& data) const {
+  Destination destination(const Piece& piece, const ConvData& data, const Margins& margins,
+                          ImageTerms terms) const {
+    terms.source = static_cast<std::byte*>(backward_ ? data.y : data.x) +
+                   piece.x[kSample].begin * terms.sample_stride * size_of(p_.dtype);
+    terms.weights = data.w;
     const ImagePiece to = view(piece, data, backward_);
+    terms.first = first_position(p_, piece, backward_) * to.strides.position;
     const Product own = product(piece);
     const SpaceToDepth columns = lowering_.columns(p_);
-    const Box<int> phases = own.phases();
     const Box<int> pixels{own.pixels(own.window.depth()), own.pixels(own.window.height()),
                           own.pixels(own.window.width())};
-    const Point<int> step{columns.phases.d * phases.d, columns.phases.h * phases.h,
-                          columns.phases.w * phases.w};
+    const Point<int> step = this->step(own);
     const EpilogueArguments epilogue = epilogue_arguments(p_, data);
     // The lengths that must be whole chunks.
-    const int64_t runs = own.channels_last      ? int{columns.channels}
-                         : step.w > 1           ? 1
-                         : step.d * step.h == 1 ? to.size.volume() | to.strides.channel
-                                                : to.size.w | to.strides.channel;
+    const int64_t runs = own.channels_last       ? int{columns.channels}
+                         : step.w > 1 || margins ? 1
+                         : step.d * step.h == 1  ? to.size.volume() | to.strides.channel
+                                                 : to.size.w | to.strides.channel;
     return {.data = const_cast<void*>(to.data),
             .sample_stride = int(to.strides.outer),
             .channel_stride = int(to.strides.channel),
@@ -285,9 +304,12 @@ class Job {
             .channels_last = own.channels_last,
             .in_chunks = is_aligned(to.data) && epilogue.residual_distance % 16 == 0 &&
                          runs % lowering_.chunk == 0,
-            .needs_repair = lowering_.needs_repair,
-            .problem = p_,
-            .operands = data};
+            .hazard = lowering_.needs_repair    ? Hazard::kEither
+                      : p_.window.is_identity() ? Hazard::kNone
+                                                : Hazard::kWeights,
+            .has_margins = bool(margins),
+            .margins = margins,
+            .terms = terms};
   }
 
   WeightOperands operands(const Piece& piece, const ConvData& data, const Scratch& scratch,
@@ -308,7 +330,9 @@ class Job {
             scratch.splits,
             partials.begin_kernel(scratch.splits, context),
             scratch.skips_partials ? data.w : nullptr,
-            p_.makes_dbias ? reinterpret_cast<float*>(context.scratch + scratch.y_sums) : nullptr};
+            p_.makes_dbias ? reinterpret_cast<float*>(context.scratch + scratch.y_sums) : nullptr,
+            scratch.skips_partials && repairs_weights(scratch) ? WeightTerms<int>(p_, data)
+                                                               : WeightTerms<int>{}};
   }
 
   const ConvProblem given_;
@@ -317,6 +341,7 @@ class Job {
   const Family& family_;
   const Lowering lowering_;
   const Product whole_;
+  const Margins margins_{given_, false, step(whole_)};
   const bool backward_ = p_.pass == Pass::kBackwardData,
              weights_ = p_.pass == Pass::kBackwardWeight;
 };
@@ -365,7 +390,7 @@ const Family& for_sm90(const ConvProblem& p) {
 }
 const Family& for_sm80(const ConvProblem&) { return kSm80; }
 
-template <const Family& (*kFamily)(const ConvProblem&)>
+template <const Family& (*kFamily)(const ConvProblem&), const ConvAlgorithm& kSelf>
 constexpr ConvAlgorithm algorithm(const char* name) {
   return {.name = name,
           .refusal = [](const ConvProblem& p) { return refusal(p, kFamily(p)); },
@@ -373,6 +398,10 @@ constexpr ConvAlgorithm algorithm(const char* name) {
           .scratch_size = [](const ConvProblem& p) { return Job(p, kFamily(p)).scratch_size(); },
           .mixes_orders = true,
           .prefers_channels_last = true,
+          .fuses_input =
+              [](const ConvProblem& p) {
+                return fuses_margins(p, kSelf) && Job(p, kFamily(p)).is_one_piece();
+              },
           .fuses_epilogue = fuses_any_epilogue,
           .prepare = [](const ConvProblem& p) { return Job(p, kFamily(p)).prepare(); },
           .fuses_dbias = [](const ConvProblem& p) { return Job(p, kFamily(p)).fuses_dbias(); }};
@@ -381,7 +410,9 @@ constexpr ConvAlgorithm algorithm(const char* name) {
 }  // namespace
 }  // namespace implicit
 
-const ConvAlgorithm kImplicitSm90 = implicit::algorithm<implicit::for_sm90>("implicit_sm90");
-const ConvAlgorithm kImplicitSm80 = implicit::algorithm<implicit::for_sm80>("implicit_sm80");
+const ConvAlgorithm kImplicitSm90 =
+    implicit::algorithm<implicit::for_sm90, kImplicitSm90>("implicit_sm90");
+const ConvAlgorithm kImplicitSm80 =
+    implicit::algorithm<implicit::for_sm80, kImplicitSm80>("implicit_sm80");
 
 }  // namespace pyconv::cuda

@@ -22,7 +22,7 @@
 //   merging         neighbouring groups become one, with block-diagonal weights.
 //
 // All can add zero weights, which would spread a NaN; so can 3xTF32. The kernels then
-// recompute any result that is not finite.
+// repair any result that is not finite (repair.cuh).
 #pragma once
 
 #include <cmath>

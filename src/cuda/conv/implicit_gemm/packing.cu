@@ -1,6 +1,6 @@
 #include "cuda/conv/implicit_gemm/packing.h"
 
-#include "core/conv/element.h"
+#include "cuda/conv/weight_repair.cuh"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
@@ -252,9 +252,11 @@ struct WeightSum {
   const void* partials;
   int count, splits, split_size, source_channels;
   Divisor<int> taps;
-  bool exchanged, needs_repair;
-  ConvProblem problem;
-  ConvData data;
+  bool exchanged, accumulate;
+  void* weights;
+  Order order;
+  Strides strides;
+  WeightTerms<int> terms;
 };
 
 // A weight, and where its first partial sum is.
@@ -266,7 +268,7 @@ struct Weight {
 PYCONV_DEVICE Weight find_weight(const WeightSum& a, int index) {
   const WeightMap& map = a.map;
   int filter = index, channel, tap;
-  if (a.problem.w_order == Order::kChannelsFirst && a.splits < 3) {
+  if (a.order == Order::kChannelsFirst && a.splits < 3) {
     tap = a.taps.take(filter), channel = map.group_channels.take(filter);
   } else {
     channel = map.group_channels.take(filter), tap = a.taps.take(filter);
@@ -284,11 +286,9 @@ PYCONV_DEVICE Weight find_weight(const WeightSum& a, int index) {
   return {filter * map.group_channels + channel, own, a.taps - 1 - tap, partial};
 }
 
-// The weight from its definition.
 template <class T>
-__device__ __noinline__ Wide<T> recompute(const WeightSum& a, int filter, int channel, int tap) {
-  return backward_weight_element(a.problem, static_cast<const T*>(a.data.x),
-                                 static_cast<const T*>(a.data.y), filter, channel, tap);
+__device__ __noinline__ Wide<T> recompute(const WeightTerms<int>& terms, int offset) {
+  return WeightRepair<T, int>(terms, offset).compute();
 }
 
 // A thread sums kWeights weights, with kBatch loads in flight for each.
@@ -324,9 +324,9 @@ __global__ void __launch_bounds__(kBlock, 3) sum_splits(const __grid_constant__ 
     if (start + j * kBlock >= a.count) break;
     const auto [filter, channel, tap, partial] = weights[j];
     sums[j] += totals[j];
-    if (a.needs_repair && isnan(sums[j])) sums[j] = recompute<T>(a, filter, channel, tap);
-    put(static_cast<T*>(a.data.w) + a.problem.w_strides().at(filter, channel, tap), sums[j],
-        a.problem.epilogue.accumulate);
+    const int offset = a.strides.at(filter, channel, tap);
+    if (isnan(sums[j]) && a.terms.x) sums[j] = recompute<T>(a.terms, offset);
+    put(static_cast<T*>(a.weights) + offset, sums[j], a.accumulate);
   }
 }
 
@@ -394,7 +394,8 @@ void finish_weights(const ConvProblem& p, const Lowering& lowering, const Partia
            {ceil_div(count, deep ? kBlock : 4 * kBlock), kBlock}, context,
            {map, partials.sums.data(), count, splits,
             int(p.filters) * map.lowered_kernel.volume() * channels, channels, p.window.taps(),
-            partials.exchanged, partials.needs_repair, given, data});
+            partials.exchanged, given.epilogue.accumulate, data.w, given.w_order, given.w_strides(),
+            partials.needs_repair ? WeightTerms<int>(given, data) : WeightTerms<int>{}});
   });
 }
 

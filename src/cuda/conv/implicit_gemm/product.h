@@ -5,6 +5,7 @@
 
 #include "core/conv/problem.h"
 #include "cuda/conv/taps.h"
+#include "cuda/conv/weight_terms.h"
 #include "cuda/runtime.h"
 
 namespace pyconv::cuda::implicit {
@@ -86,6 +87,7 @@ struct WeightOperands {
   bool accumulate;
   void* weights;  // unless null, the only split's sums are rounded and written here instead
   float* y_sums;  // (splits * Kernel::y_sum_rows, groups, filters), or null
+  WeightTerms<int> terms;  // for the repair of `weights`
 };
 
 struct Destination;

@@ -12,7 +12,7 @@
 #pragma once
 
 #include "cuda/conv/epilogue.h"
-#include "cuda/conv/load.h"
+#include "cuda/conv/margins.h"
 #include "cuda/device/index.h"
 
 namespace pyconv::cuda::diagonal {
@@ -59,6 +59,8 @@ struct Arguments {
 
   Staging x_staging, y_staging;
   int second_part;  // the offset in shared memory of the weights, or of y
+
+  Margins margins;
 };
 
 using Kernel = void (*)(Arguments);

@@ -1,5 +1,6 @@
 #include "cuda/conv/depthwise/diagonal/arguments.h"
 #include "cuda/conv/epilogue.cuh"
+#include "cuda/conv/margins.cuh"
 
 namespace pyconv::cuda::diagonal {
 namespace {
@@ -141,8 +142,9 @@ PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_
   T* target = address<T>(a, a.y, p, channel);
   const int row_size = a.y.width * a.channels, end = min(p.h + kRows, a.y.height);
   const auto residual_at = [&](int row, const T* result) {
-    return a.epilogue.has_residual && row < end ? Pack<T>::load(residual_of(a.epilogue, result))
-                                                : Pack<T>{};
+    return a.epilogue.has_residual && !a.margins && row < end
+               ? Pack<T>::load(residual_of(a.epilogue, result))
+               : Pack<T>{};
   };
   Pack<T> next_residual = residual_at(p.h, target);
 #pragma unroll 1
@@ -158,6 +160,10 @@ PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_
       for (int j = 0; j < 8; ++j) {
         if (!isfinite(values[j])) values[j] = recompute<T>(a, p, channel + j);
       }
+    }
+    if (a.margins) [[unlikely]] {
+      store_padded<T, 8>(a.margins, p.n, channel, p, [&](int j) { return values[j]; });
+      continue;
     }
 #pragma unroll
     for (int j = 0; j < 8; ++j) values[j] = affine[j](values[j]) + residual[j];

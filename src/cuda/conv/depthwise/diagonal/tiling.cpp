@@ -60,7 +60,7 @@ class Tiling {
     return ceil_div(tile_count(), std::min(ceil_div(tile_count(), room), most_tiles));
   }
 
-  ConvRun prepare() const {
+  ConvRun prepare(const Margins& margins) const {
     const auto& [d, h, w] = window_.axes;
     const bool flipped = p_.pass == Pass::kBackwardData;
     const Arguments fixed{
@@ -91,8 +91,9 @@ class Tiling {
       a.x.data = flipped ? data.y : data.x, a.y.data = flipped ? data.x : data.y;
       a.weights = weights ? context.scratch : data.w;
       a.epilogue = epilogue_arguments(p, data);
+      a.margins = margins.at(data, context.scratch);
       launch(kernel, grid, context, a);
-      if (!weights) return;
+      if (!weights) return a.margins.fold(context);
       // Where a tile overhangs y, its zeros meet x.
       PartialSums partials(p.dtype, context.scratch, p.channels * p.window.taps());
       partials.begin_kernel(a.walkers, context);
@@ -178,12 +179,13 @@ const char* reluctance(const ConvProblem& p) {
 }
 
 size_t scratch_size(const ConvProblem& p) {
-  if (p.pass != Pass::kBackwardWeight) return 0;
+  if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).walkers());
 }
 
 // Its copies fill only zeros, and the repair of a weight knows no padding mode.
 bool fuses_input(const ConvProblem& p) {
+  if (has_margins(p)) return fuses_margins(p, kDiagonal);
   return p.pass == Pass::kForward && p.input.padding.mode != PaddingMode::kConstant &&
          fuses_shallow_padding(p);
 }
@@ -191,14 +193,15 @@ bool fuses_input(const ConvProblem& p) {
 }  // namespace
 }  // namespace diagonal
 
-const ConvAlgorithm kDiagonal{
-    .name = "diagonal",
-    .refusal = diagonal::refusal,
-    .reluctance = diagonal::reluctance,
-    .scratch_size = diagonal::scratch_size,
-    .mixes_orders = true,
-    .fuses_input = diagonal::fuses_input,
-    .fuses_epilogue = fuses_any_epilogue,
-    .prepare = [](const ConvProblem& p) { return diagonal::Tiling(p).prepare(); }};
+const ConvAlgorithm kDiagonal{.name = "diagonal",
+                              .refusal = diagonal::refusal,
+                              .reluctance = diagonal::reluctance,
+                              .scratch_size = diagonal::scratch_size,
+                              .mixes_orders = true,
+                              .fuses_input = diagonal::fuses_input,
+                              .fuses_epilogue = fuses_any_epilogue,
+                              .prepare = [](const ConvProblem& p) {
+                                return diagonal::Tiling(with_margins(p)).prepare(Margins(p));
+                              }};
 
 }  // namespace pyconv::cuda

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/conv/epilogue.h"
-#include "cuda/conv/load.h"
+#include "cuda/conv/margins.h"
 #include "cuda/device/index.h"
 
 namespace pyconv::cuda::halo {
@@ -65,6 +65,8 @@ struct Arguments {
   Block gradient;
   Divisor<int> lanes;
   int tile_count, split_length;
+
+  Margins margins;
 
   PYCONV_INLINE Point<int> corner(int& tile) const {
     const Point<int> at = tiles.take(tile);

@@ -10,7 +10,9 @@
 // Limits   one channel and one filter in a group, no stride or dilation, and a halo that fits.
 // Wins     on all such layers, and most on large filters: the inner loop is little but arithmetic.
 #include "cuda/conv/depthwise/halo/arguments.h"
+#include "cuda/conv/depthwise/masks.cuh"
 #include "cuda/conv/epilogue.cuh"
+#include "cuda/conv/margins.cuh"
 #include "cuda/device/long_sum.cuh"
 
 namespace pyconv::cuda::halo {
@@ -29,6 +31,11 @@ template <class T>
 using Part = decltype(real_part(Wide<T>{}));
 template <class T>
 constexpr int kAdditions = sizeof(Part<T>) < sizeof(Wide<T>) ? kComplexAdditions : 1;
+
+template <class W>
+PYCONV_DEVICE bool is_finite(W value) {
+  return isfinite(real_part(multiply_add(value, W{}, W{})));
+}
 
 // Outside the image it finds zeros or, with kPads, the input's padding.
 template <class T, bool kPads>
@@ -90,6 +97,15 @@ PYCONV_DEVICE void load_halo(const Arguments& a, int n, int first_channel, Point
   }
 }
 
+// Bit r says whether the row r below what `tap` of an output reads is in the image.
+PYCONV_DEVICE unsigned rows_inside(const Arguments& a, Point<int> output, Point<int> tap) {
+  const int row = output.h + tap.h - a.before.h;
+  const auto rows_above = [&](int end) { return (1u << min(max(end - row, 0), 31)) - 1; };
+  return a.source.size.contains({output.d + tap.d - a.before.d, 0, output.w + tap.w - a.before.w})
+             ? rows_above(a.source.size.h) & ~rows_above(0)
+             : 0;
+}
+
 // kLength elements of a column, in registers.
 template <class W, int kLength>
 struct Column {
@@ -103,31 +119,14 @@ struct Column {
   PYCONV_DEVICE W operator[](int row) const { return quads[row / kRows][row % kRows]; }
 };
 
-template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(const Arguments a) {
+// From the tile and its weights in shared memory.
+template <class T, int kRun, bool kMasks>
+PYCONV_DEVICE void filter_strips(const Arguments& a, int n, int first_channel, Point<int> corner) {
   using W = Wide<T>;
   constexpr int kStrip = kStripBytes / sizeof(W), kRunQuads = kRunSlots / kPackSize<W>;
-  Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
-  Quad<T>* const filters = halo + a.second_quad;
-  int n = blockIdx.x;
-  const int first_channel = a.plane_groups.take(n) * a.planes;
-  const Point<int> corner = a.corner(n);
-
-  const int taps = a.kernel.volume();
-  for (int i = threadIdx.x; i < min(a.planes, a.channels - first_channel) * taps; i += kThreads) {
-    const W weight = widen(static_cast<const T*>(a.weights)[first_channel * taps + i]);
-    int plane = i;
-    Point<int> t = a.kernel.take(plane);
-    if (a.flipped) t = {a.kernel.d - 1 - t.d, a.kernel.h - 1 - t.h, a.kernel.w - 1 - t.w};
-    reinterpret_cast<W*>(
-        filters + plane * a.filter_quads)[(t.d * a.kernel.w + t.w) * a.runs * kRunSlots + t.h] =
-        a.conjugates ? conjugate(weight) : weight;
-  }
-  load_halo<T>(a, n, first_channel, corner, halo);
-  __syncthreads();
-
+  const Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
 #pragma unroll 1
-  for (int index = threadIdx.x; index < a.strips.count; index += kThreads) {
+  for (int index = thread_index<kMasks>(); index < a.strips.count; index += kThreads) {
     const auto [plane, at] = a.strips.item(index);
     const Point<int> o{corner.d + at.d, corner.h + at.h * kStrip, corner.w + at.w};
     const int channel = first_channel + plane;
@@ -135,7 +134,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(cons
     W sums[kStrip] = {};
     TotalsMemory<Part<T>, decltype(sums)> memory;
     Totals totals(memory);
-    const Quad<T>* filter = filters + plane * a.filter_quads;
+    const Quad<T>* filter = halo + a.second_quad + plane * a.filter_quads;
 #pragma unroll 1
     for (int td = 0; td < a.kernel.d; ++td) {
       if constexpr (kRun < kRunSlots) totals.make_room(sums, kRun * a.kernel.w * kAdditions<T>);
@@ -145,20 +144,28 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(cons
 #pragma unroll 1
         for (int run = 0; run < (kRun == kRunSlots ? int{a.runs} : 1); ++run, filter += kRunQuads) {
           if constexpr (kRun == kRunSlots) totals.make_room(sums, kRun * kAdditions<T>);
+          const unsigned inside = kMasks ? rows_inside(a, o, {td, run * kRun, tw}) : ~0u;
           const Column<W, kStrip + kRun - 1> rows(column + run * kRunQuads);
           const Column<W, kRun> weights(filter);
 #pragma unroll
           for (int u = 0; u < kRun; ++u) {
             if (kRun == kRunSlots && run * kRun + u >= a.kernel.h) break;
 #pragma unroll
-            for (int r = 0; r < kStrip; ++r)
-              sums[r] = multiply_add(rows[r + u], weights[u], sums[r]);
+            for (int r = 0; r < kStrip; ++r) {
+              if (inside >> (r + u) & 1) sums[r] = multiply_add(rows[r + u], weights[u], sums[r]);
+            }
           }
         }
       }
     }
 
     totals.add_to(sums);
+    if constexpr (kMasks && std::floating_point<W>) {
+      if (a.margins) {
+        store_padded_strip<T>(a.margins, n, channel, o, 1, sums);
+        continue;
+      }
+    }
     T* const target =
         ptx::offset(static_cast<T*>(a.target.data) + n * a.target.sample,
                     channel * a.target.channel + a.target.size.flat(o) * a.target.position);
@@ -167,14 +174,41 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(cons
   }
 }
 
-// Writes each lane's share of a split to its own row of the partial sums.
 template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate_tiles(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(const Arguments a) {
+  using W = Wide<T>;
+  Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
+  Quad<T>* const filters = halo + a.second_quad;
+  int n = blockIdx.x;
+  const int first_channel = a.plane_groups.take(n) * a.planes;
+  const Point<int> corner = a.corner(n);
+
+  const int taps = a.kernel.volume();
+  bool needs_masks = bool(a.margins);
+  for (int i = threadIdx.x; i < min(a.planes, a.channels - first_channel) * taps; i += kThreads) {
+    const W weight = widen(static_cast<const T*>(a.weights)[first_channel * taps + i]);
+    needs_masks |= !is_finite(weight);
+    int plane = i;
+    Point<int> t = a.kernel.take(plane);
+    if (a.flipped) t = {a.kernel.d - 1 - t.d, a.kernel.h - 1 - t.h, a.kernel.w - 1 - t.w};
+    reinterpret_cast<W*>(
+        filters + plane * a.filter_quads)[(t.d * a.kernel.w + t.w) * a.runs * kRunSlots + t.h] =
+        a.conjugates ? conjugate(weight) : weight;
+  }
+  load_halo<T>(a, n, first_channel, corner, halo);
+  if (!__syncthreads_or(needs_masks && a.input.is_zeros)) [[likely]]
+    return filter_strips<T, kRun, false>(a, n, first_channel, corner);
+  filter_strips<T, kRun, true>(a, n, first_channel, corner);
+}
+
+// Writes each lane's share of a split to its own row of the partial sums. False if it needs masks.
+template <class T, int kRun, bool kMasks>
+PYCONV_DEVICE bool correlate_split(const Arguments& a) {
   using W = Wide<T>;
   constexpr int kStrip = kStripBytes / sizeof(W), kRunQuads = kRunSlots / kPackSize<W>;
   Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
   Quad<T>* const gradient = halo + a.second_quad;
-  int split = blockIdx.x, plane = threadIdx.x;
+  int split = blockIdx.x, plane = thread_index<kMasks>();
   const int first_channel = a.plane_groups.take(split) * a.planes;
   const int low = a.halo.inner_planes.take(plane), lane = a.lanes.take(plane);
   const int tw = a.kernel.w.take(plane), run = a.runs.take(plane), td = a.kernel.d.take(plane);
@@ -199,6 +233,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate_tiles(
       const Point<int> at = a.strips.size.split(index);
       const Point<int> o{corner.d + at.d, corner.h + at.h * kStrip, corner.w + at.w};
       if (!a.target.size.contains(o)) continue;
+      const unsigned inside = kMasks ? rows_inside(a, o, {td, run * kRun, tw}) : ~0u;
       totals.make_room(sums, kStrip * kAdditions<T>);
       const int quad = at.h * kStripBytes / 16, rows = a.target.size.h - o.h;
       const Column<W, kStrip + kRun - 1> x(
@@ -208,11 +243,15 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate_tiles(
       for (int r = 0; r < kStrip; ++r) {
         if (r >= rows) break;
 #pragma unroll
-        for (int u = 0; u < kRun; ++u) sums[u] = multiply_add(conjugate(x[r + u]), y[r], sums[u]);
+        for (int u = 0; u < kRun; ++u) {
+          if (inside >> (r + u) & 1) sums[u] = multiply_add(conjugate(x[r + u]), y[r], sums[u]);
+        }
       }
     }
   }
   totals.add_to(sums);
+  // A gradient that is not finite leaves no finite sum.
+  if (!kMasks && __syncthreads_or(a.input.is_zeros && !is_finite(sums[0]))) return false;
 
   W* const filter =
       static_cast<W*>(a.weights) +
@@ -222,6 +261,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate_tiles(
     if (works && run * kRun + u < a.kernel.h)
       filter[a.kernel.flat({td, run * kRun + u, tw})] = a.conjugates ? conjugate(sums[u]) : sums[u];
   }
+  return true;
+}
+
+template <class T, int kRun>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) correlate_tiles(const Arguments a) {
+  if (!correlate_split<T, kRun, false>(a)) [[unlikely]]
+    correlate_split<T, kRun, true>(a);
 }
 
 template <class T, int kRun>

@@ -174,20 +174,27 @@ const char* refusal(const ConvProblem& p) {
   if (!tiling.fits()) return "the filter is too large for a block";
   if (tiling.tile_count() >= kIntLimit || tiling.blocks() >= kIntLimit)
     return "the batch is too large";
-  return is_complex(p.dtype) && has_cropped_outputs(p) ? "it cannot crop complex outputs" : nullptr;
+  return nullptr;
 }
 
 size_t scratch_size(const ConvProblem& p) {
-  if (p.pass != Pass::kBackwardWeight) return 0;
+  if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).partial_rows());
 }
 
+bool fuses_input(const ConvProblem& p) {
+  return fuses_shallow_padding(p) || fuses_margins(p, kHalo);
+}
+
 ConvRun prepare(const ConvProblem& p) {
-  const Tiling tiling(p);
+  const Tiling tiling(with_margins(p));
+  const Margins margins(p, true);
   const Kernel kernel = kernel_for(p.dtype, p.pass, tiling.run);
   return [=](const ConvData& data, const Context& context) {
-    launch(kernel, {tiling.blocks(), kThreads, tiling.shared_bytes()}, context,
-           tiling.arguments(data, context.scratch));
+    Arguments a = tiling.arguments(data, context.scratch);
+    a.margins = margins.at(data, context.scratch);
+    launch(kernel, {tiling.blocks(), kThreads, tiling.shared_bytes()}, context, a);
+    a.margins.fold(context);
     if (p.pass == Pass::kBackwardWeight) sum_weight_splits(p, data, tiling.partial_rows(), context);
   };
 }
@@ -200,7 +207,7 @@ const ConvAlgorithm kHalo{.name = "halo",
                           .scratch_size = scratch_size,
                           .mixes_orders = true,
                           .takes_complex = true,
-                          .fuses_input = fuses_shallow_padding,
+                          .fuses_input = fuses_input,
                           .fuses_epilogue = fuses_any_epilogue,
                           .prepare = prepare};
 

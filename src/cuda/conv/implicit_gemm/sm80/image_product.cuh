@@ -1,14 +1,11 @@
 // The forward and backward-data kernel: a tile of pixels by channels, for one group and one phase.
 #pragma once
 
+#include "cuda/conv/implicit_gemm/margins.cuh"
+#include "cuda/conv/implicit_gemm/repair.cuh"
 #include "cuda/conv/implicit_gemm/sm80/tile.cuh"
 
 namespace pyconv::cuda::implicit {
-
-template <class T>
-__device__ __noinline__ Wide<T> recomputed(const Destination& to, int offset) {
-  return recompute<T>(to, offset);
-}
 
 // The epilogue, with what it keeps in shared memory.
 template <class Engine>
@@ -20,6 +17,7 @@ struct EpilogueStorage {
   Line rows[kTileRows], columns[kWidth];
   Affine<T> affines[kWidth];
   StagingTile<T, kTileRows, kWidth> staging;
+  TileRepair<T, kTileRows, kWidth> repair;
 
   PYCONV_DEVICE static int row_of(int i) { return Engine::row(i / (kWidth / 2), i / 2 % 2); }
   PYCONV_DEVICE static int column_of(int i) { return Engine::column(i % (kWidth / 2) / 4) + i % 2; }
@@ -49,17 +47,20 @@ struct EpilogueStorage {
     }
   }
 
-  PYCONV_DEVICE void store(Engine& engine, typename Engine::Memory& memory, const Destination& to) {
+  // It starts with a barrier.
+  PYCONV_DEVICE void store(Engine& engine, typename Engine::Memory& memory, const Destination& to,
+                           int first_column) {
     Sums& sums = reinterpret_cast<Sums&>(engine.sums);
-    if (to.needs_repair) {
-      Wide<T> probe = 0;
+    Wide<T> probe = 0;
+    if (to.hazard != Hazard::kNone) {
 #pragma unroll
       for (int i = 0; i < kWidth; i += 2) probe += sums[i] * sums[i + 1];
-      if (__any_sync(~0u, !isfinite(probe))) [[unlikely]] {
-        const auto lines = [&](int i) { return std::pair(rows[row_of(i)], columns[column_of(i)]); };
-        repair(sums, memory, lines, [&](int offset) { return recomputed<T>(to, offset); });
-      }
     }
+    const auto sync = [] { __syncthreads(); };
+    if (__syncthreads_or(!isfinite(probe))) [[unlikely]]
+      repair.template run<EpilogueStorage>(to, rows, columns, first_column, sums, memory, sync);
+    if (to.has_margins) [[unlikely]]
+      store_margins<EpilogueStorage, kTileRows, kWidth>(to, rows, columns, sums, sync);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) sums[i] = affines[column_of(i)](sums[i]);
     if (to.epilogue.has_residual) [[unlikely]] {
@@ -163,8 +164,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
     storage.columns[threadIdx.x] =
         column_line<T>(a.result, group, first_column + threadIdx.x, storage.affines[threadIdx.x]);
   }
-  __syncthreads();
-  storage.store(engine, memory, a.result);
+  storage.store(engine, memory, a.result, first_column);
 }
 
 }  // namespace pyconv::cuda::implicit

@@ -114,6 +114,7 @@ struct WeightArguments {
   bool accumulate;
   void* weights;  // see WeightOperands
   float* y_sums;  // (splits, row tiles, transform warps, groups, filters), or null
+  WeightTerms<int> terms;
 };
 
 // The sizes that the kernels are built in. 3xTF32 keeps two sets of accumulators.

@@ -183,7 +183,8 @@ class WeightKernel final : public Kernel {
         .partials = static_cast<float*>(operands.partials),
         .accumulate = operands.accumulate,
         .weights = operands.weights,
-        .y_sums = operands.y_sums};
+        .y_sums = operands.y_sums,
+        .terms = operands.terms};
     a.patches.grid.w = w.output;
     a.patches.kernel.w = t.reuse.fetches;
     launch_weight_kernel(p.math, t.filters,

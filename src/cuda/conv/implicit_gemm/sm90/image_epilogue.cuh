@@ -5,6 +5,8 @@
 // rolled loop serves the rest.
 #pragma once
 
+#include "cuda/conv/implicit_gemm/margins.cuh"
+#include "cuda/conv/implicit_gemm/repair.cuh"
 #include "cuda/conv/implicit_gemm/sm90/pipeline.cuh"
 
 namespace pyconv::cuda::implicit {
@@ -30,14 +32,20 @@ class WarpgroupEpilogue {
       columns_[c] = column_line<T>(to, group, first_column + c, affines_[c]);
   }
 
-  // `columns` of the tile's exist. `memory` is room for a repair.
-  PYCONV_DEVICE void store(const Destination& to, Sums& sums, int columns,
+  // `memory` is room for a repair.
+  PYCONV_DEVICE void store(const Destination& to, Sums& sums, int first_column,
                            TotalsMemory<float, Sums>& memory, int barrier) {
-    const bool is_spoilt = to.needs_repair && has_non_finite(sums, columns);
-    if (ptx::sync_or(barrier, ptx::kWarpgroup, is_spoilt)) [[unlikely]] {
-      const auto lines = [&](int i) { return std::pair(rows_[row_of(i)], columns_[column_of(i)]); };
-      repair(sums, memory, lines, [&](int offset) { return recompute<T>(to, offset); });
-      __syncwarp();
+    const int columns = to.depth_map.count() - first_column;
+    const bool is_suspect = may_be_spoilt(to.hazard, sums, columns);
+    if (ptx::sync_or(barrier, ptx::kWarpgroup, is_suspect || to.has_margins)) [[unlikely]] {
+      const auto meet = [&] { sync(barrier); };
+      const bool is_spoilt =
+          is_suspect && (to.hazard == Hazard::kEither || lacks_finite_sums(sums));
+      if (ptx::sync_or(barrier, ptx::kWarpgroup, is_spoilt))
+        repair_.template run<WarpgroupEpilogue>(to, rows_, columns_, first_column, sums, memory,
+                                                meet);
+      if (to.has_margins)
+        store_margins<WarpgroupEpilogue, kPixels, kWgmmaM>(to, rows_, columns_, sums, meet);
     }
     const bool has_residual = to.epilogue.has_residual;
     if (has_residual) [[unlikely]]
@@ -53,21 +61,33 @@ class WarpgroupEpilogue {
     with_form(to, [&]<Form kForm>() { store_usual<kForm, false>(to, sums, barrier); });
   }
 
- private:
-  PYCONV_DEVICE static int thread() { return threadIdx.x % ptx::kWarpgroup; }
-  PYCONV_DEVICE static void sync(int barrier) { ptx::sync(barrier, ptx::kWarpgroup); }
   // Of this thread's sum i.
   PYCONV_DEVICE static int row_of(int i) { return i / 4 * 8 + thread() % 4 * 2 + i % 2; }
   PYCONV_DEVICE static int column_of(int i) {
     return thread() / 32 * 16 + i / 2 % 2 * 8 + thread() % 32 / 4;
   }
 
-  PYCONV_DEVICE static bool has_non_finite(const Sums& sums, int columns) {
-    float probes[2] = {};  // for each of this thread's columns
+ private:
+  PYCONV_DEVICE static int thread() { return threadIdx.x % ptx::kWarpgroup; }
+  PYCONV_DEVICE static void sync(int barrier) { ptx::sync(barrier, ptx::kWarpgroup); }
+
+  // `columns` of the tile's exist. A weight that is not finite leaves no finite sum in its column.
+  PYCONV_DEVICE static bool may_be_spoilt(Hazard hazard, const Sums& sums, int columns) {
+    float probes[] = {sums[0], sums[2]};  // for each of this thread's columns
+    if (hazard == Hazard::kEither) {
 #pragma unroll
-    for (int i = 0; i < kPixels / 2; i += 2) probes[i / 2 % 2] += sums[i] * sums[i + 1];
-    return (column_of(0) < columns && !isfinite(probes[0])) ||
-           (column_of(2) < columns && !isfinite(probes[1]));
+      for (int i = 0; i < kPixels / 2; i += 2) probes[i / 2 % 2] += sums[i] * sums[i + 1];
+    }
+    return (hazard != Hazard::kNone) & (((column_of(0) < columns) & !isfinite(probes[0])) |
+                                        ((column_of(2) < columns) & !isfinite(probes[1])));
+  }
+  // In either of this thread's columns.
+  PYCONV_DEVICE static bool lacks_finite_sums(const Sums& sums) {
+    float least[] = {INFINITY, INFINITY};
+#pragma unroll
+    for (int i = 0; i < kPixels / 2; ++i)
+      least[i / 2 % 2] = fminf(least[i / 2 % 2], fabsf(sums[i]));
+    return isinf(least[0] + least[1]);
   }
 
   // Asks for about one element in every 64 bytes of the tile's residual.
@@ -199,7 +219,10 @@ class WarpgroupEpilogue {
     }
   }
 
-  Staging staging_;
+  union {
+    Staging staging_;
+    TileRepair<T, kPixels, kWgmmaM> repair_;
+  };
   Line rows_[kPixels], columns_[kWgmmaM];
   Affine<T> affines_[kWgmmaM];
 };

@@ -192,7 +192,7 @@ class Consumer {
       }
       PYCONV_ROLLED for (int i = 0; i < a_.finished_splits; ++i)
           add_partials(sums, index * a_.finished_splits + i);
-      epilogue().store(to, sums, to.depth_map.count() - first_column, memory, kOwnBarrier + index_);
+      epilogue().store(to, sums, first_column, memory, kOwnBarrier + index_);
     }
   }
 

@@ -9,6 +9,7 @@
 #include <array>
 
 #include "cuda/conv/implicit_gemm/sm90/pipeline.cuh"
+#include "cuda/conv/weight_repair.cuh"
 
 namespace pyconv::cuda::implicit {
 namespace {
@@ -148,6 +149,10 @@ class Block {
     static_for<most_fragments(kMath, kFilters)>([&]<int kIndex>() {
       if (count == kIndex + 1) multiply<kIndex + 1>(consumer);
     });
+    if constexpr (sizeof(T) == 2) {
+      if (has_written_nan_ && a_.terms.x) [[unlikely]]
+        repair(consumer);
+    }
   }
 
  private:
@@ -214,10 +219,7 @@ class Block {
     ptx::pin(sums);
     totals.add_to(sums);
 #pragma unroll
-    for (int i = 0; i < kFragments; ++i) {
-      const auto [panel, use] = place_of(consumer + i * kConsumers);
-      store(sums[i], first_panel_ + panel, use);
-    }
+    for (int i = 0; i < kFragments; ++i) store(sums[i], consumer + i * kConsumers);
   }
 
   // Calls body(describe(run, pixel)) for each step, in its stage. That takes divisions, which would
@@ -352,48 +354,78 @@ class Block {
     }
   }
 
-  // Transposed, the warp's eight elements from `first` are neighbours in a thread.
-  PYCONV_DEVICE void store_rounded(const float (&sums)[kFilters / 2], int half, int first,
-                                   int patch) const {
-    const int filter = first_filter_ + threadIdx.x % 32 / 4;
-    T* const target = static_cast<T*>(a_.weights) + (group_ * a_.filters + filter) * patch + first +
-                      threadIdx.x % 4 * 2;
+  PYCONV_DEVICE int patch() const {
+    return a_.patches.kernel.d * a_.patches.kernel.h * a_.width_taps * a_.patches.channels;
+  }
+
+  // The element of the patch that half of a fragment's accumulators belong to, or -1 if none.
+  PYCONV_DEVICE int patch_element(int fragment, int half) const {
+    const auto [panel, use] = place_of(fragment);
+    int tap = first_panel_ + panel + element(half) / panel_channels();
+    if (tap >= a_.panels) return -1;
+    const int channel =
+        a_.tap_panels.take(tap) * panel_channels() + (element(half) & (panel_channels() - 1));
+    if (channel >= a_.patches.channels) return -1;
+    const int residue = a_.patches.kernel.w.take(tap);
+    return (tap * a_.width_taps + residue + use * a_.reuse.period) * a_.patches.channels + channel;
+  }
+
+  // Transposed, the warp's eight elements around `element` are neighbours in a thread. It writes a
+  // pair for every eighth filter from own_filter(), and the first goes to this offset.
+  PYCONV_DEVICE int own_filter() const { return first_filter_ + threadIdx.x % 32 / 4; }
+  PYCONV_DEVICE int own_pair(int element) const {
+    return (group_ * a_.filters + own_filter()) * patch() + (element & -8) + threadIdx.x % 4 * 2;
+  }
+
+  PYCONV_DEVICE void store_rounded(const float (&sums)[kFilters / 2], int half, int element) {
+    T* const target = static_cast<T*>(a_.weights) + own_pair(element);
+    Pack<T, 2> largest{};
 #pragma unroll
     for (int i = 0; i < kFilters / 8; ++i) {
       const float* const two = sums + 4 * i + 2 * half;
       const Pack<T, 2> pair{ptx::transpose_matrix(ptx::to_pair(T{}, two[0], two[1]))};
-      if (filter + 8 * i < a_.filters) pair.store(ptx::offset(target, 8 * i * patch));
+      if (own_filter() + 8 * i < a_.filters) pair.store(ptx::offset(target, 8 * i * patch()));
+      largest.words[0] = ptx::max_nan(T{}, largest.words[0], pair.words[0]);
+    }
+    has_written_nan_ |= isnan(largest[0] + largest[1]);
+  }
+
+  // Goes over the weights that this thread has written.
+  PYCONV_DEVICE void repair(int consumer) const {
+    const int filters = min(kFilters, a_.filters - own_filter());
+    PYCONV_ROLLED for (int fragment = consumer; fragment < fragments(); fragment += kConsumers) {
+      PYCONV_ROLLED for (int k = 0; k < 4; ++k) {
+        const int element = patch_element(fragment, k / 2);
+        PYCONV_ROLLED for (int filter = 0; filter < filters && element >= 0; filter += 8) {
+          const int offset = own_pair(element) + filter * patch() + k % 2;
+          T& weight = static_cast<T*>(a_.weights)[offset];
+          if (isnan(widen(weight)))
+            weight = narrow<T>(WeightRepair<T, int>(a_.terms, offset).compute());
+        }
+      }
     }
   }
 
-  PYCONV_DEVICE void store(const float (&sums)[kFilters / 2], int first_panel, int use) const {
+  PYCONV_DEVICE void store(const float (&sums)[kFilters / 2], int fragment) {
     constexpr int kRun = sizeof(T) == 2 ? 1 : 2;
-    const Box<int>& fetched = a_.patches.kernel;
-    const int channels = a_.patches.channels,
-              patch = fetched.d * fetched.h * a_.width_taps * channels;
     const int first = first_filter_ + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; half += kRun) {
-      int tap = first_panel + element(half) / panel_channels();
-      if (tap >= a_.panels) continue;
-      const int channel =
-          a_.tap_panels.take(tap) * panel_channels() + (element(half) & (panel_channels() - 1));
-      if (channel >= channels) continue;
-      const int residue = fetched.w.take(tap);
-      tap = tap * a_.width_taps + residue + use * a_.reuse.period;
+      const int element = patch_element(fragment, half);
+      if (element < 0) continue;
       if constexpr (sizeof(T) == 2) {
         if (a_.weights) {
-          store_rounded(sums, half, tap * channels + (channel & -8), patch);
+          store_rounded(sums, half, element);
           continue;
         }
       }
-      float* const column = a_.partials + tap * channels + channel +
-                            (int64_t{split_ * a_.groups + group_} * a_.filters + first) * patch;
+      float* const column = a_.partials + element +
+                            (int64_t{split_ * a_.groups + group_} * a_.filters + first) * patch();
 #pragma unroll
       for (int i = 0; i < kFilters / 4; ++i) {
         const int filter = i / 2 * 8 + i % 2;
         if (first + filter >= a_.filters) continue;
-        float* const target = ptx::offset(column, filter * patch);
+        float* const target = ptx::offset(column, filter * patch());
         const auto old = a_.accumulate ? Pack<float, kRun>::load(target) : Pack<float, kRun>{};
         Pack<float, kRun>::of([&](int j) {
           return old[j] + sums[i / 2 * 4 + 2 * (half + j) + i % 2];
@@ -405,6 +437,7 @@ class Block {
   const WeightArguments& a_;
   PipelineState stage_;
   int split_, group_, first_filter_, first_panel_, panels_, steps_;
+  bool has_written_nan_ = false;
 };
 
 template <Math kMath, int kFilters>
