@@ -74,4 +74,21 @@ PYCONV_INLINE auto admits(V sum, V squares, V shortfalls, V error) {
   return error <= kTolerance<W> * bound;
 }
 
+// The error of any result of an FFT of so many levels, in units of roundoff. It has three sources:
+//
+//   noise    max |x| times the 2-norm of w, from roundings that are unrelated
+//   leakage  the product of the spectra's peaks, as each leaks into bins where the other may be
+//   echoes   max |y|, which inexact twiddles repeat in other parts of the tile
+//
+// The factors come from a search for the worst data: flat, periodic, chirped, sparse and random
+// signals, under all kinds of envelope.
+PYCONV_INLINE double fft_roundings(double levels, double noise, double leakage, double echoes) {
+  return std::sqrt(levels) * (2.5 * noise + leakage + 3.5 * echoes);
+}
+
+// An FFT's share of the tolerance. The rest is a margin, and room for the last few roundings.
+inline constexpr double kFftShare = 0.75;
+template <class W>
+inline constexpr double kFftTolerance = kFftShare * kTolerance<W> * std::numeric_limits<W>::epsilon() / 2;
+
 }  // namespace pyconv::guard

@@ -39,22 +39,14 @@ class FilterElement {
   }
 
   PYCONV_INLINE void make() const {
+    if (p_.wide != DType::kInt64) return store_result<Machine>(p_, data_.y, y_, result());
     uint64_t exact = 0;
-    double value = 0;
-    if (p_.wide == DType::kInt64) {
-      for_each_term<int64_t>([&](uint64_t x, uint64_t w) { exact += x * w; });
-    } else {
-      value = result() * nudge_of(p_);
-    }
+    for_each_term<int64_t>([&](uint64_t x, uint64_t w) { exact += x * w; });
     with_type(p_.y_type, [&]<class T>() {
       T* const y = static_cast<T*>(data_.y) + y_;
-      if constexpr (!Whole<T>) {
-        *y = Machine::template rounded<T>(finished(p_.epilogue, value, y));
-      } else if (p_.wide != DType::kInt64) {
-        *y = truncated<T>(finished(p_.epilogue, value, y));
-      } else if constexpr (std::is_same_v<T, Bool>) {
+      if constexpr (std::is_same_v<T, Bool>) {
         *y = {exact != 0};
-      } else {
+      } else if constexpr (Whole<T>) {
         *y = T(exact);
       }
     });
@@ -126,10 +118,11 @@ inline const char* direct_filter_refusal(const FilterProblem& p) {
   return p.pass_count > 1 ? "it makes one pass at a time" : nullptr;
 }
 
+// For one result, in nanoseconds of a CPU thread.
 inline double direct_filter_cost(const FilterProblem& p) {
   double terms = p.taps();
   for (int i = 0; i < p.rank; ++i) terms /= p.axes[i].upsampling;
-  return p.outputs() * (40 + 5 * terms);
+  return 40 + 5 * terms;
 }
 
 }  // namespace pyconv

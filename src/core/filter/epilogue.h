@@ -81,4 +81,19 @@ PYCONV_INLINE double finished(const FilterEpilogue& e, double result, const T* y
   return e.roots ? std::sqrt(result) : result;
 }
 
+// Takes one result through the epilogue, into y[offset].
+template <class Machine>
+PYCONV_INLINE void store_result(const FilterProblem& p, void* y, int64_t offset, double result) {
+  result *= nudge_of(p);
+  with_filter_type<typename Machine::Float16, typename Machine::BFloat16>(p.y_type, [&]<class T>() {
+    T* const target = static_cast<T*>(y) + offset;
+    const double value = finished(p.epilogue, result, target);
+    if constexpr (Whole<T>) {
+      *target = truncated<T>(value);
+    } else {
+      *target = Machine::template rounded<T>(value);
+    }
+  });
+}
+
 }  // namespace pyconv

@@ -7,6 +7,8 @@
 // in turn, and each pass pads what the one before made.
 #pragma once
 
+#include <functional>
+
 #include "core/plan/context.h"
 #include "core/tensor/padding.h"
 #include "core/tensor/window.h"
@@ -85,18 +87,28 @@ struct FilterData {
   void* y;
 };
 
+// An algorithm that has chosen its tiles for one problem.
+struct PreparedFilter {
+  double cost;          // about how many nanoseconds one CPU thread, or a whole GPU, would take
+  size_t scratch_size;  // within the problem's limit, if that is possible
+  std::function<void(const FilterData&, const Context&)> run;
+};
+
 // A row of a back end's table. The planner takes the cheapest that does not refuse, or runs the
-// passes of a separable filter one at a time if that is cheaper still. The last row takes every
+// passes of a separable filter in several steps if that is cheaper still. The last row takes every
 // problem that has at most one pass, with no scratch.
 struct FilterAlgorithm {
   const char* name;
   // Null if the algorithm can run the problem, else the reason why not.
   const char* (*refusal)(const FilterProblem&);
-  // About how many nanoseconds one thread would take.
-  double (*cost)(const FilterProblem&);
-  // Optional. It should fit the problem's scratch limit if it can.
-  size_t (*scratch_size)(const FilterProblem&);
-  void (*run)(const FilterProblem&, const FilterData&, const Context&);
+  PreparedFilter (*prepare)(const FilterProblem&);
 };
+
+// What both back ends' "fft" rows say of a problem.
+inline const char* fft_filter_refusal(const FilterProblem& p) {
+  if (p.op != FilterOp::kCorrelate || p.pass_count > 0) return "it takes only dense correlations";
+  if (p.resamples()) return "it takes no stride and no upsampling";
+  return p.wide == DType::kInt64 ? "it has no 64-bit integer arithmetic" : nullptr;
+}
 
 }  // namespace pyconv

@@ -1,7 +1,8 @@
-// Chooses between running a filter whole and a pass at a time, and the algorithm for each step.
+// Chooses between running a filter whole and a few passes at a time, and each step's algorithm.
 #include "core/filter/steps.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -51,20 +52,18 @@ FilterProblem simplified(const FilterProblem& given) {
 }
 
 struct Step {
-  FilterProblem problem;
   FilterPlaces places;
   size_t scratch_offset;
   const FilterAlgorithm* algorithm = nullptr;  // if every one refuses, `reasons` says why
-  double cost = INFINITY;
-  size_t scratch_size = 0;
+  PreparedFilter prepared{.cost = INFINITY};
   std::string reasons;
 };
 
 // The algorithm's own scratch starts at `scratch_offset`.
 Step choose(const Plan& plan, const FilterProblem& problem, FilterPlaces places,
             size_t scratch_offset, const char* name) {
-  Step step{simplified(problem), places, scratch_offset};
-  FilterProblem& p = step.problem;
+  Step step{places, scratch_offset};
+  FilterProblem p = simplified(problem);
   p.scratch_limit = plan.scratch_limit() - scratch_offset;
   if (problem.pass_count > p.pass_count) {
     step.places.w.offset += problem.passes[0].first_weight * size_of(p.w_type);
@@ -73,48 +72,52 @@ Step choose(const Plan& plan, const FilterProblem& problem, FilterPlaces places,
   const FilterAlgorithm* const named = name ? &algorithm_named(table, name) : nullptr;
   for (const FilterAlgorithm* algorithm : named ? Table<FilterAlgorithm>(&named, 1) : table) {
     const char* refusal = algorithm->refusal(p);
-    const size_t size = !refusal && algorithm->scratch_size ? algorithm->scratch_size(p) : 0;
-    if (size > p.scratch_limit) refusal = "it needs more scratch than the limit";
+    const PreparedFilter prepared = refusal ? PreparedFilter{} : algorithm->prepare(p);
+    if (prepared.scratch_size > p.scratch_limit) refusal = "it needs more scratch than the limit";
     if (refusal) {
       step.reasons += named ? refusal : concat(algorithm->name, ": ", refusal, "\n");
-    } else if (const double cost = algorithm->cost(p); cost < step.cost) {
-      step.algorithm = algorithm, step.cost = cost, step.scratch_size = size;
+    } else if (prepared.cost < step.prepared.cost) {
+      step.algorithm = algorithm, step.prepared = prepared;
     }
   }
   return step;
 }
 
-// The passes take turns to write two arrays in the scratch. Empty if those do not fit.
-std::vector<Step> one_pass_at_a_time(const Plan& plan, const FilterProblem& whole,
-                                     FilterPlaces places, const char* name) {
+// A step ends after pass i if bit i of `breaks` is set. The steps take turns to write two arrays in
+// the scratch. Empty if those do not fit.
+std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigned breaks,
+                           FilterPlaces places, const char* name) {
   const DType between = is_integer(whole.y_type) ? whole.y_type : whole.wide;
   int64_t bytes = size_of(between);
   for (const FilterAxis& axis : std::span(whole.axes, whole.rank)) {
     bytes = checked_mul(bytes, std::max(axis.input, axis.output));
   }
   bytes = round_up(bytes, kWorkspaceAlignment);
-  const size_t reserved = bytes * std::min(whole.pass_count - 1, 2);
+  const size_t reserved = bytes * std::min(std::popcount(breaks), 2);
   if (reserved > plan.scratch_limit()) return {};
 
   std::vector<Step> steps;
   FilterProblem p = whole;
+  p.pass_count = 0;
   for (FilterAxis& axis : std::span(p.axes, p.rank)) {
     axis.output = axis.input, axis.kernel = 1, axis.before = 0;
   }
   for (int i = 0; i < whole.pass_count; ++i) {
     const bool is_last = i == whole.pass_count - 1;
     const int along = whole.passes[i].axis;
-    p.pass_count = 1, p.passes[0] = whole.passes[i];
+    p.passes[p.pass_count++] = whole.passes[i];
     static_cast<Axis&>(p.axes[along]) = whole.axes[along];
+    if (!is_last && !(breaks >> i & 1)) continue;
+
     p.y_type = is_last ? whole.y_type : between;
     p.epilogue = is_last ? whole.epilogue : FilterEpilogue{};
     for (int64_t axis = p.rank - 1, dense = 1; axis >= 0; dense *= p.axes[axis--].output) {
       p.axes[axis].y_stride = is_last ? whole.axes[axis].y_stride : dense;
     }
-    const Place target = is_last ? places.y : Place{kScratchSlot, i % 2 * bytes};
+    const Place target = is_last ? places.y : Place{kScratchSlot, std::ssize(steps) % 2 * bytes};
     steps.push_back(choose(plan, p, {places.x, places.w, target}, reserved, name));
 
-    places.x = target, p.x_type = between;
+    places.x = target, p.x_type = between, p.pass_count = 0;
     for (FilterAxis& axis : std::span(p.axes, p.rank)) {
       axis.input = axis.output, axis.kernel = 1, axis.before = 0, axis.x_stride = axis.y_stride;
     }
@@ -122,11 +125,12 @@ std::vector<Step> one_pass_at_a_time(const Plan& plan, const FilterProblem& whol
   return steps;
 }
 
-// The arrays between passes count too: their pages are new, and all threads share the bandwidth.
-double cost_of(const std::vector<Step>& steps) {
-  constexpr double kNanosecondsPerByte = 0.4;
-  double cost = steps.empty() ? INFINITY : kNanosecondsPerByte * steps[0].scratch_offset;
-  for (const Step& step : steps) cost += step.cost;
+// The arrays between steps count too. On a CPU their pages are new, and all threads share the
+// bandwidth. On a GPU they must only be worth their memory.
+double cost_of(const std::vector<Step>& steps, const Device& device) {
+  const double nanoseconds_per_byte = device.type == PYCONV_CPU ? 0.4 : 2e-4;
+  double cost = steps.empty() ? INFINITY : nanoseconds_per_byte * steps[0].scratch_offset;
+  for (const Step& step : steps) cost += step.prepared.cost;
   return cost;
 }
 
@@ -134,11 +138,11 @@ double cost_of(const std::vector<Step>& steps) {
 
 void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlaces& places,
                       const char* name) {
-  std::vector steps{choose(plan, problem, places, 0, name)};
-  const Step whole = steps[0];
-  if (problem.pass_count > 1) {
-    const auto passes = one_pass_at_a_time(plan, whole.problem, places, name);
-    if (cost_of(passes) < whole.cost) steps = passes;
+  const Step whole = choose(plan, problem, places, 0, name);
+  std::vector steps{whole};
+  for (unsigned breaks = 1; 2 * breaks < 1u << problem.pass_count; ++breaks) {
+    const auto others = in_steps(plan, simplified(problem), breaks, places, name);
+    if (cost_of(others, problem.device) < cost_of(steps, problem.device)) steps = others;
   }
   if (!steps[0].algorithm && name) refuse(name, whole.reasons.c_str());
   if (!steps[0].algorithm) {
@@ -147,10 +151,11 @@ void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlac
   }
   plan.set_choice(0, steps.back().algorithm->name, whole.reasons);
   for (const Step& step : steps) {
-    plan.add_step(step.scratch_offset + step.scratch_size, [step](Addresses at, Context context) {
+    const size_t scratch_size = step.scratch_offset + step.prepared.scratch_size;
+    plan.add_step(scratch_size, [step](Addresses at, Context context) {
       context.scratch += step.scratch_offset;
       const auto [x, w, y] = step.places;
-      step.algorithm->run(step.problem, {at[x], at[w], at[y]}, context);
+      step.prepared.run({at[x], at[w], at[y]}, context);
     });
   }
 }

@@ -13,13 +13,6 @@ namespace {
 constexpr uint8_t kNonzero = 1, kFraction = 2, kPlus = 4, kMinus = 8, kNaN = 16;
 constexpr uint8_t kNotFinite = kPlus | kMinus | kNaN;
 
-// The transforms' share of the tolerance. The rest is a margin, and room to add the outliers'
-// terms.
-constexpr double kShare = 0.75;
-
-template <class W>
-constexpr double kTolerance = kShare * guard::kTolerance<W> * std::numeric_limits<W>::epsilon() / 2;
-
 // to[i] |= from[offset + i] & bits for each of the runs' offsets, and each i below a count that is
 // rounded up. `from` may be `to`.
 template <class Run>
@@ -58,11 +51,11 @@ class Rules {
  public:
   Rules(const Problem& p, const Kernel<W>& kernel, double error, bool is_finite)
       : error_(error),
-        least_(error * (1 + (1 + p.truncates) / kTolerance<W>)),
+        least_(error * (1 + (1 + p.truncates) / guard::kFftTolerance<W>)),
         unit_(kernel.unit),
         large_(unit_ / 2 / std::numeric_limits<W>::epsilon()),
         infinity_(kernel.has_negative ? -INFINITY : INFINITY),
-        rounds_(error < kShare * unit_ / 2),
+        rounds_(error < guard::kFftShare * unit_ / 2),
         truncates_(p.truncates),
         is_finite_(is_finite) {
     least_if_whole_ = rounds_      ? 0
@@ -152,12 +145,12 @@ bool Tile<W>::is_too_uneven(const Kernel<W>& kernel) const {
   const bool has_tails = kernel.sum < kernel.largest * p_.channels * t_.taps / 8;
   return largest_ > 0 && kernel.largest > 0 &&
          (t_.has_faint_edges || (has_blank_ && has_tails && t_.taps > 1000) ||
-          least_error(kernel) > kTolerance<W> * bound);
+          least_error(kernel) > guard::kFftTolerance<W> * bound);
 }
 
 template <class W>
 auto Tile<W>::judge(const Kernel<W>& kernel, double error, double budget) -> Verdict {
-  if (!(4 * error / kTolerance<W> < std::numeric_limits<W>::max())) return Verdict::kTooCostly;
+  if (!(4 * error / guard::kFftTolerance<W> < std::numeric_limits<W>::max())) return Verdict::kTooCostly;
   if (kernel.unit != 0 && !has_fractions_) {
     has_fractions_ = team_.peak<W>(p_.channels * t_.pitch, [from = x](int64_t i) {
       return guard::fraction<W>(math::absolute(load(from + i)));

@@ -1,19 +1,9 @@
 // A tile's results by the transforms, at either precision, and the estimate of their error.
+#include "core/conv/guard.h"
 #include "cpu/fft/tile.h"
 
 namespace pyconv::cpu::PYCONV_ISA::fft {
 namespace {
-
-// The error of any result, in units of roundoff, is taken to be at most the square root of the
-// transform's levels times the sum of three terms:
-//
-//   noise    max |x| times the 2-norm of w, from roundings that are unrelated
-//   leakage  the product of the spectra's peaks, as each leaks into bins where the other may be
-//   echoes   max |y|, which inexact twiddles repeat in other parts of the tile
-//
-// The factors come from a search for the worst data: flat, periodic, chirped, sparse and
-// random signals, under all kinds of envelope.
-constexpr double kNoise = 2.5, kLeakage = 1, kEchoes = 3.5;
 
 // Whether spectra and their products neither overflow nor underflow.
 template <class T>
@@ -64,11 +54,10 @@ double correlate(const Problem& p, const Tiling& t, const Transform<T>& transfor
     }
   });
   const double largest = team.peak<T>(t.length, [=](int64_t i) { return load(y + i); });
-  double terms = kEchoes * largest;
-  for (const auto& [x, w] : products)
-    terms += kNoise * x.size * w.size + kLeakage * x.peak * w.peak;
+  double noise = 0, leakage = 0;
+  for (const auto& [x, w] : products) noise += x.size * w.size, leakage += x.peak * w.peak;
   const double additions = (p.channels - 1) / (2.0 * kAtOnce);
-  const double error = std::sqrt(std::log2(t.length)) * terms + additions * largest;
+  const double error = guard::fft_roundings(std::log2(t.length), noise, leakage, largest) + additions * largest;
   return error * std::numeric_limits<T>::epsilon() / 2;
 }
 
@@ -85,8 +74,8 @@ double Tile<W>::narrow_product(const Kernel<W>& kernel) {
 
 template <class W>
 double Tile<W>::least_error(const Kernel<W>& kernel) const {
-  return std::sqrt(std::log2(t_.length)) * largest_ * std::numeric_limits<W>::epsilon() / 2 *
-         (kNoise * kernel.narrow.size + kEchoes * kernel.largest);
+  return largest_ * std::numeric_limits<W>::epsilon() / 2 *
+         guard::fft_roundings(std::log2(t_.length), kernel.narrow.size, 0, kernel.largest);
 }
 
 // Floats become doubles. Doubles are split, and x w = x_high w_high + (x_high w_low + x_low w). The

@@ -11,16 +11,17 @@
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
-void run(const FilterProblem& p, const FilterData& data, const Context&) {
-  parallel_for(p.outputs(), direct_filter_cost(p) / p.outputs(),
-               [&](int64_t begin, int64_t end, std::byte*) {
-                 for (int64_t i = begin; i < end; ++i) FilterElement<Machine>(p, data, i).make();
-               });
+PreparedFilter prepare(const FilterProblem& p) {
+  const double each = direct_filter_cost(p);
+  return {each * p.outputs(), 0, [=](const FilterData& data, const Context&) {
+            parallel_for(p.outputs(), each, [&](int64_t begin, int64_t end, std::byte*) {
+              for (int64_t i = begin; i < end; ++i) FilterElement<Machine>(p, data, i).make();
+            });
+          }};
 }
 
 }  // namespace
 
-const FilterAlgorithm kDirectFilter{
-    .name = "direct", .refusal = direct_filter_refusal, .cost = direct_filter_cost, .run = run};
+const FilterAlgorithm kDirectFilter{"direct", direct_filter_refusal, prepare};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -105,27 +105,19 @@ class Filter final : public fft::Operands {
   FilterData data_;
 };
 
-fft::Estimate estimate(const FilterProblem& p) { return fft::estimate(Filter(p).problem()); }
-
-const char* refusal(const FilterProblem& p) {
-  if (p.op != FilterOp::kCorrelate || p.pass_count > 0) return "it takes only dense correlations";
-  if (p.resamples()) return "it takes no stride and no upsampling";
-  if (p.wide == DType::kInt64) return "it has no 64-bit integer arithmetic";
-  return std::isinf(estimate(p).cost) ? "it needs more scratch than the limit" : nullptr;
-}
-
 void run(const FilterProblem& p, const FilterData& data, const Context& context) {
   const Filter filter(p, data);
   fft::correlate(filter.problem(), filter, context.scratch);
 }
 
+PreparedFilter prepare(const FilterProblem& p) {
+  const fft::Estimate estimate = fft::estimate(Filter(p).problem());
+  return {estimate.cost, std::isinf(estimate.cost) ? SIZE_MAX : estimate.scratch_size,
+          std::bind_front(run, p)};
+}
+
 }  // namespace
 
-const FilterAlgorithm kFftFilter{
-    .name = "fft",
-    .refusal = refusal,
-    .cost = [](const FilterProblem& p) { return estimate(p).cost; },
-    .scratch_size = [](const FilterProblem& p) { return estimate(p).scratch_size; },
-    .run = run};
+const FilterAlgorithm kFftFilter{"fft", fft_filter_refusal, prepare};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -152,22 +152,20 @@ const char* refusal(const FilterProblem& p) {
   return is_long ? "the sums are too long to stay accurate" : nullptr;
 }
 
-double cost(const FilterProblem& p) {
-  return with_resampler(p, [](const auto& resampler) { return resampler.cost(); });
-}
-
-size_t scratch_size(const FilterProblem& p) {
-  return with_resampler(p, [](const auto& resampler) { return resampler.scratch_size(); });
-}
-
 void run(const FilterProblem& p, const FilterData& data, const Context& context) {
   with_resampler(p, [&]<class W>(const Resampler<W>& resampler) {
     resampler.run(data, reinterpret_cast<W*>(context.scratch));
   });
 }
 
+PreparedFilter prepare(const FilterProblem& p) {
+  return with_resampler(p, [&](const auto& resampler) {
+    return PreparedFilter{resampler.cost(), resampler.scratch_size(), std::bind_front(run, p)};
+  });
+}
+
 }  // namespace
 
-const FilterAlgorithm kPolyphaseFilter{"polyphase", refusal, cost, scratch_size, run};
+const FilterAlgorithm kPolyphaseFilter{"polyphase", refusal, prepare};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

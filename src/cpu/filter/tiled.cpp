@@ -200,8 +200,7 @@ void run_as(const Tiling& tiling, const FilterData& data) {
   tiling.p.op == kMax ? run_tiles<W, kMax>(tiling, data) : run_tiles<W, kMin>(tiling, data);
 }
 
-void run(const FilterProblem& p, const FilterData& data, const Context&) {
-  const Tiling tiling(p);
+void run(const Tiling& tiling, const FilterData& data, const Context&) {
   if (tiling.type == DType::kUInt8) return run_as<uint8_t>(tiling, data);
   if (tiling.type == DType::kUInt16) return run_as<uint16_t>(tiling, data);
   if (tiling.type == DType::kInt16) return run_as<int16_t>(tiling, data);
@@ -216,9 +215,9 @@ const char* refusal(const FilterProblem& p) {
   return Tiling(p).bytes() > kLargestTileBytes ? "a window does not fit a tile" : nullptr;
 }
 
-double cost(const FilterProblem& p) {
+PreparedFilter prepare(const FilterProblem& p) {
   const Tiling tiling(p);
-  return tiling.count() * tiling.tile_cost;
+  return {tiling.count() * tiling.tile_cost, 0, std::bind_front(run, tiling)};
 }
 
 }  // namespace
@@ -226,7 +225,6 @@ double cost(const FilterProblem& p) {
 
 namespace pyconv::cpu::PYCONV_ISA {
 
-const FilterAlgorithm kTiledFilter{
-    .name = "tiled", .refusal = filter::refusal, .cost = filter::cost, .run = filter::run};
+const FilterAlgorithm kTiledFilter{"tiled", filter::refusal, filter::prepare};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

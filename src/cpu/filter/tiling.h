@@ -24,7 +24,7 @@ struct Tiling {
   int64_t bytes() const { return bytes_of(layout(size)); }
   int64_t count() const { return count_tiles(p, size); }
 
-  const FilterProblem& p;
+  FilterProblem p;
   DType type;    // of a tile's elements
   Sizes size{};  // of the results of a whole tile
   // The axes from this one on make a row, which is dense and starts on a whole vector.

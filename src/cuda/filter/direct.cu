@@ -3,7 +3,7 @@
 // Layout   any strides and types.
 // Threads  one for each result, in y's memory order.
 // Limits   one pass. No scratch.
-// Wins     it takes every problem. Its time grows with the taps, and it sums in float64.
+// Wins     it alone has 64-bit integer arithmetic, and takes windows of any size.
 #include "core/filter/element.h"
 #include "cuda/device/machine.cuh"
 #include "cuda/kernels.h"
@@ -21,21 +21,24 @@ struct Arguments {
   int64_t outputs;
 };
 
-__global__ void __launch_bounds__(kThreads, 2) filter(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 2) make_results(const __grid_constant__ Arguments a) {
   for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < a.outputs;
        i += int64_t{gridDim.x} * kThreads) {
     FilterElement<Machine>(a.problem, a.data, i).make();
   }
 }
 
-void run(const FilterProblem& p, const FilterData& data, const Context& context) {
-  launch(filter, {std::min(ceil_div(p.outputs(), kThreads), kMostBlocks), kThreads}, context,
-         {p, data, p.outputs()});
+PreparedFilter prepare(const FilterProblem& p) {
+  const int64_t blocks = std::min(ceil_div(p.outputs(), kThreads), kMostBlocks);
+  // A multiprocessor is about as fast as four CPU threads, and one of its own threads far slower.
+  const double turns = std::max(p.outputs() / (4.0 * p.device.multiprocessors), 50.0);
+  return {turns * direct_filter_cost(p), 0, [=](const FilterData& data, const Context& context) {
+            launch(make_results, {blocks, kThreads}, context, {p, data, p.outputs()});
+          }};
 }
 
 }  // namespace
 
-const FilterAlgorithm kDirectFilter{
-    .name = "direct", .refusal = direct_filter_refusal, .cost = direct_filter_cost, .run = run};
+const FilterAlgorithm kDirectFilter{"direct", direct_filter_refusal, prepare};
 
 }  // namespace pyconv::cuda

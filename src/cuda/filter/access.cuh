@@ -1,0 +1,75 @@
+// How the filters' kernels reach x, w and y, which have any strides and types.
+#pragma once
+
+#include "core/filter/epilogue.h"
+#include "cuda/device/machine.cuh"
+
+namespace pyconv::cuda::filter {
+
+template <class Body>
+PYCONV_DEVICE decltype(auto) with_type(DType dtype, Body body) {
+  return with_filter_type<Float16, BFloat16>(dtype, body);
+}
+
+template <class W>
+PYCONV_DEVICE W read(DType dtype, const void* data, int64_t offset) {
+  return with_type(dtype, [&]<class T>() { return value_of<W>(static_cast<const T*>(data)[offset]); });
+}
+
+// Out of line, as only the edges of an array need it.
+static __device__ __noinline__ int64_t index_outside(PaddingMode mode, int64_t i, int64_t length) {
+  return padded_index(mode, i, length);
+}
+
+// An element of the padded x, or of y.
+struct Cell {
+  int64_t offset;
+  bool is_outside;  // it holds the constant; or it is past the end of y
+
+  PYCONV_DEVICE void move_in_x(const FilterAxis& axis, int64_t i) {
+    if (uint64_t(i) >= uint64_t(axis.input)) [[unlikely]] {
+      i = axis.mode == PaddingMode::kConstant ? -1 : index_outside(axis.mode, i, axis.input);
+      is_outside |= i < 0;
+    }
+    offset += i * axis.x_stride;
+  }
+  PYCONV_DEVICE void move_in_y(const FilterAxis& axis, int64_t o) {
+    is_outside |= o >= axis.output;
+    offset += o * axis.y_stride;
+  }
+};
+
+// Reads several elements of the padded x, with all the loads in flight at once.
+template <class W, int kCount>
+PYCONV_DEVICE void gather(const FilterProblem& p, const void* x, const Cell (&cells)[kCount],
+                          W (&values)[kCount]) {
+  with_type(p.x_type, [&]<class T>() {
+    T stored[kCount] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!cells[i].is_outside) stored[i] = static_cast<const T*>(x)[cells[i].offset];
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = cells[i].is_outside ? W(p.padding_value) : value_of<W>(stored[i]);
+    }
+  });
+}
+
+// Out of line, for the types and epilogues that have no faster way.
+static __device__ __noinline__ void store_any(const FilterProblem& p, void* y, int64_t offset,
+                                              double result) {
+  store_result<Machine>(p, y, offset, result);
+}
+
+PYCONV_DEVICE void store(const FilterProblem& p, void* y, int64_t offset, double result) {
+  if (p.y_type == DType::kFloat32 && p.epilogue.is_plain()) {
+    static_cast<float*>(y)[offset] = result;
+  } else if (p.y_type == DType::kFloat64 && p.epilogue.is_plain()) {
+    static_cast<double*>(y)[offset] = result;
+  } else {
+    store_any(p, y, offset, result);
+  }
+}
+
+}  // namespace pyconv::cuda::filter

@@ -1,0 +1,97 @@
+// Dense correlation by the fast Fourier transform, always in float64.
+//
+// Layout   overlap-save. A tile of any rank is transformed as one long signal, in which each tap is
+//          a fixed offset, so only its volume is padded to a power of two. Two tiles make a pair:
+//          the real and imaginary parts of one signal.
+// Threads  a block takes 4,096 points through up to 12 levels of a transform (transform.cuh). The
+//          first launch reads x, the middle one multiplies the spectra, and the last writes y.
+// Limits   no resampling, and no 64-bit integer arithmetic. The scratch must hold one pair.
+// Wins     from a few hundred taps. Unlike other FFTs it keeps each result's error within the bound
+//          of its own window (guard.cuh).
+#pragma once
+
+#include "cuda/filter/tile_grid.h"
+
+namespace pyconv::cuda::filter::fft {
+
+inline constexpr int kThreads = 256, kPoints = 16;  // to a thread
+inline constexpr int kBlockLevels = 12, kMostColumnLevels = 10;
+
+struct alignas(16) Complex {
+  double re, im;
+};
+
+// Each transforms a function of x. The second and third run only for pairs that need them.
+enum Round { kValues, kCensus, kFaint, kRounds };
+
+// Bits for the kinds of number in a pair or a kernel.
+enum Kind : uint32_t {
+  kNaN = 1, kPlusInfinity = 2, kMinusInfinity = 4, kFraction = 8, kPositive = 16, kNegative = 32, kZero = 64,
+  kNotFinite = kNaN | kPlusInfinity | kMinusInfinity,
+};
+
+// What is known of a kernel, or of a share of its taps.
+struct Weights {
+  double sum, squares;  // of the magnitudes
+  uint64_t largest;     // a float's bits, and then the tap's number
+  uint32_t kinds;
+};
+
+// It starts as zeros. Blocks change it only by integer atomics, so their order does not matter.
+struct Pair {
+  // The bits of doubles: the greatest magnitudes in x, in its spectrum and in y.
+  struct {
+    unsigned long long x, spectrum, y;
+  } peaks[kRounds];
+  unsigned long long faint_count, faint_exponents;
+  uint32_t kinds;
+  uint32_t doubts, grave_doubts;  // after the first round
+  uint32_t wants[kRounds];
+};
+
+// The same for the pairs that are transformed at once.
+struct Batch {
+  unsigned long long kernel_peak;  // in its spectrum
+  uint32_t kinds;
+  uint32_t wants[kRounds];
+};
+
+// For each result of a thread of the last launch, a bit that says it has not been stored, and one
+// that says its window holds only faint values.
+struct Marks {
+  uint32_t doubtful, faint;
+};
+
+struct Memory {
+  Complex* roots;          // four for each kPoints points
+  Complex* spectra[2];     // of the kernel, and of the census's
+  Complex* signals[2];     // the first round's, which then keeps doubtful results; and the others'
+  double* taps;            // dense
+  Weights *shares, *weights;
+  Marks* marks;
+  Pair* pairs;
+  Batch* batch;
+};
+
+struct Arguments {
+  TileGrid grid;
+  FilterData data;
+  Memory memory;
+  int levels;  // a signal has 2^levels points
+  Divisor<int> held[kTileRank], kernel[kTileRank];  // the digits of a point's number, and a tap's
+  int volume, taps, tiles;
+  int first_pair, pairs;  // of the batch
+
+  // What one launch does.
+  Round round;
+  bool is_kernel;            // it transforms the kernel, and not x
+  bool only_measures;        // it finds the peak of y, and writes nothing
+  int low_level, top_level;  // the bits of a point's number that it transforms
+};
+
+// The first launch of a batch has at least so many blocks, each warp of which surveys some taps.
+inline constexpr int kWeightBlocks = 32, kWeightShares = kWeightBlocks * kThreads / 32;
+
+void launch_batch(Arguments, const Context&);
+
+}  // namespace pyconv::cuda::filter::fft

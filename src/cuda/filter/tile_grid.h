@@ -1,0 +1,51 @@
+// A filter's results cut into equal tiles, for the kernels that work a tile at a time.
+#pragma once
+
+#include "core/filter/problem.h"
+#include "cuda/device/index.h"
+
+namespace pyconv::cuda::filter {
+
+// The most axes along which a tile is longer than 1.
+inline constexpr int kTileRank = kMaxFilterAxes;
+
+// Where a tile starts: its first result on the tile's axes, and the offsets that the other axes add.
+struct Origin {
+  int64_t begin[kTileRank];
+  int64_t x, w, y;
+};
+
+struct TileGrid {
+  // The tile's axes are the filtered ones, and the innermost of the rest. Its size starts at 1.
+  explicit TileGrid(const FilterProblem&);
+
+  void set_size(int axis, int64_t results);
+  int64_t tiles() const;
+
+  PYCONV_INLINE Origin origin_of(int tile) const {
+    Origin origin{};
+    for (int i = 0; i < kTileRank; ++i) {
+      origin.begin[i] = int64_t{counts[i].take(tile)} * size[i];
+      origin.w += origin.begin[i] * p.axes[i].w_step;
+    }
+    for (int i = kTileRank; i < p.rank; ++i) {
+      const int index = counts[i].take(tile);
+      origin.x += index * p.axes[i].x_stride;
+      origin.w += index * p.axes[i].w_step;
+      origin.y += index * p.axes[i].y_stride;
+    }
+    return origin;
+  }
+
+  // Here the axes run from the innermost outwards: first the tile's, and then the others. Axes of
+  // size 1 fill the tile's up.
+  FilterProblem p;
+  int tile_rank = 0;             // without those
+  int size[kTileRank];           // in results
+  Divisor<int> counts[kMaxRank];  // of tiles along each axis
+};
+
+// The number after n in 1, 2, 3, 4, 5, 6, 8, 10, 12, 15..., for a search over sizes.
+inline int64_t next_size(int64_t n) { return n + std::max<int64_t>((n + 2) / 4, 1); }
+
+}  // namespace pyconv::cuda::filter

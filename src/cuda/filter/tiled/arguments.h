@@ -1,0 +1,69 @@
+// Filters a tile at a time. A block loads a tile with its halo into shared memory, every pass
+// shrinks it in place, and what is left is stored. So memory is read once and written once.
+//
+// Layout   any strides and types. A tile's innermost axis, or two if that is short, make a row.
+// Threads  each makes a run of kRun results along a pass's axis, from a window in its registers.
+//          A warp's runs lie side by side. Both kRun and the rows' pitch are odd, so no direction
+//          has bank conflicts.
+// Limits   a window must fit in shared memory. No scratch.
+// Wins     on separable filters, boxes and footprints, and on dense kernels too small for an FFT.
+#pragma once
+
+#include "cuda/filter/tile_grid.h"
+
+namespace pyconv::cuda::filter::tiled {
+
+inline constexpr int kThreads = 256, kRun = 15;
+// Shared memory holds a line of weights in chunks of kRun, each padded so that it loads in packs.
+inline constexpr int kChunk = kRun + 1;
+
+// How many blocks a multiprocessor has the registers for.
+PYCONV_INLINE constexpr int resident_blocks(int element_bytes) { return element_bytes == 4 ? 4 : 2; }
+
+// The cells of a tile that are loaded, or stored.
+struct Extent {
+  Divisor<int> size[kTileRank];
+  int rows, columns;
+};
+
+// An entry of the table that saves working out a row's place for each of its cells.
+struct alignas(16) Row {
+  int64_t offset;  // in x or y
+  int place;       // in the tile
+  int is_outside;
+};
+
+// A separable filter's pass has one line of taps, along its axis. A dense kernel is one pass, with
+// a line for each of its taps on the other axes.
+struct Pass {
+  int axis, taps, lines;
+  int first_weight, line_length;  // in shared memory
+  int64_t w_offset;
+  // The digits of a run's number, and how far each moves in the tile.
+  int runs;
+  Divisor<int> counts[kTileRank];
+  int steps[kTileRank];
+};
+
+struct Arguments {
+  TileGrid grid;
+  FilterData data;
+  int column_axes;  // 1 or 2
+  int row_threads;  // that share a row: 32, or more if the rows are few
+  int pitch[kTileRank];
+  Extent inputs, results;
+  Divisor<int> line_counts[kTileRank];  // the digits of a line's number
+  int pass_count;
+  Pass passes[kMaxFilterAxes];
+  // Byte offsets in shared memory, after the table of rows.
+  int weights_at, lines_at, tile_at, shared_bytes;
+};
+
+// Whether the pass goes by prefixes and suffixes, and not tap by tap.
+PYCONV_INLINE bool is_long_box(const FilterProblem& p, const Pass& pass) {
+  return !p.has_w && pass.taps >= kRun;
+}
+
+void launch_kernel(const Arguments&, const Context&);
+
+}  // namespace pyconv::cuda::filter::tiled
