@@ -332,7 +332,14 @@ def _gaussian_derivatives(
         for passes, mode in zip(terms, modes, strict=True)
     )
     total = reduce(operator.add, (r * r for r in results) if is_magnitude else results)
-    return _filter.apply(COPY, total**0.5 if is_magnitude else total, *y)
+    return _filter.apply(COPY, _root(total) if is_magnitude else total, *y)
+
+
+def _root(array: Array) -> Array:
+    """A DeviceArray has no powers, so its roots are taken on the host."""
+    if hasattr(array, "__pow__"):
+        return array**0.5
+    return arrays.to_device(on_host(array) ** 0.5, array.device)
 
 
 def _separable(

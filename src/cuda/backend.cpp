@@ -9,7 +9,8 @@ const Backend& cuda_backend() {
   static constexpr const ConvAlgorithm* kAlgorithms[] = {&kDiagonal, &kChannelwise,  &kHalo,
                                                          &kStencil,  &kImplicitSm90, &kImplicitSm80,
                                                          &kGemm,     &kDirect};
-  static constexpr const FilterAlgorithm* kFilters[] = {&kTiledFilter, &kFftFilter, &kPolyphaseFilter, &kDirectFilter};
+  static constexpr const FilterAlgorithm* kFilters[] = {&kTiledFilter, &kFftFilter,
+                                                        &kPolyphaseFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),
                                 patches,     map_reduce_scratch_size,
                                 map_reduce,  enter,

@@ -1,5 +1,5 @@
 // target[i] = source[i], with the bytes passed as a kernel's argument, which a graph keeps a copy
-// of. One block writes up to a kilobyte, a byte a thread: it is for scalars and short lists.
+// of. It is for scalars, short lists and filters' kernels.
 #include <algorithm>
 #include <cstring>
 
@@ -9,26 +9,37 @@
 namespace pyconv::cuda {
 namespace {
 
-constexpr size_t kPieceBytes = 1024;
+// A launch takes longer with more arguments, and takes at most 32,764 bytes of them.
+constexpr int kShortPiece = 1024, kLongPiece = 31 * 1024, kThreads = 256;
 
+template <int kBytes>
 struct Piece {
   unsigned char* target;
-  unsigned char bytes[kPieceBytes];
+  int count;
+  unsigned char bytes[kBytes];
 };
 
-__global__ void write_piece(const __grid_constant__ Piece piece) {
-  piece.target[threadIdx.x] = piece.bytes[threadIdx.x];
+template <int kBytes>
+__global__ void write_piece(const __grid_constant__ Piece<kBytes> piece) {
+  const int i = blockIdx.x * kThreads + threadIdx.x;
+  if (i < piece.count) piece.target[i] = piece.bytes[i];
+}
+
+template <int kBytes>
+void write_in_pieces(void* target, const void* source, size_t size, const Context& context) {
+  for (size_t done = 0; done < size; done += kBytes) {
+    Piece<kBytes> piece{static_cast<unsigned char*>(target) + done,
+                        int(std::min<size_t>(size - done, kBytes))};
+    std::memcpy(piece.bytes, static_cast<const unsigned char*>(source) + done, piece.count);
+    launch(write_piece<kBytes>, {ceil_div(piece.count, kThreads), kThreads}, context, piece);
+  }
 }
 
 }  // namespace
 
 void write_bytes(void* target, const void* source, size_t size, const Context& context) {
-  for (size_t done = 0; done < size; done += kPieceBytes) {
-    const size_t count = std::min(size - done, kPieceBytes);
-    Piece piece{static_cast<unsigned char*>(target) + done};
-    std::memcpy(piece.bytes, static_cast<const unsigned char*>(source) + done, count);
-    launch(write_piece, {.blocks = 1, .threads = int(count)}, context, piece);
-  }
+  (size <= 2 * kShortPiece ? write_in_pieces<kShortPiece>
+                           : write_in_pieces<kLongPiece>)(target, source, size, context);
 }
 
 }  // namespace pyconv::cuda

@@ -1,4 +1,4 @@
-"""The CPU's FFT keeps each result within the bound of its own window, on data that defeats FFTs."""
+"""The FFT keeps each result within the bound of its own window, on data that defeats FFTs."""
 
 import itertools
 
@@ -7,7 +7,7 @@ import pytest
 
 import pyconv
 from pyconv._filter import Filter, apply
-from support import COMPLEX_DTYPES, FIRST, FLOAT64, LAST
+from support import COMPLEX_DTYPES, FIRST, FLOAT64, LAST, host, put
 from support.conv_checks import Variant, calls, check_all
 from support.conv_problems import conv, transposed
 from support.error_bound import whole_limit
@@ -58,8 +58,12 @@ def assert_within_bound(got, want, magnitudes, label=None):
     assert (error <= TOLERANCE[got.dtype.type] * magnitudes[is_finite]).all(), label
 
 
-def check(f, x, label=None):
-    got = apply(f, x, x.dtype, algorithm="fft")
+def by_fft(f, x, device, dtype=None):
+    return host(apply(f, put(x, device), np.dtype(dtype or x.dtype), algorithm="fft"))
+
+
+def check(f, x, device, label=None):
+    got = by_fft(f, x, device)
     want, magnitudes = by_definition(f, x)
     assert_within_bound(got, want, magnitudes, label)
     if all(np.array_equal(a, np.round(a), equal_nan=True) for a in (x, f.weights)):
@@ -126,7 +130,7 @@ KERNELS = {
 
 @each_type
 @pytest.mark.parametrize("image", IMAGES)
-def test_each_result_keeps_its_own_bound(image, dtype, rng):
+def test_each_result_keeps_its_own_bound(image, dtype, rng, device):
     shapes = itertools.cycle([((70, 90), (11, 9)), ((6000,), (101,)), ((14, 20, 30), (4, 5, 5))])
     for kernel, skip_zeros in [
         *((name, False) for name in KERNELS),
@@ -136,7 +140,10 @@ def test_each_result_keeps_its_own_bound(image, dtype, rng):
         shape, size = next(shapes)
         w = KERNELS[kernel](rng, size).astype(dtype)
         check(
-            correlation(w, skip_zeros=skip_zeros), IMAGES[image](rng, shape).astype(dtype), kernel
+            correlation(w, skip_zeros=skip_zeros),
+            IMAGES[image](rng, shape).astype(dtype),
+            device,
+            kernel,
         )
 
 
@@ -148,15 +155,15 @@ def wave(rng, n):
 
 
 @each_type
-def test_the_error_estimate_holds_for_concentrated_spectra(dtype, rng):
+def test_the_error_estimate_holds_for_concentrated_spectra(dtype, rng, device):
     """The signal fades, so some results stand with as little to spare as the guard allows."""
     for _ in range(25):
         x = wave(rng, 8000) * np.minimum(1, np.geomspace(1e8, 1e-3, 8000))
-        check(correlation(wave(rng, rng.integers(200, 700)).astype(dtype)), x.astype(dtype))
+        check(correlation(wave(rng, rng.integers(200, 700)).astype(dtype)), x.astype(dtype), device)
 
 
 @each_type
-def test_any_geometry(dtype, rng):
+def test_any_geometry(dtype, rng, device):
     """Windows that overhang or miss the input, other axes, and kernels that differ along them."""
     for _ in range(60):
         rank = rng.integers(1, 6)
@@ -176,41 +183,41 @@ def test_any_geometry(dtype, rng):
             padding_value=rng.choice([0, 0, 0, 2.5, np.nan]),
         )
         x = scattered(rng, rng.standard_normal(shape), 0.002, rng.choice([1e9, np.nan]))
-        check(f, np.asarray(x.astype(dtype), order=rng.choice(["C", "F"])), f)
+        check(f, np.asarray(x.astype(dtype), order=rng.choice(["C", "F"])), device, f)
 
 
 @each_type
 @pytest.mark.parametrize("weight", [np.nan, np.inf, 0])
-def test_a_kernel_that_is_not_finite_or_all_zeros(weight, dtype, rng):
+def test_a_kernel_that_is_not_finite_or_all_zeros(weight, dtype, rng, device):
     w = (rng.random((7, 9)) * (weight != 0)).astype(dtype)
     w[2, 3] = weight
     x = scattered(rng, rng.standard_normal((40, 50)), 0.003, infinities(rng, (40, 50)))
     for skip_zeros in False, True:
-        check(correlation(w, skip_zeros=skip_zeros), x.astype(dtype))
+        check(correlation(w, skip_zeros=skip_zeros), x.astype(dtype), device)
 
 
 @each_type
-def test_whole_windows_are_exact_beside_fractions(dtype, rng):
+def test_whole_windows_are_exact_beside_fractions(dtype, rng, device):
     x = rng.integers(0, 4096, (90, 120)).astype(dtype)
     x[:, 100:] += 0.3
     f = correlation(rng.integers(-9, 10, (13, 13)).astype(dtype))
-    got = apply(f, x, x.dtype, algorithm="fft")
+    got = by_fft(f, x, device)
     assert np.array_equal(got[:, :94], by_definition(f, x)[0][:, :94])
 
 
 @each_type
 @pytest.mark.parametrize("scale", [1, 0.25])
-def test_integer_results_do_not_fall_short(scale, dtype, rng):
+def test_integer_results_do_not_fall_short(scale, dtype, rng, device):
     x = masked(rng.integers(0, 200, (100, 120)), 64).astype(np.uint8)
     f = correlation((rng.integers(0, 3, (16, 16)) * scale).astype(dtype), mode="symmetric")
-    got = apply(f, x, np.dtype(np.int32), algorithm="fft")
+    got = by_fft(f, x, device, np.int32)
     assert np.array_equal(got, np.trunc(by_definition(f, x)[0]))
 
 
-def test_a_flat_integer_image_stays_flat():
+def test_a_flat_integer_image_stays_flat(device):
     x = np.full((200, 300, 3), 101, np.uint8)
     f = correlation(np.full((15, 15, 1), 1 / 225), (0, 1), "replicate")
-    assert (apply(f, x, x.dtype, algorithm="fft") == 101).all()
+    assert (by_fft(f, x, device) == 101).all()
 
 
 LARGE = {
@@ -223,7 +230,7 @@ LARGE = {
 
 @each_type
 @pytest.mark.parametrize("name", LARGE)
-def test_large_kernels_at_any_thread_count(name, dtype, rng):
+def test_large_kernels_at_any_thread_count(name, dtype, rng, device):
     shape, size = LARGE[name]
     x = (rng.standard_normal(shape) * 10 ** (-3 * radius(shape))).astype(dtype)
     x.flat[[5, x.size // 3]] = np.nan, 1e8
@@ -234,7 +241,7 @@ def test_large_kernels_at_any_thread_count(name, dtype, rng):
     try:
         for count in 1, 3:
             pyconv.set_num_threads(count)
-            results.append(apply(f, x, x.dtype, algorithm="fft"))
+            results.append(by_fft(f, x, device))
     finally:
         pyconv.set_num_threads(threads)
     assert results[0].tobytes() == results[1].tobytes()

@@ -89,6 +89,7 @@ PYCONV_INLINE double fft_roundings(double levels, double noise, double leakage, 
 // An FFT's share of the tolerance. The rest is a margin, and room for the last few roundings.
 inline constexpr double kFftShare = 0.75;
 template <class W>
-inline constexpr double kFftTolerance = kFftShare * kTolerance<W> * std::numeric_limits<W>::epsilon() / 2;
+inline constexpr double kFftTolerance =
+    kFftShare * kTolerance<W> * std::numeric_limits<W>::epsilon() / 2;
 
 }  // namespace pyconv::guard

@@ -150,7 +150,8 @@ bool Tile<W>::is_too_uneven(const Kernel<W>& kernel) const {
 
 template <class W>
 auto Tile<W>::judge(const Kernel<W>& kernel, double error, double budget) -> Verdict {
-  if (!(4 * error / guard::kFftTolerance<W> < std::numeric_limits<W>::max())) return Verdict::kTooCostly;
+  if (!(4 * error / guard::kFftTolerance<W> < std::numeric_limits<W>::max()))
+    return Verdict::kTooCostly;
   if (kernel.unit != 0 && !has_fractions_) {
     has_fractions_ = team_.peak<W>(p_.channels * t_.pitch, [from = x](int64_t i) {
       return guard::fraction<W>(math::absolute(load(from + i)));

@@ -57,7 +57,8 @@ double correlate(const Problem& p, const Tiling& t, const Transform<T>& transfor
   double noise = 0, leakage = 0;
   for (const auto& [x, w] : products) noise += x.size * w.size, leakage += x.peak * w.peak;
   const double additions = (p.channels - 1) / (2.0 * kAtOnce);
-  const double error = guard::fft_roundings(std::log2(t.length), noise, leakage, largest) + additions * largest;
+  const double error =
+      guard::fft_roundings(std::log2(t.length), noise, leakage, largest) + additions * largest;
   return error * std::numeric_limits<T>::epsilon() / 2;
 }
 

@@ -13,7 +13,8 @@ PYCONV_DEVICE decltype(auto) with_type(DType dtype, Body body) {
 
 template <class W>
 PYCONV_DEVICE W read(DType dtype, const void* data, int64_t offset) {
-  return with_type(dtype, [&]<class T>() { return value_of<W>(static_cast<const T*>(data)[offset]); });
+  return with_type(dtype,
+                   [&]<class T>() { return value_of<W>(static_cast<const T*>(data)[offset]); });
 }
 
 // Out of line, as only the edges of an array need it.

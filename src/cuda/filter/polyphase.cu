@@ -63,14 +63,21 @@ __global__ void __launch_bounds__(kThreads) resample(const __grid_constant__ Arg
   const int64_t w_stride = up * axis.w_stride;
 
   const W sum = source >= 0 && source + count <= axis.input
-          ? with_type(p.x_type, [&]<class T>() {
-      const T* const x = static_cast<const T*>(a.data.x) + line + source * axis.x_stride;
-      return dot<W>(count, [&](int i) { return value_of<W>(x[i * axis.x_stride]) * W(w[i * w_stride]); });
-    }) : dot<W>(count, [&](int i) {
-      Cell cell{line};
-      cell.move_in_x(axis, source + i);
-      return (cell.is_outside ? W(p.padding_value) : read<W>(p.x_type, a.data.x, cell.offset)) * W(w[i * w_stride]);
-    });
+                    ? with_type(p.x_type,
+                                [&]<class T>() {
+                                  const T* const x = static_cast<const T*>(a.data.x) + line +
+                                                     source * axis.x_stride;
+                                  return dot<W>(count, [&](int i) {
+                                    return value_of<W>(x[i * axis.x_stride]) * W(w[i * w_stride]);
+                                  });
+                                })
+                    : dot<W>(count, [&](int i) {
+                        Cell cell{line};
+                        cell.move_in_x(axis, source + i);
+                        return (cell.is_outside ? W(p.padding_value)
+                                                : read<W>(p.x_type, a.data.x, cell.offset)) *
+                               W(w[i * w_stride]);
+                      });
   store(p, a.data.y, y, sum);
 }
 
@@ -81,7 +88,8 @@ int resampled_axis(const FilterProblem& p) {
 
 const char* refusal(const FilterProblem& p) {
   if (!p.resamples()) return "there is no stride and no upsampling";
-  if (p.w_type != DType::kFloat32 && p.w_type != DType::kFloat64) return "w is not float32 or float64";
+  if (p.w_type != DType::kFloat32 && p.w_type != DType::kFloat64)
+    return "w is not float32 or float64";
   if (p.skips_zeros || std::any_of(p.axes, p.axes + p.rank, [](auto& a) { return a.w_step; })) {
     return "it takes one kernel, and all of its taps";
   }

@@ -9,7 +9,8 @@ namespace pyconv::cuda::filter {
 // The most axes along which a tile is longer than 1.
 inline constexpr int kTileRank = kMaxFilterAxes;
 
-// Where a tile starts: its first result on the tile's axes, and the offsets that the other axes add.
+// Where a tile starts: its first result on the tile's axes, and the offsets that the other axes
+// add.
 struct Origin {
   int64_t begin[kTileRank];
   int64_t x, w, y;
@@ -40,8 +41,8 @@ struct TileGrid {
   // Here the axes run from the innermost outwards: first the tile's, and then the others. Axes of
   // size 1 fill the tile's up.
   FilterProblem p;
-  int tile_rank = 0;             // without those
-  int size[kTileRank];           // in results
+  int tile_rank = 0;              // without those
+  int size[kTileRank];            // in results
   Divisor<int> counts[kMaxRank];  // of tiles along each axis
 };
 

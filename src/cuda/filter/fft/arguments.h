@@ -26,7 +26,13 @@ enum Round { kValues, kCensus, kFaint, kRounds };
 
 // Bits for the kinds of number in a pair or a kernel.
 enum Kind : uint32_t {
-  kNaN = 1, kPlusInfinity = 2, kMinusInfinity = 4, kFraction = 8, kPositive = 16, kNegative = 32, kZero = 64,
+  kNaN = 1,
+  kPlusInfinity = 2,
+  kMinusInfinity = 4,
+  kFraction = 8,
+  kPositive = 16,
+  kNegative = 32,
+  kZero = 64,
   kNotFinite = kNaN | kPlusInfinity | kMinusInfinity,
 };
 
@@ -63,10 +69,10 @@ struct Marks {
 };
 
 struct Memory {
-  Complex* roots;          // four for each kPoints points
-  Complex* spectra[2];     // of the kernel, and of the census's
-  Complex* signals[2];     // the first round's, which then keeps doubtful results; and the others'
-  double* taps;            // dense
+  Complex* roots;       // four for each kPoints points
+  Complex* spectra[2];  // of the kernel, and of the census's
+  Complex* signals[2];  // the first round's, which then keeps doubtful results; and the others'
+  double* taps;         // dense
   Weights *shares, *weights;
   Marks* marks;
   Pair* pairs;
@@ -77,7 +83,7 @@ struct Arguments {
   TileGrid grid;
   FilterData data;
   Memory memory;
-  int levels;  // a signal has 2^levels points
+  int levels;                                       // a signal has 2^levels points
   Divisor<int> held[kTileRank], kernel[kTileRank];  // the digits of a point's number, and a tap's
   int volume, taps, tiles;
   int first_pair, pairs;  // of the batch

@@ -41,13 +41,16 @@ class Census {
     const bool has_faint = pair.faint_count > a.volume / 32 && is_exact(a, base * spoilt);
     if (has_faint) {
       const int mean_exponent = pair.faint_exponents / pair.faint_count - 1023;
-      least_bright = fmin(ldexp(128.0, mean_exponent), __longlong_as_double(pair.peaks[kValues].x) / 16);
+      least_bright =
+          fmin(ldexp(128.0, mean_exponent), __longlong_as_double(pair.peaks[kValues].x) / 16);
     }
     bright_ = has_faint ? base : 1, spoilt_ = bright_ * base;
   }
 
   // Whether counts come out within a half, if the greatest class has this value.
-  PYCONV_DEVICE static bool is_exact(const Arguments& a, double greatest) { return greatest * a.taps < 0x1p46; }
+  PYCONV_DEVICE static bool is_exact(const Arguments& a, double greatest) {
+    return greatest * a.taps < 0x1p46;
+  }
 
   PYCONV_DEVICE static bool is_wanted(const Arguments& a, const Pair& pair) {
     if (a.memory.weights->kinds & kNotFinite) return false;
@@ -75,7 +78,8 @@ class Census {
 // The result of every window that is not finite, or 0 if they may differ.
 PYCONV_DEVICE double spoilt_result(const Arguments& a, const Pair& pair) {
   const uint32_t x = pair.kinds & kNotFinite;
-  const uint32_t w = a.memory.weights->kinds & (kPositive | kNegative | (a.grid.p.skips_zeros ? 0 : kZero));
+  const uint32_t w =
+      a.memory.weights->kinds & (kPositive | kNegative | (a.grid.p.skips_zeros ? 0 : kZero));
   if (x == kNaN) return NAN;
   if (__popc(x) > 1 || (w != kPositive && w != kNegative)) return 0;
   return (x == kPlusInfinity) == (w == kPositive) ? INFINITY : -INFINITY;
@@ -91,10 +95,11 @@ class Judge {
     const double x_peak = __longlong_as_double(x), most = 1.5 * x_peak * w.sum;
     // Squares can underflow, and then the sum stands in for their root.
     const double w_norm = w.squares > 0x1p-900 ? sqrt(w.squares) : w.sum;
-    const double leakage = __longlong_as_double(spectrum) * __longlong_as_double(a.memory.batch->kernel_peak);
-    error_ = 0x1p-53 *
-             (measures_peaks(p) ? guard::fft_roundings(a.levels, 1.5 * x_peak * w_norm, leakage, __longlong_as_double(y))
-                                : guard::fft_roundings(a.levels, most, most, most));
+    const double leakage =
+        __longlong_as_double(spectrum) * __longlong_as_double(a.memory.batch->kernel_peak);
+    error_ = 0x1p-53 * (measures_peaks(p) ? guard::fft_roundings(a.levels, 1.5 * x_peak * w_norm,
+                                                                 leakage, __longlong_as_double(y))
+                                          : guard::fft_roundings(a.levels, most, most, most));
 
     const bool is_float = p.wide == DType::kFloat32, has_whole_w = !(w.kinds & kFraction);
     snaps_ = has_whole_w || is_integer(p.y_type);
@@ -109,7 +114,9 @@ class Judge {
   PYCONV_DEVICE double snapped(double result) const {
     return snaps_ && fabs(rint(result) - result) <= error_ ? rint(result) + 0.0 : result;
   }
-  PYCONV_DEVICE bool admits(double result) const { return fabs(result) >= need && isfinite(result); }
+  PYCONV_DEVICE bool admits(double result) const {
+    return fabs(result) >= need && isfinite(result);
+  }
   PYCONV_DEVICE bool is_grave(double result) const { return !(fabs(result) * 1000 >= need); }
 
   double need;  // the S that allows the error

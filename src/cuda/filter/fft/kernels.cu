@@ -26,7 +26,8 @@ class Peak {
 
   PYCONV_DEVICE void report(unsigned long long& peak, double scale = 1) const {
     const int high = over_warp(high_, [](int a, int b) { return max(a, b); });
-    const unsigned long long bits = __double_as_longlong(high ? __hiloint2double(high, ~0) * scale : 0);
+    const unsigned long long bits =
+        __double_as_longlong(high ? __hiloint2double(high, ~0) * scale : 0);
     if (leads_warp() && bits > peak) atomicMax(&peak, bits);
   }
 
@@ -80,7 +81,8 @@ PYCONV_DEVICE Weights merged_over_warp(const Weights& w) {
 }
 
 PYCONV_DEVICE void merge(Weights& all, const Weights& more) {
-  all = {all.sum + more.sum, all.squares + more.squares, all.largest > more.largest ? all.largest : more.largest, all.kinds | more.kinds};
+  all = {all.sum + more.sum, all.squares + more.squares,
+         all.largest > more.largest ? all.largest : more.largest, all.kinds | more.kinds};
 }
 
 // Clears the batch's records. For the first batch, it also makes the twiddles and surveys w.
@@ -89,14 +91,16 @@ __global__ void __launch_bounds__(kThreads) start(const __grid_constant__ Argume
   for (int i = thread; i < a.pairs; i += threads) a.memory.pairs[i] = {};
   if (thread == 0) *a.memory.batch = {a.first_pair ? a.memory.batch->kernel_peak : 0};
   if (a.first_pair > 0) return;
-  for (int i = thread; i < 1 << (a.levels - 2); i += threads) a.memory.roots[i] = twiddle_of(i / 4 << i % 4);
+  for (int i = thread; i < 1 << (a.levels - 2); i += threads)
+    a.memory.roots[i] = twiddle_of(i / 4 << i % 4);
   if (blockIdx.x >= kWeightBlocks) return;
 
   const FilterProblem& p = a.grid.p;
   Weights own{};
   for (int tap = thread; tap < a.taps; tap += kWeightBlocks * kThreads) {
     int64_t offset = 0;
-    for (int i = 0, rest = tap; i < kTileRank; ++i) offset += a.kernel[i].take(rest) * p.axes[i].w_stride;
+    for (int i = 0, rest = tap; i < kTileRank; ++i)
+      offset += a.kernel[i].take(rest) * p.axes[i].w_stride;
     const double w = a.memory.taps[tap] = read<double>(p.w_type, a.data.w, offset);
     merge(own, {fabs(w), w * w, uint64_t{__float_as_uint(w) & INT32_MAX} << 32 | tap, kind_of(w)});
   }
@@ -132,7 +136,8 @@ PYCONV_DEVICE void load_kernel(const Arguments& a, const Block& block, Points& v
 // ---- The transforms ----
 
 // Calls visit(j, value) for the thread's points of one tile.
-PYCONV_DEVICE void for_each_input(const Arguments& a, const Block& block, const Tile& tile, auto visit) {
+PYCONV_DEVICE void for_each_input(const Arguments& a, const Block& block, const Tile& tile,
+                                  auto visit) {
 #pragma unroll 1
   for (int first = 0; first < kPoints; first += kLoadsAtOnce) {
     Cell cells[kLoadsAtOnce];
@@ -157,7 +162,8 @@ PYCONV_DEVICE void load_pair(const Arguments& a, const Block& block, int index, 
   for (int part = 0; part < 2; ++part) {
     for_each_input(a, block, Tile(a, index, part), [&](int j, double x) {
       if (a.round == kCensus) return void(Block::slot(j) = census.class_of(x));
-      if (!(fabs(x) < limit)) [[unlikely]] kinds |= kind_of(x), x = 0;
+      if (!(fabs(x) < limit)) [[unlikely]]
+        kinds |= kind_of(x), x = 0;
       if (rint(x) != x) kinds |= kFraction;
       peak.take(Block::slot(j) = x);
     });
@@ -169,7 +175,8 @@ PYCONV_DEVICE void load_pair(const Arguments& a, const Block& block, int index, 
 }
 
 // The levels above the last 12. The first such launch reads x, or the kernel.
-__global__ void __launch_bounds__(kThreads, 2) forward_columns(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    forward_columns(const __grid_constant__ Arguments a) {
   for_each_block(a, [&](int pair, int index) {
     const Block block(a, index);
     Complex* const signal = signal_of(a, pair, a.round);
@@ -204,7 +211,9 @@ __global__ void __launch_bounds__(kThreads, 2) multiply_rows(const __grid_consta
       Peak peak;
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) peak.take(fabs(v[j].re) + fabs(v[j].im));
-      peak.report(a.is_kernel ? a.memory.batch->kernel_peak : a.memory.pairs[pair].peaks[a.round].spectrum, a.is_kernel ? scale : 1);
+      peak.report(
+          a.is_kernel ? a.memory.batch->kernel_peak : a.memory.pairs[pair].peaks[a.round].spectrum,
+          a.is_kernel ? scale : 1);
     }
     if (a.is_kernel) {
 #pragma unroll
@@ -221,7 +230,8 @@ __global__ void __launch_bounds__(kThreads, 2) multiply_rows(const __grid_consta
 }
 
 // Stores the results that this round settles, and marks the rest.
-PYCONV_DEVICE void judge_results(const Arguments& a, const Block& block, int pair_index, int index, Points& v) {
+PYCONV_DEVICE void judge_results(const Arguments& a, const Block& block, int pair_index, int index,
+                                 Points& v) {
   Pair& pair = a.memory.pairs[pair_index];
   Marks& stored_marks = marks_of(a, pair_index, index)[threadIdx.x];
   const Marks before = a.round == kValues ? Marks{~0u} : stored_marks;
@@ -275,7 +285,8 @@ PYCONV_DEVICE void judge_results(const Arguments& a, const Block& block, int pai
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) inverse_columns(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    inverse_columns(const __grid_constant__ Arguments a) {
   for_each_block(a, [&](int pair, int index) {
     const Block block(a, index);
     Complex* const signal = signal_of(a, pair, a.round);
@@ -301,7 +312,8 @@ __global__ void __launch_bounds__(kThreads, 2) inverse_columns(const __grid_cons
 
 // Decides which pairs get a census, and finds the level of their faint values.
 __global__ void __launch_bounds__(kThreads) plan_census(const __grid_constant__ Arguments a) {
-  const int shift = a.levels - kBlockLevels, pair_index = blockIdx.x >> shift, index = blockIdx.x & ((1 << shift) - 1);
+  const int shift = a.levels - kBlockLevels, pair_index = blockIdx.x >> shift,
+            index = blockIdx.x & ((1 << shift) - 1);
   Pair& pair = a.memory.pairs[pair_index];
   if (!Census::is_wanted(a, pair)) return;
   if (index == 0 && threadIdx.x == 0) {
@@ -321,7 +333,8 @@ __global__ void __launch_bounds__(kThreads) plan_census(const __grid_constant__ 
 }
 
 // A warp sums a window's terms, from the largest tap on. It gives `result` once they reach `need`.
-PYCONV_DEVICE double settled(const Arguments& a, const Tile& tile, int position, double result, double need) {
+PYCONV_DEVICE double settled(const Arguments& a, const Tile& tile, int position, double result,
+                             double need) {
   const Range<int> taps = tile.taps_that_count(position);
   const int largest = int(a.memory.weights->largest), count = taps.size();
   const int start = largest >= taps.begin && largest < taps.end ? largest : taps.begin;
@@ -345,14 +358,16 @@ PYCONV_DEVICE double settled(const Arguments& a, const Tile& tile, int position,
       sum.add(x[i] * w[i]), magnitudes += fabs(x[i] * w[i]);
     }
     if (__any_sync(~0u, sum.total() != sum.total())) break;
-    if (isfinite(result) && need < INFINITY && over_warp(magnitudes, std::plus()) >= need) return result;
+    if (isfinite(result) && need < INFINITY && over_warp(magnitudes, std::plus()) >= need)
+      return result;
   }
   return over_warp(sum.total(), std::plus());
 }
 
 // Neighbouring threads' marks go to different warps, as doubts come in clusters.
 __global__ void __launch_bounds__(kThreads, 2) settle(const __grid_constant__ Arguments a) {
-  const int shift = a.levels - kBlockLevels, pair_index = blockIdx.x >> shift, index = blockIdx.x & ((1 << shift) - 1);
+  const int shift = a.levels - kBlockLevels, pair_index = blockIdx.x >> shift,
+            index = blockIdx.x & ((1 << shift) - 1);
   const Pair& pair = a.memory.pairs[pair_index];
   if (pair.doubts == 0) return;
   const auto thread_of = [](int lane) { return lane * (kThreads / 32) + threadIdx.x / 32; };
@@ -368,8 +383,11 @@ __global__ void __launch_bounds__(kThreads, 2) settle(const __grid_constant__ Ar
     const Tile tile(a, pair_index, bit / kPoints);
 #pragma unroll 1
     for (; lanes; lanes &= lanes - 1) {
-      const int lane = __ffs(lanes) - 1, position = block.position<0>(bit % kPoints, thread_of(lane));
-      const double result = settled(a, tile, position, doubtful_result(a, pair_index, bit / kPoints, position), faint >> lane & 1 ? needs[1] : needs[0]);
+      const int lane = __ffs(lanes) - 1,
+                position = block.position<0>(bit % kPoints, thread_of(lane));
+      const double result =
+          settled(a, tile, position, doubtful_result(a, pair_index, bit / kPoints, position),
+                  faint >> lane & 1 ? needs[1] : needs[0]);
       if (leads_warp()) store(a.grid.p, a.data.y, tile.result(position).offset, result);
     }
   }
@@ -378,15 +396,18 @@ __global__ void __launch_bounds__(kThreads, 2) settle(const __grid_constant__ Ar
 }  // namespace
 
 void launch_batch(Arguments a, const Context& context) {
-  const int64_t blocks = 1 << (a.levels - kBlockLevels), resident = 2 * a.grid.p.device.multiprocessors;
+  const int64_t blocks = 1 << (a.levels - kBlockLevels),
+                resident = 2 * a.grid.p.device.multiprocessors;
   // The levels above the last 12 take one launch, or two.
-  const int middle = a.levels - kBlockLevels > kMostColumnLevels ? (a.levels + kBlockLevels) / 2 : kBlockLevels;
+  const int middle =
+      a.levels - kBlockLevels > kMostColumnLevels ? (a.levels + kBlockLevels) / 2 : kBlockLevels;
   const auto transform = [&](void (*kernel)(Arguments), int low_level, int top_level) {
     if (low_level == top_level) return;
     a.low_level = low_level, a.top_level = top_level;
     // A round that may have nothing to do gets only the blocks that start at once.
     const int64_t all = blocks * (a.is_kernel ? 1 : a.pairs);
-    launch(kernel, {a.round == kValues ? all : std::min(all, resident), kThreads, kSharedBytes}, context, a);
+    launch(kernel, {a.round == kValues ? all : std::min(all, resident), kThreads, kSharedBytes},
+           context, a);
   };
   const auto run = [&](Round round, bool is_kernel) {
     a.round = round, a.is_kernel = is_kernel;
@@ -401,7 +422,8 @@ void launch_batch(Arguments a, const Context& context) {
     transform(inverse_columns, middle, a.levels);
   };
 
-  launch(start, {std::max<int64_t>(a.first_pair ? 1 : blocks, kWeightBlocks), kThreads}, context, a);
+  launch(start, {std::max<int64_t>(a.first_pair ? 1 : blocks, kWeightBlocks), kThreads}, context,
+         a);
   if (a.first_pair == 0) run(kValues, true);
   run(kValues, false);
   launch(plan_census, {blocks * a.pairs, kThreads}, context, a);

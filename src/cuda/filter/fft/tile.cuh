@@ -12,7 +12,9 @@ class Tile {
   PYCONV_DEVICE Tile(const Arguments& a, int pair, int part)
       : a_(a), index_(2 * (a.first_pair + pair) + part), origin_(a.grid.origin_of(index_)) {}
 
-  PYCONV_DEVICE bool has_point(int position) const { return position < a_.volume && index_ < a_.tiles; }
+  PYCONV_DEVICE bool has_point(int position) const {
+    return position < a_.volume && index_ < a_.tiles;
+  }
 
   PYCONV_DEVICE Cell input(int position) const {
     Cell cell{origin_.x, !has_point(position)};
@@ -33,7 +35,8 @@ class Tile {
   // What a tap of the point's window reads.
   PYCONV_DEVICE Cell term(int position, int tap) const {
     Cell cell{origin_.x};
-    for_each_digit(a_.held, position, [&](int i, int digit) { move_in_x(cell, i, digit + a_.kernel[i].take(tap)); });
+    for_each_digit(a_.held, position,
+                   [&](int i, int digit) { move_in_x(cell, i, digit + a_.kernel[i].take(tap)); });
     return cell;
   }
 
@@ -45,7 +48,8 @@ class Tile {
     for_each_digit(a_.held, position, [&](int i, int digit) {
       const FilterAxis& axis = a_.grid.p.axes[i];
       const int64_t first = axis.source(origin_.begin[i] + digit, 0);
-      if (inner * axis.kernel == a_.taps && axis.kernel > 1 && Padding{axis.mode, a_.grid.p.padding_value}.is_zeros()) {
+      if (inner * axis.kernel == a_.taps && axis.kernel > 1 &&
+          Padding{axis.mode, a_.grid.p.padding_value}.is_zeros()) {
         const auto [begin, end] = steps_inside<int64_t>(first, 1, axis.kernel, axis.input);
         taps = {int(begin) * inner, int(end) * inner};
       }

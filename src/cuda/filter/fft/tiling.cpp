@@ -28,7 +28,10 @@ class Correlation {
       try_sizes(a_.grid.tile_rank - 1, 1, best);
     }
     a_ = best;
-    if (getenv("SHOW")) printf("  fft %d tile %d,%d,%d tiles %d cost %.0f\n", a_.levels, a_.grid.size[0], a_.grid.size[1], a_.grid.size[2], a_.tiles, cost / 1000), fflush(stdout);  // TUNE
+    if (getenv("SHOW"))
+      printf("  fft %d tile %d,%d,%d tiles %d cost %.0f\n", a_.levels, a_.grid.size[0],
+             a_.grid.size[1], a_.grid.size[2], a_.tiles, cost / 1000),
+          fflush(stdout);  // TUNE
   }
 
   size_t scratch_size() const {
@@ -61,7 +64,8 @@ class Correlation {
 
  private:
   static FilterProblem without_groups(FilterProblem p) {
-    p.rank = std::remove_if(p.axes, p.axes + p.rank, [](auto& axis) { return axis.w_step; }) - p.axes;
+    p.rank =
+        std::remove_if(p.axes, p.axes + p.rank, [](auto& axis) { return axis.w_step; }) - p.axes;
     return p;
   }
 
@@ -91,7 +95,8 @@ class Correlation {
     const FilterAxis& along = a_.grid.p.axes[axis];
     const int64_t room = (int64_t{1} << a_.levels) / volume - (along.kernel - 1);
     if (room < 1) return;
-    for (int64_t count = ceil_div(along.output, room), tried = 0; tried != 1; count = next_size(count)) {
+    for (int64_t count = ceil_div(along.output, room), tried = 0; tried != 1;
+         count = next_size(count)) {
       const int64_t size = ceil_div(along.output, count);
       if (std::exchange(tried, size) == size) continue;
       a_.grid.set_size(axis, size);
@@ -104,12 +109,16 @@ class Correlation {
   void weigh(Arguments& best) {
     constexpr double kLaunchTime = 4000, kPointTime = 4.5;  // a point's on one multiprocessor
     const FilterProblem& p = a_.grid.p;
-    const int64_t points = int64_t{1} << a_.levels, tiles = a_.grid.tiles(), pairs = ceil_div(tiles, 2);
+    const int64_t points = int64_t{1} << a_.levels, tiles = a_.grid.tiles(),
+                  pairs = ceil_div(tiles, 2);
     const int column_levels = a_.levels - kBlockLevels;
     // Blocks that take more levels of a column read narrower pieces of memory.
-    const double depth = column_levels > kMostColumnLevels ? 1.6 : 1 + 0.12 * std::max(column_levels - 8, 0);
-    const double row_bytes = std::abs(p.axes[0].x_stride) > 1 ? 4 : a_.grid.size[0] * size_of(p.x_type);
-    const double work = (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * kPointTime / p.device.multiprocessors;
+    const double depth =
+        column_levels > kMostColumnLevels ? 1.6 : 1 + 0.12 * std::max(column_levels - 8, 0);
+    const double row_bytes =
+        std::abs(p.axes[0].x_stride) > 1 ? 4 : a_.grid.size[0] * size_of(p.x_type);
+    const double work = (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * kPointTime /
+                        p.device.multiprocessors;
     if (group_count() * work >= cost || tiles >= kIntLimit) return;
 
     const auto bytes = [&](int64_t count) {
@@ -117,7 +126,8 @@ class Correlation {
       return lay_out(arena, count), arena.size();
     };
     int64_t batches = ceil_div(pairs, ceil_div(kBatchPoints, points));
-    while (batches < pairs && bytes(ceil_div(pairs, batches)) > p.scratch_limit) batches = next_size(batches);
+    while (batches < pairs && bytes(ceil_div(pairs, batches)) > p.scratch_limit)
+      batches = next_size(batches);
     a_.pairs = ceil_div(pairs, batches);
     const double total = group_count() * (work + 16 * kLaunchTime * ceil_div(pairs, a_.pairs));
     if (total >= cost || bytes(a_.pairs) > p.scratch_limit) return;

@@ -95,7 +95,8 @@ class Block {
   template <int kStage>
   PYCONV_DEVICE static double& cell(int j) {
     const auto spaced = [](unsigned point) { return point + point / 16; };
-    return reinterpret_cast<double*>(ptx::shared_memory())[spaced(point<kStage>(0, threadIdx.x)) + spaced(point<kStage>(j, 0))];
+    return reinterpret_cast<double*>(
+        ptx::shared_memory())[spaced(point<kStage>(0, threadIdx.x)) + spaced(point<kStage>(j, 0))];
   }
 
   // Stages 1 and 2 trade points only within a warp.
@@ -115,7 +116,8 @@ class Block {
 
   template <int kStage, bool kInverse>
   PYCONV_DEVICE void stage(Points& v) const {
-    const Complex* const roots = roots_ + 4 * (node_ << 4 * kStage | threadIdx.x >> (8 - 4 * kStage));
+    const Complex* const roots =
+        roots_ + 4 * (node_ << 4 * kStage | threadIdx.x >> (8 - 4 * kStage));
     static_for<4>([&]<int kStep> {
       constexpr int kLevel = kInverse ? 3 - kStep : kStep, kHalf = kPoints / 2 >> kLevel;
       if (4 * kStage + kLevel >= levels_) return;

@@ -1,7 +1,7 @@
 // Filters a tile at a time. A block loads a tile with its halo into shared memory, every pass
 // shrinks it in place, and what is left is stored. So memory is read once and written once.
 //
-// Layout   any strides and types. A tile's innermost axis, or two if that is short, make a row.
+// Layout   any strides and types. A row is a tile's innermost axis, or two if that one is a colour.
 // Threads  each makes a run of kRun results along a pass's axis, from a window in its registers.
 //          A warp's runs lie side by side. Both kRun and the rows' pitch are odd, so no direction
 //          has bank conflicts.
@@ -18,19 +18,27 @@ inline constexpr int kThreads = 256, kRun = 15;
 inline constexpr int kChunk = kRun + 1;
 
 // How many blocks a multiprocessor has the registers for.
-PYCONV_INLINE constexpr int resident_blocks(int element_bytes) { return element_bytes == 4 ? 4 : 2; }
+PYCONV_INLINE constexpr int resident_blocks(int element_bytes) {
+  return element_bytes == 4 ? 4 : 2;
+}
 
-// The cells of a tile that are loaded, or stored.
+// The cells of a tile that are loaded, or stored. Each row is cut into pieces.
 struct Extent {
-  Divisor<int> size[kTileRank];
+  Divisor<int> size[kTileRank], row_pieces;
   int rows, columns;
+  int spacing;  // in bytes, between a row's cells in x or y
+
+  PYCONV_INLINE int pieces() const { return rows * row_pieces; }
 };
 
-// An entry of the table that saves working out a row's place for each of its cells.
-struct alignas(16) Row {
+// What a warp moves at once: cells of one row that are evenly spaced in x or y. A block lists them
+// first, which leaves few instructions for each cell.
+struct alignas(16) Piece {
+  static constexpr int kCellsToALane = 5, kLongest = 32 * kCellsToALane;
+
   int64_t offset;  // in x or y
   int place;       // in the tile
-  int is_outside;
+  int length;
 };
 
 // A separable filter's pass has one line of taps, along its axis. A dense kernel is one pass, with
@@ -49,13 +57,12 @@ struct Arguments {
   TileGrid grid;
   FilterData data;
   int column_axes;  // 1 or 2
-  int row_threads;  // that share a row: 32, or more if the rows are few
   int pitch[kTileRank];
   Extent inputs, results;
   Divisor<int> line_counts[kTileRank];  // the digits of a line's number
   int pass_count;
   Pass passes[kMaxFilterAxes];
-  // Byte offsets in shared memory, after the table of rows.
+  // Byte offsets in shared memory, after the list of pieces.
   int weights_at, lines_at, tile_at, shared_bytes;
 };
 

@@ -12,7 +12,9 @@ struct Sum {
   static constexpr bool kRounds = true;
   static constexpr float kIdentity = 0;
   template <class W>
-  PYCONV_DEVICE static W join(W a, W b) { return a + b; }
+  PYCONV_DEVICE static W join(W a, W b) {
+    return a + b;
+  }
 };
 
 struct Maximum {

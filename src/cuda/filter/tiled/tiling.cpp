@@ -41,9 +41,9 @@ class Search {
       held[i] = a_.grid.size[i] + p_.axes[i].kernel - 1;
       if ((cells *= held[i]) > kMostSharedBytes) return false;
     }
-    a_.column_axes = held[0] < 24 ? 2 : 1;
-    a_.inputs = extent_of(held), a_.results = extent_of(a_.grid.size);
-    a_.row_threads = kThreads / std::bit_floor(unsigned(std::min(a_.results.rows, kThreads / 32)));
+    a_.column_axes = has_colour() ? 2 : 1;
+    a_.inputs = extent_of(held, p_.axes[0].x_stride * size_of(p_.x_type));
+    a_.results = extent_of(a_.grid.size, p_.axes[0].y_stride * size_of(p_.y_type));
     int length = 1;
     for (int i = 0; i < kTileRank; length *= held[i++]) {
       a_.pitch[i] = length |= i == a_.column_axes;
@@ -54,7 +54,7 @@ class Search {
       }
       number_runs(pass, held);
     }
-    a_.weights_at = a_.inputs.rows * sizeof(Row);
+    a_.weights_at = a_.inputs.pieces() * sizeof(Piece);
     a_.lines_at = a_.weights_at + weights_ * size_of(p_.wide);
     a_.tile_at = round_up(a_.lines_at + a_.passes[0].lines * sizeof(int), 16);
     a_.shared_bytes = a_.tile_at + length * size_of(p_.wide);
@@ -69,7 +69,11 @@ class Search {
       if (lay_out()) best_ = a_, least_ = cost();
     }
     if (!best_) try_sizes(a_.grid.tile_rank - 1);
-    if (getenv("SHOW")) printf("  tile %d,%d,%d passes %d smem %d cost %.0f\n", best_->grid.size[0], best_->grid.size[1], best_->grid.size[2], a_.pass_count, best_->shared_bytes, least_ / 1000), fflush(stdout);  // TUNE
+    if (getenv("SHOW"))
+      printf("  tile %d,%d,%d passes %d smem %d cost %.0f\n", best_->grid.size[0],
+             best_->grid.size[1], best_->grid.size[2], a_.pass_count, best_->shared_bytes,
+             least_ / 1000),
+          fflush(stdout);  // TUNE
     return {least_, 0, [chosen = *best_](const FilterData& data, const Context& context) {
               Arguments a = chosen;
               a.data = data;
@@ -87,17 +91,27 @@ class Search {
       return (1 + 3.0 / axis.kernel) * round_up(axis.output, kRun) / axis.output;
     };
     int along = kTileRank - 1;
-    for (int i = along - 1; i >= 0; --i) along = waste(p_.axes[i]) < waste(p_.axes[along]) ? i : along;
+    for (int i = along - 1; i >= 0; --i)
+      along = waste(p_.axes[i]) < waste(p_.axes[along]) ? i : along;
     a_.passes[0] = {.axis = along, .lines = int(p_.taps() / p_.axes[along].kernel)};
     for (int i = 0; i < kTileRank; ++i) a_.line_counts[i] = i == along ? 1 : p_.axes[i].kernel;
   }
 
-  Extent extent_of(const auto& size) const {
-    Extent extent{.rows = 1, .columns = 1};
+  // Whether the innermost axis is short and whole, and the next goes on where it ends.
+  bool has_colour() const {
+    const FilterAxis &inner = p_.axes[0], &outer = p_.axes[1];
+    return inner.is_identity() && inner.output < 32 && a_.grid.size[0] == inner.output &&
+           outer.x_stride == inner.x_stride * inner.output &&
+           outer.y_stride == inner.y_stride * inner.output;
+  }
+
+  Extent extent_of(const auto& size, int64_t spacing) const {
+    Extent extent{.rows = 1, .columns = 1, .spacing = int(spacing)};
     for (int i = 0; i < kTileRank; ++i) {
       extent.size[i] = size[i];
       (i < a_.column_axes ? extent.columns : extent.rows) *= size[i];
     }
+    extent.row_pieces = ceil_div(extent.columns, Piece::kLongest);
     return extent;
   }
 
@@ -132,20 +146,15 @@ class Search {
     return tried > 0;
   }
 
-  // The instructions that a warp issues to move a tile, and the bytes that it moves.
-  double instructions_to_move(const Extent& extent, double each) const {
-    const double rows = ceil_div(extent.rows, kThreads / a_.row_threads);
-    return 1.0 * round_up(extent.columns, 32) / a_.row_threads * (40 + rows * each);
+  // The instructions that each warp issues to move a tile, and the bytes that move.
+  static double instructions_to_move(const Extent& extent, double each) {
+    return 70 * ceil_div(extent.pieces(), kThreads) +
+           each * ceil_div(extent.pieces(), kThreads / 32);
   }
-  double bytes_moved(const Extent& extent, int64_t FilterAxis::* stride, DType type) const {
+  static double bytes_moved(const Extent& extent) {
     constexpr double kSector = 32;
-    double dense = size_of(type), count = 1;
-    for (int i = 0; i < kTileRank; ++i) {
-      const bool continues = i < a_.column_axes && std::abs(p_.axes[i].*stride) * size_of(type) <= std::max(dense, kSector);
-      if (continues && extent.size[i] > 1) dense = std::abs(p_.axes[i].*stride) * size_of(type) * extent.size[i];
-      if (!continues) count *= extent.size[i];
-    }
-    return count * (dense + kSector);
+    return extent.rows *
+           (extent.columns * std::min<double>(std::abs(extent.spacing), kSector) + kSector);
   }
 
   // In nanoseconds. Blocks that share a multiprocessor hide each other's waits.
@@ -153,17 +162,19 @@ class Search {
     constexpr double kIssueTime = 1.3, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
     const bool is_double = p_.wide == DType::kFloat64;
     const double per_term = is_double ? 2 : p_.op >= FilterOp::kMax ? 2 : 1;
-    double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 8 : 14) +
-                          instructions_to_move(a_.results, 9) + 60.0 * weights_ / kThreads;
+    double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 25 : 45) +
+                          instructions_to_move(a_.results, p_.y_type == p_.wide ? 28 : 60) +
+                          60.0 * weights_ / kThreads;
     for (const Pass& pass : passes()) {
       const double line = is_long_box(p_, pass) ? 3 * (pass.taps + 3 * kRun)
                                                 : 3 * kRun + pass.taps * (kRun * per_term + 3);
       const double turns = (1.0 * pass.runs / kThreads + ceil_div(pass.runs, kThreads)) / 2;
       instructions += turns * (80 + pass.lines * line);
     }
-    const double share = 1.0 * a_.results.rows * a_.results.columns / a_.inputs.rows / a_.inputs.columns;
-    const double moving = kByteTime * bytes_moved(a_.results, &FilterAxis::y_stride, p_.y_type) +
-        std::lerp(kHaloByteTime, kByteTime, share) * bytes_moved(a_.inputs, &FilterAxis::x_stride, p_.x_type);
+    const double share =
+        1.0 * a_.results.rows * a_.results.columns / a_.inputs.rows / a_.inputs.columns;
+    const double moving = kByteTime * bytes_moved(a_.results) +
+                          std::lerp(kHaloByteTime, kByteTime, share) * bytes_moved(a_.inputs);
     const auto [less, more] = std::minmax({kIssueTime * instructions, moving});
     const int resident = std::clamp((p_.device.shared_bytes + 1024) / (a_.shared_bytes + 1024), 1,
                                     resident_blocks(size_of(p_.wide)));
@@ -182,15 +193,23 @@ class Search {
 const char* refusal(const FilterProblem& p) {
   if (p.wide == DType::kInt64) return "it has no integer arithmetic";
   if (p.resamples()) return "it does not resample";
-  if (p.rank >= kTileRank && std::all_of(p.axes + p.rank - kTileRank, p.axes + p.rank, [](auto& a) { return a.w_step; })) {
+  if (p.rank >= kTileRank &&
+      std::all_of(p.axes + p.rank - kTileRank, p.axes + p.rank, [](auto& a) { return a.w_step; })) {
     return "the kernel differs from each result to the next";
   }
-  return p.taps() < kMostSharedBytes && Search(p).lay_out() ? nullptr : "a window does not fit a tile";
+  const FilterAxis& inner = p.axes[p.rank - 1];
+  if (std::max(std::abs(inner.x_stride), std::abs(inner.y_stride)) >
+      kIntLimit / 8 / Piece::kLongest)
+    return "the elements of a row are too far apart";
+  return p.taps() < kMostSharedBytes && Search(p).lay_out() ? nullptr
+                                                            : "a window does not fit a tile";
 }
 
 }  // namespace
 }  // namespace filter::tiled
 
-const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal, [](const FilterProblem& p) { return filter::tiled::Search(p).best(); }};
+const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal, [](const FilterProblem& p) {
+                                     return filter::tiled::Search(p).best();
+                                   }};
 
 }  // namespace pyconv::cuda
