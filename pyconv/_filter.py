@@ -12,7 +12,7 @@ _KINDS = ("correlate", "separable", "mean", "max", "min")
 _MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Filter:
     """Output o of an axis reduces the padded inputs from ``o * down - before`` on.
 

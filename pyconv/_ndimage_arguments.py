@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pyconv._scipy_arguments import DType, Operand, operand, promoted, supported
+from pyconv._scipy_arguments import COMPLEX64, DType, Operand, operand, promoted, supported
 from pyconv.functional import Array
 
 _MODES = {
@@ -28,9 +28,8 @@ def image(given: Any) -> Operand:
 
 def output_for(x: Operand, given: Any, is_complex: bool, may_promote: bool = False) -> Output:
     """Reads `output`. `may_promote` makes a real type for a complex result only a warning."""
-    complex64 = np.dtype(np.complex64)
     if given is None:
-        return Output(promoted(x.dtype, complex64) if is_complex else x.dtype)
+        return Output(promoted(x.dtype, COMPLEX64) if is_complex else x.dtype)
     if isinstance(given, type | np.dtype | str) or type(given).__name__ == "dtype":
         name = given if isinstance(given, type | np.dtype) else str(given).removeprefix("torch.")
         output = Output(supported(np.dtype(name), RuntimeError))
@@ -44,7 +43,7 @@ def output_for(x: Operand, given: Any, is_complex: bool, may_promote: bool = Fal
         if not may_promote:
             raise RuntimeError(f"output must have complex dtype, not {output.dtype}")
         warnings.warn("promoting specified output dtype to complex", stacklevel=4)
-        return Output(promoted(output.dtype, complex64))
+        return Output(promoted(output.dtype, COMPLEX64))
     return output
 
 
@@ -84,8 +83,10 @@ def padding_mode(mode: Any) -> str:
     return _MODES[mode]
 
 
-def padding_value(cval: Any, x: Operand, modes: Sequence[str]) -> complex:
-    if not hasattr(cval, "real") or (x.dtype.kind != "c" and np.iscomplexobj(cval)):
+def padding_value(cval: Any, x: DType, modes: Sequence[str]) -> complex:
+    if not hasattr(cval, "real") or (
+        x.kind != "c" and type(cval) is not float and np.iscomplexobj(cval)
+    ):
         raise TypeError(f"cval is {cval!r}; give a number, and a real one if the input is real")
     return complex(cval) if "zeros" in modes else 0
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pyconv import _filter
 from pyconv._filter import COPY, Filter
 from pyconv._scipy_arguments import (
+    COMPLEX64,
     FLOAT32,
     DType,
     Operand,
@@ -78,7 +79,7 @@ def able_to_pad_with(value: complex, x: Operand) -> Array:
     """The core pads only a complex array with a complex value."""
     if value.imag == 0 or x.dtype.kind == "c":
         return x.array
-    return _filter.apply(COPY, x.array, promoted(x.dtype, np.dtype(np.complex64)))
+    return _filter.apply(COPY, x.array, promoted(x.dtype, COMPLEX64))
 
 
 def like(model: Array, values: NDArray[Any], axis: int) -> Array:

@@ -12,6 +12,7 @@ from pyconv.functional import Array
 
 DType: TypeAlias = np.dtype[Any]
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+COMPLEX64 = np.dtype(np.complex64)
 MAX_FILTERED_AXES = 4
 
 

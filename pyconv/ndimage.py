@@ -13,7 +13,7 @@ A result has the input's shape, kind and device, and by default its type. These 
 import numbers
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -62,6 +62,29 @@ _Taps: TypeAlias = tuple[float, ...]  # of one pass, as a correlation
 _NO_SIGMA = 1e-15  # an axis with no more is left alone
 
 
+def _remembered(describe: Callable[..., _T]) -> Callable[..., _T]:
+    """A GPU can filter an image sooner than Python can read the options, so the result is kept."""
+    cached = lru_cache(maxsize=64, typed=True)(describe)
+
+    def recall(*options: Any) -> _T:
+        options = tuple([tuple(o) if type(o) is list else o for o in options])
+        try:
+            hash(options)
+        except TypeError:  # an array
+            return describe(*options)
+        return cached(*options)
+
+    return recall
+
+
+def _in_turn(filters: Sequence[Filter], x: Operand, y: Output) -> Array:
+    *earlier, last = filters or [COPY]
+    array = x.array
+    for f in earlier:
+        array = _filter.apply(f, array, y.dtype)
+    return _filter.apply(last, array, *y)
+
+
 # Dense kernels.
 
 
@@ -104,19 +127,25 @@ def laplace(
     """The sum of the second differences, ``[1, -2, 1]``, along each axis."""
     x = image(input)
     y = output_for(x, output, x.dtype.kind == "c")
-    axes = filtered_axes(axes, len(x.shape))
+    return _in_turn(_laplace(len(x.shape), x.dtype, y.dtype, mode, cval, axes), x, y)
+
+
+@_remembered
+def _laplace(
+    rank: int, x: DType, y: DType, mode: _PerAxis[str], cval: complex, axes: _Axes
+) -> list[Filter]:
+    axes = filtered_axes(axes, rank)
     if not axes:
-        return _filter.apply(COPY, x.array, *y)
+        return []
     check_axis_count(axes)
     modes = tuple(map(padding_mode, per_axis("mode", mode, len(axes))))
-    offsets = np.indices([3 if axis in axes else 1 for axis in range(len(x.shape))])[list(axes)] - 1
+    offsets = np.indices([3 if axis in axes else 1 for axis in range(rank)])[list(axes)] - 1
     distance = np.abs(offsets).sum(0)
     cross = (distance == 1) - 2.0 * len(axes) * (distance == 0)
     cval = padding_value(cval, x, modes)
-    cross = cross.astype(weights_type([cross], x.dtype, y.dtype, cval))
+    cross = cross.astype(weights_type([cross], x, y, cval))
     sizes, before = (3,) * len(axes), (1,) * len(axes)
-    f = Filter("correlate", axes, sizes, before, modes, cross, cval, skip_zeros=True)
-    return _filter.apply(f, x.array, *y)
+    return [Filter("correlate", axes, sizes, before, modes, cross, cval, skip_zeros=True)]
 
 
 def _is_ready_on_gpu(weights: Array, x: Operand) -> bool:
@@ -166,8 +195,9 @@ def _along_axis(
     return _correlation(x, along(axis, rank, taps), y, mode, cval, origins, flip, skip_zeros=False)
 
 
+@_remembered
 def _window(
-    shape: Sequence[int], origins: Sequence[int], mode: str, flip: bool = False
+    shape: Sequence[int], mode: str, flip: bool, *origins: int
 ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[str, ...]]:
     """A Filter's axes, sizes, before and modes, for a dense kernel of this shape."""
     before = [taps_before(size, origin, flip) for size, origin in zip(shape, origins, strict=True)]
@@ -181,8 +211,8 @@ def _correlation(
     x: Operand, kernel: Array, y: Output, mode: str, cval: complex, origins: Sequence[int],
     flip: bool, skip_zeros: bool,
 ) -> Array:  # fmt: skip
-    window = _window(kernel.shape, origins, mode, flip)
-    cval = padding_value(cval, x, window[-1])
+    window = _window(kernel.shape, mode, flip, *origins)
+    cval = padding_value(cval, x.dtype, window[-1])
     if isinstance(kernel, np.ndarray):
         kernel = kernel.astype(weights_type([kernel], x.dtype, y.dtype, cval), copy=False)
     f = Filter(
@@ -206,7 +236,16 @@ def gaussian_filter(
     """
     x = image(input)
     y = output_for(x, output, x.dtype.kind == "c")
-    axes = filtered_axes(axes, len(x.shape))
+    options = sigma, order, mode, cval, truncate, radius, axes
+    return _in_turn(_blur(len(x.shape), x.dtype, y.dtype, *options), x, y)
+
+
+@_remembered
+def _blur(
+    rank: int, x: DType, y: DType, sigma: Any, order: Any, mode: _PerAxis[str], cval: complex,
+    truncate: float, radius: Any, axes: _Axes,
+) -> list[Filter]:  # fmt: skip
+    axes = filtered_axes(axes, rank)
     passes = _gaussian_passes(axes, sigma, order, truncate, radius=radius)
     modes = dict(zip(axes, per_axis("mode", mode, len(axes)), strict=True))
     return _separable(x, passes, y, [modes[axis] for axis in passes], cval)
@@ -267,9 +306,15 @@ def _edges(
     input: Array, axis: int, smoothing: _Taps, output: Any, mode: _PerAxis[str], cval: complex
 ) -> Array:
     x = image(input)
-    rank = len(x.shape)
-    axis = normalize_axis_index(axis, rank)
+    axis = normalize_axis_index(axis, len(x.shape))
     y = output_for(x, output, x.dtype.kind == "c")
+    return _in_turn(_difference(len(x.shape), x.dtype, y.dtype, axis, smoothing, mode, cval), x, y)
+
+
+@_remembered
+def _difference(
+    rank: int, x: DType, y: DType, axis: int, smoothing: _Taps, mode: _PerAxis[str], cval: complex
+) -> list[Filter]:
     passes = {axis: (-1.0, 0.0, 1.0)} | {i: smoothing for i in range(rank) if i != axis}
     modes = per_axis("mode", mode, rank)
     return _separable(x, passes, y, [modes[i] for i in passes], cval)
@@ -325,10 +370,11 @@ def _gaussian_derivatives(
     count = len(terms[0])
     has_one_mode = len(set(map(padding_mode, modes))) == 1
     if has_one_mode and 0 < count <= MAX_FILTERED_AXES and not (is_magnitude and is_complex):
-        return _sum_of_terms(x, terms, y, modes[:1] * count, cval, is_magnitude)
+        f = _sum_of_terms(x.dtype, terms, y.dtype, modes[:1] * count, cval, is_magnitude)
+        return _filter.apply(f, x.array, *y)
 
     results = (
-        _separable(x, passes, Output(y.dtype), [mode] * count, cval)
+        _in_turn(_separable(x.dtype, passes, y.dtype, [mode] * count, cval), x, Output(y.dtype))
         for passes, mode in zip(terms, modes, strict=True)
     )
     total = reduce(operator.add, (r * r for r in results) if is_magnitude else results)
@@ -343,36 +389,34 @@ def _root(array: Array) -> Array:
 
 
 def _separable(
-    x: Operand, passes: dict[int, _Taps], y: Output, modes: Sequence[str], cval: complex
-) -> Array:
+    x: DType, passes: dict[int, _Taps], y: DType, modes: Sequence[str], cval: complex
+) -> list[Filter]:
     """Takes the passes in order, in as many calls as they need."""
-    if len(passes) > MAX_FILTERED_AXES:
-        *earlier, last = passes.items()
-        x = image(_separable(x, dict(earlier), Output(y.dtype), modes[:-1], cval))
-        passes, modes = dict([last]), modes[-1:]
-    if not passes:
-        return _filter.apply(COPY, x.array, *y)
-    return _sum_of_terms(x, [passes], y, modes, cval)
+    if len(passes) <= MAX_FILTERED_AXES:
+        return [_sum_of_terms(x, [passes], y, modes, cval)] if passes else []
+    *earlier, last = passes.items()
+    first = _separable(x, dict(earlier), y, modes[:-1], cval)
+    return [*first, _sum_of_terms(y, [dict([last])], y, modes[-1:], cval)]
 
 
 def _sum_of_terms(
-    x: Operand, terms: Sequence[dict[int, _Taps]], y: Output, modes: Sequence[str], cval: complex,
+    x: DType, terms: Sequence[dict[int, _Taps]], y: DType, modes: Sequence[str], cval: complex,
     magnitude: bool = False,
-) -> Array:  # fmt: skip
+) -> Filter:  # fmt: skip
     modes = tuple(map(padding_mode, modes))
     cval = padding_value(cval, x, modes)
     sizes = tuple(map(len, terms[0].values()))
-    weights = _weights(tuple(tuple(term.values()) for term in terms), x.dtype, y.dtype, cval)
+    weights = _weights(tuple(tuple(term.values()) for term in terms), x, y, cval)
     before = tuple(size // 2 for size in sizes)
-    f = Filter("separable", (*terms[0],), sizes, before, modes, weights, cval, magnitude=magnitude)
-    return _filter.apply(f, x.array, *y)
+    axes = tuple(terms[0])
+    return Filter("separable", axes, sizes, before, modes, weights, cval, magnitude=magnitude)
 
 
 @lru_cache(maxsize=64)
 def _weights(
     terms: tuple[tuple[_Taps, ...], ...], x: DType, y: DType, cval: complex
 ) -> NDArray[Any]:
-    """A row for each term. They are kept, as a GPU can filter an image sooner than make them."""
+    """A row for each term."""
     kernels = [np.array(taps) for term in terms for taps in term]
     return np.concatenate(kernels).reshape(len(terms), -1).astype(weights_type(kernels, x, y, cval))
 
@@ -455,7 +499,15 @@ def _box(
 ) -> Array:  # fmt: skip
     x = image(input) if kind == "mean" else _ordered(input)
     y = output_for(x, output, x.dtype.kind == "c", may_promote=True)
-    axes = filtered_axes(axes, len(x.shape))
+    return _in_turn(_boxes(kind, len(x.shape), x.dtype, size, mode, cval, origin, axes), x, y)
+
+
+@_remembered
+def _boxes(
+    kind: _Box, rank: int, x: DType, size: Any, mode: _PerAxis[str], cval: complex,
+    origin: _PerAxis[int], axes: _Axes,
+) -> list[Filter]:  # fmt: skip
+    axes = filtered_axes(axes, rank)
     count = len(axes)
     sizes, origins = per_axis("size", size, count), per_axis("origin", origin, count)
     options = zip(axes, sizes, origins, per_axis("mode", mode, count), strict=True)
@@ -464,15 +516,12 @@ def _box(
         for axis, size, origin, mode in options
         if size > 1
     ]
-    if not passes:
-        return _filter.apply(COPY, x.array, *y)
-    result = x.array
-    while passes:
-        axes, lengths, before, modes = zip(*passes[:MAX_FILTERED_AXES], strict=True)
-        passes = passes[MAX_FILTERED_AXES:]
-        f = Filter(kind, axes, lengths, before, modes, None, padding_value(cval, x, modes))
-        result = _filter.apply(f, result, y.dtype, None if passes else y.array)
-    return result
+    filters = []
+    for first in range(0, len(passes), MAX_FILTERED_AXES):
+        axes, lengths, before, modes = zip(*passes[first : first + MAX_FILTERED_AXES], strict=True)
+        value = padding_value(cval, x, modes)
+        filters.append(Filter(kind, axes, lengths, before, modes, None, value))
+    return filters
 
 
 def _extreme(
@@ -493,6 +542,6 @@ def _extreme(
     x = _ordered(input)
     y = output_for(x, output, is_complex=False)
     mask, origins = dense_window("footprint", mask, origin, axes, len(x.shape))
-    window = _window(mask.shape, origins, mode)
-    f = Filter(kind, *window, mask, padding_value(cval, x, window[-1]))
+    window = _window(mask.shape, mode, False, *origins)
+    f = Filter(kind, *window, mask, padding_value(cval, x.dtype, window[-1]))
     return _filter.apply(f, x.array, *y)

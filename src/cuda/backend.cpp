@@ -6,9 +6,9 @@ namespace pyconv {
 
 const Backend& cuda_backend() {
   using namespace cuda;
-  static constexpr const ConvAlgorithm* kAlgorithms[] = {&kDiagonal, &kChannelwise,  &kHalo,
-                                                         &kStencil,  &kImplicitSm90, &kImplicitSm80,
-                                                         &kGemm,     &kDirect};
+  static constexpr const ConvAlgorithm* kAlgorithms[] = {&kFft,          &kDiagonal, &kChannelwise,
+                                                         &kHalo,         &kStencil,  &kImplicitSm90,
+                                                         &kImplicitSm80, &kGemm,     &kDirect};
   static constexpr const FilterAlgorithm* kFilters[] = {&kTiledFilter, &kFftFilter,
                                                         &kPolyphaseFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),

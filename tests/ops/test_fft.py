@@ -264,7 +264,7 @@ LARGE_KERNELS = [
 
 
 @pytest.mark.parametrize("problem", LARGE_KERNELS, ids=repr)
-def test_every_pass_of_a_convolution(problem):
+def test_every_pass_of_a_convolution(problem, device):
     variants = [
         Variant(data="non-finite"),
         Variant(data="filled-x", layout=LAST),
@@ -274,8 +274,8 @@ def test_every_pass_of_a_convolution(problem):
         Variant(FLOAT64, data="blobs", layout=FIRST),
         Variant(COMPLEX_DTYPES[0], data="gaussian"),
     ]
-    assert len(calls(problem, Variant(), "cpu", "fft")) >= 3
-    check_all([(problem, variant) for variant in variants], "cpu", "fft")
+    assert len(calls(problem, Variant(), device, "fft")) >= 3
+    check_all([(problem, variant) for variant in variants], device, "fft")
 
 
 def test_a_convolution_takes_it_for_large_kernels_within_the_cap(rng):

@@ -82,10 +82,12 @@ struct Memory {
 struct Arguments {
   TileGrid grid;
   FilterData data;
+  const void* bias;  // null, or one number of y's type
   Memory memory;
   int levels;                                       // a signal has 2^levels points
   Divisor<int> held[kTileRank], kernel[kTileRank];  // the digits of a point's number, and a tap's
   int volume, taps, tiles;
+  bool skips_padding;     // it is no term, so a weight that is not finite leaves it alone
   int first_pair, pairs;  // of the batch
 
   // What one launch does.

@@ -68,6 +68,10 @@ PYCONV_DEVICE double& doubtful_result(const Arguments& a, int pair, int part, in
   return part ? both.im : both.re;
 }
 
+PYCONV_DEVICE double bias_of(const Arguments& a) {
+  return a.bias ? read<double>(a.grid.p.y_type, a.bias, 0) : 0;
+}
+
 PYCONV_DEVICE Marks* marks_of(const Arguments& a, int pair, int index) {
   return a.memory.marks + (int64_t{pair} << a.levels) / kPoints + index * kThreads;
 }
@@ -240,6 +244,7 @@ PYCONV_DEVICE void judge_results(const Arguments& a, const Block& block, int pai
   const Census census(a, a.round == kValues ? Pair{} : pair);
   const bool is_spoilt = a.round == kValues && (pair.kinds & kNotFinite);
   const bool awaits_census = is_spoilt && Census::is_wanted(a, pair);
+  const double bias = bias_of(a);
   int grave = 0;
 #pragma unroll 1
   for (int part = 0; part < 2; ++part) {
@@ -270,7 +275,7 @@ PYCONV_DEVICE void judge_results(const Arguments& a, const Block& block, int pai
         if (!stands) result = NAN;
       }
       if (stands) {
-        store(a.grid.p, a.data.y, cell.offset, result);
+        store(a.grid.p, a.data.y, cell.offset, result + bias);
       } else {
         kept = result, marks.doubtful |= bit, grave += judge.is_grave(result);
       }
@@ -349,7 +354,8 @@ PYCONV_DEVICE double settled(const Arguments& a, const Tile& tile, int position,
     for (int i = 0; i < kTermsAtOnce; ++i) {
       const int step = done + 32 * i + threadIdx.x % 32;
       const int tap = step >= count ? start : start + step - (start + step < taps.end ? 0 : count);
-      cells[i] = tile.term(position, tap), w[i] = a.memory.taps[tap], is_term[i] = step < count;
+      cells[i] = tile.term(position, tap), w[i] = a.memory.taps[tap],
+      is_term[i] = step < count && !(a.skips_padding && cells[i].is_outside);
     }
     gather(a.grid.p, a.data.x, cells, x);
 #pragma unroll
@@ -388,7 +394,8 @@ __global__ void __launch_bounds__(kThreads, 2) settle(const __grid_constant__ Ar
       const double result =
           settled(a, tile, position, doubtful_result(a, pair_index, bit / kPoints, position),
                   faint >> lane & 1 ? needs[1] : needs[0]);
-      if (leads_warp()) store(a.grid.p, a.data.y, tile.result(position).offset, result);
+      if (leads_warp())
+        store(a.grid.p, a.data.y, tile.result(position).offset, result + bias_of(a));
     }
   }
 }

@@ -43,7 +43,7 @@ class Tile {
   // The point's taps, less some that meet only zero padding: those outside the outermost axis.
   PYCONV_DEVICE Range<int> taps_that_count(int position) const {
     Range<int> taps{0, a_.taps};
-    if (a_.memory.weights->kinds & kNotFinite) return taps;
+    if (!a_.skips_padding && (a_.memory.weights->kinds & kNotFinite)) return taps;
     int inner = 1;
     for_each_digit(a_.held, position, [&](int i, int digit) {
       const FilterAxis& axis = a_.grid.p.axes[i];

@@ -1,0 +1,151 @@
+#include "cuda/filter/fft/correlation.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <utility>
+
+#include "cuda/kernels.h"
+
+namespace pyconv::cuda {
+namespace filter::fft {
+namespace {
+
+constexpr int kMostLevels = 30;
+constexpr int64_t kBatchPoints = 1 << 24;  // enough to fill any card
+
+FilterProblem without_groups(FilterProblem p) {
+  p.rank = std::remove_if(p.axes, p.axes + p.rank, [](auto& axis) { return axis.w_step; }) - p.axes;
+  return p;
+}
+
+PreparedFilter prepare(const FilterProblem& p) {
+  const Correlation correlation(p, false);
+  return {correlation.cost(), correlation.scratch_size(), correlation};
+}
+
+}  // namespace
+
+Correlation::Correlation(const FilterProblem& p, bool skips_padding)
+    : a_{.grid = TileGrid(without_groups(p)), .skips_padding = skips_padding} {
+  for (int i = p.rank - 1; i >= 0; --i) {
+    if (p.axes[i].w_step) groups_.push_back(p.axes[i]);
+  }
+  Arguments best = a_;
+  for (a_.levels = kBlockLevels + 1; a_.levels <= kMostLevels; ++a_.levels) {
+    if (getenv("LEVELS") && atoi(getenv("LEVELS")) != a_.levels) continue;  // TUNE
+    try_sizes(a_.grid.tile_rank - 1, 1, best);
+  }
+  a_ = best;
+  if (getenv("SHOW"))
+    printf("  fft %d tile %d,%d,%d tiles %d cost %.0f\n", a_.levels, a_.grid.size[0],
+           a_.grid.size[1], a_.grid.size[2], a_.tiles, cost_ / 1000),
+        fflush(stdout);  // TUNE
+}
+
+size_t Correlation::scratch_size() const {
+  return std::isinf(cost_) ? SIZE_MAX : bytes_for(a_.pairs);
+}
+
+void Correlation::operator()(const FilterData& data, const Context& context,
+                             const void* bias) const {
+  Arguments a = a_;
+  Arena arena(context.scratch);
+  a.memory = lay_out(arena, a_.pairs);
+  const FilterProblem& p = a.grid.p;
+  const auto at = [](const void* array, int64_t offset, DType type) {
+    return static_cast<std::byte*>(const_cast<void*>(array)) + offset * size_of(type);
+  };
+  for (int64_t group = 0; group < group_count(); ++group) {
+    int64_t x = 0, w = 0, y = 0, rest = group;
+    for (const FilterAxis& axis : groups_) {
+      const int64_t i = std::exchange(rest, rest / axis.output) % axis.output;
+      x += i * axis.x_stride, w += i * axis.w_step, y += i * axis.y_stride;
+    }
+    a.data = {at(data.x, x, p.x_type), at(data.w, w, p.w_type), at(data.y, y, p.y_type)};
+    if (bias) a.bias = at(bias, group, p.y_type);
+    for (a.first_pair = 0; a.first_pair < ceil_div(a.tiles, 2); a.first_pair += a_.pairs) {
+      a.pairs = std::min(a_.pairs, ceil_div(a.tiles, 2) - a.first_pair);
+      launch_batch(a, context);
+    }
+  }
+}
+
+int64_t Correlation::group_count() const {
+  int64_t count = 1;
+  for (const FilterAxis& axis : groups_) count *= axis.output;
+  return count;
+}
+
+Memory Correlation::lay_out(Arena& arena, int64_t pairs) const {
+  const int64_t points = int64_t{1} << a_.levels;
+  const auto signals = [&](int64_t count) { return arena.take<Complex>(count * points); };
+  return {arena.take<Complex>(points / 4),
+          {signals(1), signals(1)},
+          {signals(pairs), signals(pairs)},
+          arena.take<double>(a_.grid.p.taps()),
+          arena.take<Weights>(kWeightShares),
+          arena.take<Weights>(1),
+          arena.take<Marks>(pairs * points / kPoints),
+          arena.take<Pair>(pairs),
+          arena.take<Batch>(1)};
+}
+
+size_t Correlation::bytes_for(int64_t pairs) const {
+  Arena arena;
+  lay_out(arena, pairs);
+  return arena.size();
+}
+
+// Along this axis and those inside it, given the volume of those outside.
+void Correlation::try_sizes(int axis, int64_t volume, Arguments& best) {
+  if (axis < 0) return weigh(best);
+  const FilterAxis& along = a_.grid.p.axes[axis];
+  const int64_t room = (int64_t{1} << a_.levels) / volume - (along.kernel - 1);
+  if (room < 1) return;
+  for (int64_t count = ceil_div(along.output, room), tried = 0; tried != 1;
+       count = next_size(count)) {
+    const int64_t size = ceil_div(along.output, count);
+    if (std::exchange(tried, size) == size) continue;
+    a_.grid.set_size(axis, size);
+    try_sizes(axis - 1, volume * (size + along.kernel - 1), best);
+    if (axis == 0) break;
+  }
+}
+
+void Correlation::weigh(Arguments& best) {
+  constexpr double kLaunchTime = 4000, kPointTime = 4.5;  // a point's on one multiprocessor
+  const FilterProblem& p = a_.grid.p;
+  const int64_t points = int64_t{1} << a_.levels, tiles = a_.grid.tiles(),
+                pairs = ceil_div(tiles, 2);
+  const int column_levels = a_.levels - kBlockLevels;
+  // Blocks that take more levels of a column read narrower pieces of memory.
+  const double depth =
+      column_levels > kMostColumnLevels ? 1.6 : 1 + 0.12 * std::max(column_levels - 8, 0);
+  const double row_bytes = std::abs(p.axes[0].x_stride) > 1
+                               ? 4
+                               : (a_.grid.size[0] + p.axes[0].kernel - 1) * size_of(p.x_type);
+  const double work =
+      (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * kPointTime / p.device.multiprocessors;
+  if (group_count() * work >= cost_ || tiles >= kIntLimit || bytes_for(1) > p.scratch_limit) return;
+
+  int64_t batches = ceil_div(pairs, ceil_div(kBatchPoints, points));
+  while (bytes_for(ceil_div(pairs, batches)) > p.scratch_limit) batches = next_size(batches);
+  a_.pairs = ceil_div(pairs, batches);
+  const double total = group_count() * (work + 16 * kLaunchTime * ceil_div(pairs, a_.pairs));
+  if (total >= cost_) return;
+
+  cost_ = total;
+  a_.tiles = tiles, a_.taps = p.taps(), a_.volume = 1;
+  for (int i = 0; i < kTileRank; ++i) {
+    a_.kernel[i] = p.axes[i].kernel;
+    a_.held[i] = a_.grid.size[i] + p.axes[i].kernel - 1;
+    a_.volume *= a_.held[i];
+  }
+  best = a_;
+}
+
+}  // namespace filter::fft
+
+const FilterAlgorithm kFftFilter{"fft", fft_filter_refusal, filter::fft::prepare};
+
+}  // namespace pyconv::cuda
