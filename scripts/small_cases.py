@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import pyconv
+from pyconv import ndimage, signal
 
 # x, w, keywords
 CONVOLUTIONS = [
@@ -67,6 +68,23 @@ def run_norms(x: Any, weight: Any) -> None:
         backward(y, x, mean, rstd, needs=("x", "weight", "residual"), **keywords)
 
 
+def run_filters(rng: np.random.Generator) -> None:
+    for dtype, mode in itertools.product(("f8", "f4", "u1"), ("constant", "reflect")):
+        for shape, size in ((70, 200), 17), ((20, 30, 3), (4, 3, 1)), ((9000,), 40):
+            x = pyconv.to_device((rng.random(shape) * 200).astype(dtype), "cuda")
+            ndimage.gaussian_gradient_magnitude(x, 1, mode=mode)
+            ndimage.uniform_filter(x, size, mode=mode)
+            ndimage.minimum_filter(x, size, mode=mode)
+            ndimage.laplace(x, mode=mode)
+            signal.resample_poly(x, 3, 2)
+    for dtype in "f8", "f4":  # by FFT, with every round of its guard
+        image = rng.standard_normal((500, 600)).astype(dtype)
+        image[:150], image[300, 9], image[400, 9] = 0, np.nan, 1e20
+        signal.fftconvolve(
+            pyconv.to_device(image, "cuda"), rng.random((90, 90)).astype(dtype), "same"
+        )
+
+
 def main() -> None:
     rng = np.random.default_rng(0)
     algorithms = [name for name in pyconv.algorithms("conv", "cuda") if name not in sys.argv]
@@ -115,6 +133,7 @@ def main() -> None:
             x, w = (pyconv.to_device(np.ones(shape, dtype), "cuda") for shape in LONG)
             with contextlib.suppress(pyconv.UnsupportedError):
                 pyconv.conv(x, w, algorithm="implicit_sm90")
+    run_filters(rng)
     pyconv.cuda.synchronize()
 
 

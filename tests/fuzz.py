@@ -40,6 +40,7 @@ from support.error_bound import (
     expect_channel_sums,
     expect_forward,
 )
+from support.filters import KINDS, check_random_filter
 from support.poisoned import Placed, on_device
 from support.random_calls import Dice, draw
 from support.random_norms import draw_norm
@@ -250,8 +251,25 @@ class NormTrial:
         self.ran = self.call.check(self.device, self.rng)
 
 
+class FilterTrial:
+    """A filter, by every algorithm that takes it."""
+
+    def __init__(self, seed, device):
+        self.device, self.rng = device, np.random.default_rng(seed)
+        self.kind, self.dtype = self.rng.choice(KINDS), np.dtype(self.rng.choice(["f4", "f8"]))
+
+    def __str__(self):
+        return f"{self.kind} filter in {self.dtype}"
+
+    def names(self):
+        return [f"{name} filter" for name in self.ran]
+
+    def check(self):
+        self.ran = check_random_filter(self.rng, str(self.kind), self.dtype, self.device)
+
+
 def new_trial(seed, device):
-    return (NormTrial if seed % 7 == 6 else Trial)(seed, device)
+    return {5: FilterTrial, 6: NormTrial}.get(seed % 7, Trial)(seed, device)
 
 
 def report(seed, device, what):

@@ -6,71 +6,20 @@ import numpy as np
 import pytest
 
 import pyconv
-from pyconv._bindings import calls
 from pyconv._filter import Filter, apply
 from support import host, put, seeded
-from support.filters import magnitudes, oracle, random_filter
+from support.filters import KINDS, check_bound, check_random_filter, oracle, random_filter, results
 
-FILTER = 17
-KINDS = ["correlate", "separable", "mean", "max", "min", "footprint", "resample"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracle's, on NaN
-
-
-def in_any_order(rng, array, device):
-    """The same values, with the axes nested at random and, on the CPU, now and then reversed."""
-    order = rng.permutation(array.ndim) if rng.random() < 0.3 else np.arange(array.ndim)
-    array = array.transpose(order).copy().transpose(np.argsort(order))
-    if device == "cpu" and rng.random() < 0.2:
-        return np.flip(np.flip(array).repeat(2, -1)[..., ::2])
-    return put(array, device)
-
-
-def results(rng, f, x, shape, dtype, device):
-    """The result of each algorithm that can make it."""
-    found = {}
-    for name in calls.algorithm_names(FILTER, device == "cuda"):
-        out = in_any_order(rng, np.ones(shape, dtype), device) if rng.random() < 0.5 else None
-        try:
-            found[name] = host(apply(f, in_any_order(rng, x, device), dtype, out, name))
-        except pyconv.UnsupportedError:
-            assert name != "direct"
-    return found.items()
-
-
-def check_bound(rng, f, x, dtype, device):
-    expected = oracle(f, x, dtype)
-    finite = np.isfinite(expected)
-    share = 1e-13 if np.finfo(dtype).bits == 64 else 2e-5 * (1 + (dtype.kind == "c"))
-    bound = 0 if f.kind in ("max", "min") else (share * magnitudes(f, x))[finite]
-    for name, y in results(rng, f, x, expected.shape, dtype, device):
-        assert (y.shape, y.dtype) == (expected.shape, dtype)
-        assert (np.abs(y - expected)[finite] <= bound).all(), (name, f, x.shape)
-        np.testing.assert_array_equal(y[~finite], expected[~finite].astype(dtype), f"{name} {f}")
-
-
-def rough(rng, shape, dtype):
-    """Zeros, values over twelve orders of magnitude, and in some arrays NaN and infinities."""
-    x = rng.standard_normal(shape) * 10.0 ** (rng.choice([0, 6]) * rng.uniform(-1, 1, shape))
-    x[rng.random(shape) < rng.choice([0, 0.5, 0.98])] = 0
-    stray = rng.random(shape) < rng.choice([0, 0.003])
-    x[stray] = rng.choice([np.nan, np.inf, -np.inf], stray.sum())
-    return x.astype(dtype)
 
 
 @each_kind
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_each_result_is_accurate_beside_its_own_terms(kind, dtype, device):
     rng = seeded((kind, dtype))
-
-    def draw(shape):
-        return (rng.standard_normal(shape) * (rng.random(shape) > rng.choice([0, 0.3]))).astype(
-            dtype
-        )
-
     for _ in range(40):
-        f, shape = random_filter(rng, kind, draw)
-        check_bound(rng, f, rough(rng, shape, dtype), np.dtype(dtype), device)
+        check_random_filter(rng, kind, np.dtype(dtype), device)
 
 
 @each_kind

@@ -11,7 +11,7 @@ from support import COMPLEX_DTYPES, FIRST, FLOAT64, LAST, host, put
 from support.conv_checks import Variant, calls, check_all
 from support.conv_problems import conv, transposed
 from support.error_bound import whole_limit
-from support.filters import PAD_MODES
+from support.filters import PAD_MODES, magnitudes, oracle
 
 TOLERANCE = {np.float32: 2e-5, np.float64: 1e-13}
 each_type = pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -24,38 +24,11 @@ def correlation(w, axes=None, mode="zeros", before=None, **options):
     return Filter("correlate", axes, sizes, before, (mode,) * len(axes), w, **options)
 
 
-def by_definition(f, x):
-    """The sums, and the sums of their terms' magnitudes, with more bits than x has."""
-    wide = np.longdouble if x.dtype == np.float64 else np.float64
-    outputs = f.output_size or [x.shape[axis] for axis in f.axes]
-    x = x.astype(wide)
-    for axis, size, before, mode, output in zip(
-        f.axes, f.sizes, f.before, f.modes, outputs, strict=True
-    ):
-        widths = [(0, 0)] * x.ndim
-        widths[axis] = (max(before, 0), max(output + size - before - x.shape[axis], 0))
-        constant = {"constant_values": f.padding_value} if mode == "zeros" else {}
-        x = np.pad(x, widths, PAD_MODES[mode], **constant)
-        x = x.take(max(-before, 0) + np.arange(output + size - 1), axis)
-    sums = magnitudes = 0
-    with np.errstate(invalid="ignore"):
-        for tap in np.ndindex(f.sizes):
-            window, place = [slice(None)] * x.ndim, [slice(None)] * x.ndim
-            for axis, t, output in zip(f.axes, tap, outputs, strict=True):
-                window[axis], place[axis] = slice(t, t + output), slice(t, t + 1)
-            weight = f.weights[tuple(place)]
-            term = x[tuple(window)] * weight
-            if f.skip_zeros:
-                term = np.where(weight == 0, 0, term)
-            sums, magnitudes = sums + term, magnitudes + abs(term)
-    return sums, magnitudes
-
-
-def assert_within_bound(got, want, magnitudes, label=None):
+def assert_within_bound(got, want, sums, label=None):
     is_finite = np.isfinite(want)
     np.testing.assert_array_equal(got[~is_finite], want[~is_finite], str(label))
     error = abs(got[is_finite] - want[is_finite])
-    assert (error <= TOLERANCE[got.dtype.type] * magnitudes[is_finite]).all(), label
+    assert (error <= TOLERANCE[got.dtype.type] * sums[is_finite]).all(), label
 
 
 def by_fft(f, x, device, dtype=None):
@@ -64,10 +37,11 @@ def by_fft(f, x, device, dtype=None):
 
 def check(f, x, device, label=None):
     got = by_fft(f, x, device)
-    want, magnitudes = by_definition(f, x)
-    assert_within_bound(got, want, magnitudes, label)
+    with np.errstate(invalid="ignore"):
+        want, sums = oracle(f, x, x.dtype), magnitudes(f, x)
+    assert_within_bound(got, want, sums, label)
     if all(np.array_equal(a, np.round(a), equal_nan=True) for a in (x, f.weights)):
-        is_small = magnitudes < whole_limit(x.dtype)
+        is_small = sums < whole_limit(x.dtype)
         assert np.array_equal(got[is_small], want[is_small]), label
 
 
@@ -202,7 +176,7 @@ def test_whole_windows_are_exact_beside_fractions(dtype, rng, device):
     x[:, 100:] += 0.3
     f = correlation(rng.integers(-9, 10, (13, 13)).astype(dtype))
     got = by_fft(f, x, device)
-    assert np.array_equal(got[:, :94], by_definition(f, x)[0][:, :94])
+    assert np.array_equal(got[:, :94], oracle(f, x, x.dtype)[:, :94])
 
 
 @each_type
@@ -211,7 +185,7 @@ def test_integer_results_do_not_fall_short(scale, dtype, rng, device):
     x = masked(rng.integers(0, 200, (100, 120)), 64).astype(np.uint8)
     f = correlation((rng.integers(0, 3, (16, 16)) * scale).astype(dtype), mode="symmetric")
     got = by_fft(f, x, device, np.int32)
-    assert np.array_equal(got, np.trunc(by_definition(f, x)[0]))
+    assert np.array_equal(got, oracle(f, x, got.dtype))
 
 
 def test_a_flat_integer_image_stays_flat(device):

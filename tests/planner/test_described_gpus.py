@@ -5,6 +5,7 @@ card's limits. No kernel runs and no memory is touched.
 """
 
 import ctypes
+import itertools
 from contextlib import suppress
 from functools import cache
 
@@ -13,8 +14,8 @@ import pytest
 
 import pyconv
 import suites
-from pyconv import ndimage
-from support import BFLOAT16, DTYPES, FLOAT16, FLOAT32, random_calls
+from pyconv import ndimage, signal
+from support import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, random_calls
 from support.cards import CARDS, Card
 from support.random_norms import draw_norm
 
@@ -107,6 +108,10 @@ def test_filters_launch_within_the_cards_limits(card):
     volume = Phantom(gpu, (1500, 1500, 1500), FLOAT32)
     assert ndimage.maximum_filter(volume, 5).shape == (1500, 1500, 1500)
     assert ndimage.uniform_filter(Phantom(gpu, (9, 7, 3), np.uint8), (3, 3, 1)).dtype == np.uint8
+    for dtype, width in itertools.product((FLOAT32, FLOAT64), (3, 21, 255, 3001)):
+        image = Phantom(gpu, (4000, 5000), dtype)
+        assert ndimage.gaussian_filter(image, width / 8).shape == (4000, 5000)
+        assert signal.fftconvolve(image, Phantom(gpu, (width, width), dtype), "same").dtype == dtype
 
 
 @each_card

@@ -46,6 +46,9 @@ PYCONV_INLINE T truncated(W value) {
   if constexpr (std::is_same_v<T, Bool>) {
     return {uint8_t((value >= 1) | (value <= -1))};
   } else {
+#ifdef __CUDA_ARCH__
+    if constexpr (sizeof(W) == 4) return T(__float2int_rz(value));  // which does all of that
+#endif
     using Integer = std::conditional_t<sizeof(W) == 4, int32_t, int64_t>;
     constexpr W kLimit = -W(std::numeric_limits<Integer>::min());
     if constexpr (std::is_same_v<T, uint64_t>) {

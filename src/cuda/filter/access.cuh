@@ -63,14 +63,26 @@ static __device__ __noinline__ void store_any(const FilterProblem& p, void* y, i
   store_result<Machine>(p, y, offset, result);
 }
 
-PYCONV_DEVICE void store(const FilterProblem& p, void* y, int64_t offset, double result) {
+// Stores the results whose cells are not outside.
+template <int kCount>
+PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[kCount], const double (&results)[kCount]) {
+  const auto for_each = [&](auto store) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!cells[i].is_outside) store(cells[i].offset, results[i]);
+    }
+  };
   if (p.y_type == DType::kFloat32 && p.epilogue.is_plain()) {
-    static_cast<float*>(y)[offset] = result;
+    for_each([&](int64_t offset, double result) { static_cast<float*>(y)[offset] = result; });
   } else if (p.y_type == DType::kFloat64 && p.epilogue.is_plain()) {
-    static_cast<double*>(y)[offset] = result;
+    for_each([&](int64_t offset, double result) { static_cast<double*>(y)[offset] = result; });
   } else {
-    store_any(p, y, offset, result);
+    for_each([&](int64_t offset, double result) { store_any(p, y, offset, result); });
   }
+}
+
+PYCONV_DEVICE void store(const FilterProblem& p, void* y, int64_t offset, double result) {
+  scatter(p, y, {Cell{offset}}, {result});
 }
 
 }  // namespace pyconv::cuda::filter

@@ -21,8 +21,16 @@ struct alignas(16) Complex {
   double re, im;
 };
 
-// Each transforms a function of x. The second and third run only for pairs that need them.
-enum Round { kValues, kCensus, kFaint, kRounds };
+// Each transforms a function of x with a function of w (guard.cuh). Only the first always runs.
+enum Round : uint8_t { kValues, kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh, kRounds };
+
+PYCONV_INLINE bool transforms_plain_w(Round round) { return round == kValues || round == kFaint || round == kLowX; }
+
+// Whether the peaks of y and of the spectra are measured, for the estimate of the error. Float32
+// can spare the digits that their upper bounds cost.
+PYCONV_INLINE bool measures_peaks(const FilterProblem& p, Round round) {
+  return p.wide == DType::kFloat64 && (transforms_plain_w(round) || round == kLowW);
+}
 
 // Bits for the kinds of number in a pair or a kernel.
 enum Kind : uint32_t {
@@ -41,6 +49,7 @@ struct Weights {
   double sum, squares;  // of the magnitudes
   uint64_t largest;     // a float's bits, and then the tap's number
   uint32_t kinds;
+  unsigned long long peak;  // in the spectrum, as in Pair
 };
 
 // It starts as zeros. Blocks change it only by integer atomics, so their order does not matter.
@@ -51,15 +60,26 @@ struct Pair {
   } peaks[kRounds];
   unsigned long long faint_count, faint_exponents;
   uint32_t kinds;
-  uint32_t doubts, grave_doubts;  // after the first round
-  uint32_t wants[kRounds];
+  uint32_t doubts, grave_doubts;  // that the last round left, and that another could settle
+  bool has_marks, wants[kRounds];
 };
 
-// The same for the pairs that are transformed at once.
+// What the blocks do between two points where all must meet.
+struct Step {
+  enum Kind : uint8_t { kPlan, kSurvey, kForward, kMultiply, kInverse, kMeasure, kSettle } kind;
+  Round round;
+  bool is_kernel;                // it transforms w, and not x
+  uint8_t low_level, top_level;  // the bits of a point's number that it transforms
+};
+
+inline constexpr int kMostSteps = 56;
+
+// The same as Pair, for the pairs that are transformed at once.
 struct Batch {
-  unsigned long long kernel_peak;  // in its spectrum
+  unsigned long long kernel_peak;  // in the spectrum of w's low part
   uint32_t kinds;
-  uint32_t wants[kRounds];
+  bool has_marks, wants[kRounds];
+  int taken[kMostSteps], done[kMostSteps];  // counts of each step's items
 };
 
 // For each result of a thread of the last launch, a bit that says it has not been stored, and one
@@ -69,10 +89,11 @@ struct Marks {
 };
 
 struct Memory {
-  Complex* roots;       // four for each kPoints points
-  Complex* spectra[2];  // of the kernel, and of the census's
-  Complex* signals[2];  // the first round's, which then keeps doubtful results; and the others'
-  double* taps;         // dense
+  Complex* roots;  // four for each kPoints points
+  Complex* spectra[2];  // of w, and of a function of it
+  Complex* signals[2];  // the first round's, which then keep doubtful results; and the others'
+  double* taps;  // dense
+  int* tap_places;  // in a signal
   Weights *shares, *weights;
   Marks* marks;
   Pair* pairs;
@@ -89,17 +110,19 @@ struct Arguments {
   int volume, taps, tiles;
   bool skips_padding;     // it is no term, so a weight that is not finite leaves it alone
   int first_pair, pairs;  // of the batch
+  int step_count;
+  Step steps[kMostSteps];  // of the launch
 
-  // What one launch does.
-  Round round;
-  bool is_kernel;            // it transforms the kernel, and not x
-  bool only_measures;        // it finds the peak of y, and writes nothing
-  int low_level, top_level;  // the bits of a point's number that it transforms
+  PYCONV_INLINE int blocks_to_a_pair() const { return 1 << (levels - kBlockLevels); }
 };
 
 // The first launch of a batch has at least so many blocks, each warp of which surveys some taps.
 inline constexpr int kWeightBlocks = 32, kWeightShares = kWeightBlocks * kThreads / 32;
 
-void launch_batch(Arguments, const Context&);
+// The kernels. The first clears a batch's records, the second makes one step of the first round,
+// and the third all steps after that round.
+void launch_start(const Arguments&, const Context&);
+void launch_step(const Arguments&, const Context&);
+void launch_doubts(const Arguments&, const Context&);
 
 }  // namespace pyconv::cuda::filter::fft

@@ -18,6 +18,42 @@ FilterProblem without_groups(FilterProblem p) {
   return p;
 }
 
+// Calls visit(step) for each step of a round, on w or on x.
+void for_each_step(const Arguments& a, Round round, bool is_kernel, auto visit) {
+  const auto add = [&](Step::Kind kind, int low_level, int top_level) {
+    if (low_level < top_level) visit(Step{kind, round, is_kernel, uint8_t(low_level), uint8_t(top_level)});
+  };
+  // The levels above the last 12 take one step, or two.
+  const bool is_deep = a.levels - kBlockLevels > kMostColumnLevels;
+  const int middle = is_deep ? (a.levels + kBlockLevels) / 2 : kBlockLevels;
+  add(Step::kForward, middle, a.levels);
+  add(Step::kForward, kBlockLevels, middle);
+  add(Step::kMultiply, 0, kBlockLevels);
+  if (is_kernel) return;
+  add(Step::kInverse, kBlockLevels, middle);
+  if (measures_peaks(a.grid.p, round)) add(Step::kMeasure, middle, a.levels);
+  add(Step::kInverse, middle, a.levels);
+}
+
+void run_batch(Arguments& a, const Context& context) {
+  const auto launch = [&](Step step) { a.steps[0] = step, launch_step(a, context); };
+  launch_start(a, context);
+  if (a.first_pair == 0) for_each_step(a, kValues, true, launch);
+  for_each_step(a, kValues, false, launch);
+
+  const Step last = a.steps[0];  // whose blocks made the marks
+  const auto add = [&](Step step) { a.steps[a.step_count++] = step; };
+  a.step_count = 0;
+  for (const Round round : {kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh}) {
+    if (round == kCensus || round == kMagnitudes || round == kLowW) add({Step::kPlan, round});
+    if (round == kCensus) add({Step::kSurvey, round, false, last.low_level, last.top_level});
+    if (!transforms_plain_w(round)) for_each_step(a, round, true, add);
+    for_each_step(a, round, false, add);
+  }
+  add({Step::kSettle, kValues, false, last.low_level, last.top_level});
+  launch_doubts(a, context);
+}
+
 PreparedFilter prepare(const FilterProblem& p) {
   const Correlation correlation(p, false);
   return {correlation.cost(), correlation.scratch_size(), correlation};
@@ -65,7 +101,7 @@ void Correlation::operator()(const FilterData& data, const Context& context,
     if (bias) a.bias = at(bias, group, p.y_type);
     for (a.first_pair = 0; a.first_pair < ceil_div(a.tiles, 2); a.first_pair += a_.pairs) {
       a.pairs = std::min(a_.pairs, ceil_div(a.tiles, 2) - a.first_pair);
-      launch_batch(a, context);
+      run_batch(a, context);
     }
   }
 }
@@ -83,6 +119,7 @@ Memory Correlation::lay_out(Arena& arena, int64_t pairs) const {
           {signals(1), signals(1)},
           {signals(pairs), signals(pairs)},
           arena.take<double>(a_.grid.p.taps()),
+          arena.take<int>(a_.grid.p.taps()),
           arena.take<Weights>(kWeightShares),
           arena.take<Weights>(1),
           arena.take<Marks>(pairs * points / kPoints),
@@ -131,7 +168,7 @@ void Correlation::weigh(Arguments& best) {
   int64_t batches = ceil_div(pairs, ceil_div(kBatchPoints, points));
   while (bytes_for(ceil_div(pairs, batches)) > p.scratch_limit) batches = next_size(batches);
   a_.pairs = ceil_div(pairs, batches);
-  const double total = group_count() * (work + 16 * kLaunchTime * ceil_div(pairs, a_.pairs));
+  const double total = group_count() * (work + 8 * kLaunchTime * ceil_div(pairs, a_.pairs));
   if (total >= cost_) return;
 
   cost_ = total;

@@ -6,76 +6,89 @@
 
 namespace pyconv::cuda::filter::fft {
 
-// The real or the imaginary part of a pair.
+// Calls visit(axis) from the innermost outwards.
+PYCONV_DEVICE void for_each_axis(const Arguments& a, auto visit) {
+#pragma unroll
+  for (int i = 0; i < kTileRank; ++i) {
+    if (i > 0 && i >= a.grid.tile_rank) break;
+    visit(i);
+  }
+}
+
+// Out of line, for the points that lie in the padding.
+static __device__ __noinline__ Cell padded_input(const Arguments& a, int tile, int position) {
+  const Origin origin = a.grid.origin_of(tile);
+  Cell cell{origin.x, tile >= a.tiles};
+  for_each_axis(a, [&](int i) {
+    const FilterAxis& axis = a.grid.p.axes[i];
+    cell.move_in_x(axis, origin.begin[i] - axis.before + a.held[i].take(position));
+  });
+  return cell;
+}
+
+// The real or the imaginary part of a pair, as a box in x or in y.
+template <bool kInput>
 class Tile {
  public:
-  PYCONV_DEVICE Tile(const Arguments& a, int pair, int part)
-      : a_(a), index_(2 * (a.first_pair + pair) + part), origin_(a.grid.origin_of(index_)) {}
-
-  PYCONV_DEVICE bool has_point(int position) const {
-    return position < a_.volume && index_ < a_.tiles;
-  }
-
-  PYCONV_DEVICE Cell input(int position) const {
-    Cell cell{origin_.x, !has_point(position)};
-    for_each_digit(a_.held, position, [&](int i, int digit) { move_in_x(cell, i, digit); });
-    return cell;
-  }
-
-  // It is outside if the point's window wraps around the tile.
-  PYCONV_DEVICE Cell result(int position) const {
-    Cell cell{origin_.y, !has_point(position)};
-    for_each_digit(a_.held, position, [&](int i, int digit) {
-      cell.is_outside |= digit >= a_.grid.size[i];
-      cell.move_in_y(a_.grid.p.axes[i], origin_.begin[i] + digit);
+  PYCONV_DEVICE Tile(const Arguments& a, int pair, int part) : a_(a), index_(2 * (a.first_pair + pair) + part) {
+    const Origin origin = a.grid.origin_of(index_);
+    offset_ = kInput ? origin.x : origin.y;
+    for_each_axis(a, [&](int i) {
+      const FilterAxis& axis = a.grid.p.axes[i];
+      const int64_t first = origin.begin[i] - (kInput ? axis.before : 0);
+      const Range<int64_t> inside = steps_inside<int64_t>(first, 1, kInput ? a.held[i] : a.grid.size[i], kInput ? axis.input : axis.output);
+      begin_[i] = inside.begin, count_[i] = index_ < a.tiles ? inside.size() : 0;
+      offset_ += first * stride(i);
+      repeats_ |= kInput && axis.mode != PaddingMode::kConstant;
     });
-    return cell;
   }
 
-  // What a tap of the point's window reads.
-  PYCONV_DEVICE Cell term(int position, int tap) const {
-    Cell cell{origin_.x};
-    for_each_digit(a_.held, position,
-                   [&](int i, int digit) { move_in_x(cell, i, digit + a_.kernel[i].take(tap)); });
-    return cell;
+  // The cells at position(0), position(1) and so on. A result is outside if its window wraps around
+  // the tile.
+  template <int kCount>
+  PYCONV_DEVICE void locate(Cell (&cells)[kCount], auto position) const {
+    int rest[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) rest[k] = position(k), cells[k] = {offset_, rest[k] >= a_.volume};
+    for_each_axis(a_, [&](int i) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        const unsigned digit = a_.held[i].take(rest[k]);
+        cells[k].is_outside |= digit - begin_[i] >= count_[i];
+        cells[k].offset += digit * stride(i);
+      }
+    });
+    if (!repeats_) return;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (cells[k].is_outside) cells[k] = padded_input(a_, index_, position(k));
+    }
   }
 
-  // The point's taps, less some that meet only zero padding: those outside the outermost axis.
+  // A point's taps, less those that meet only zero padding on the kernel's outermost axis.
   PYCONV_DEVICE Range<int> taps_that_count(int position) const {
     Range<int> taps{0, a_.taps};
     if (!a_.skips_padding && (a_.memory.weights->kinds & kNotFinite)) return taps;
     int inner = 1;
-    for_each_digit(a_.held, position, [&](int i, int digit) {
-      const FilterAxis& axis = a_.grid.p.axes[i];
-      const int64_t first = axis.source(origin_.begin[i] + digit, 0);
-      if (inner * axis.kernel == a_.taps && axis.kernel > 1 &&
-          Padding{axis.mode, a_.grid.p.padding_value}.is_zeros()) {
-        const auto [begin, end] = steps_inside<int64_t>(first, 1, axis.kernel, axis.input);
-        taps = {int(begin) * inner, int(end) * inner};
+    for_each_axis(a_, [&](int i) {
+      const int first = a_.held[i].take(position) - begin_[i], kernel = a_.kernel[i];
+      if (inner * kernel == a_.taps && kernel > 1 && Padding{a_.grid.p.axes[i].mode, a_.grid.p.padding_value}.is_zeros()) {
+        const auto [begin, end] = steps_inside<int>(first, 1, kernel, count_[i]);
+        taps = {begin * inner, end * inner};
       }
-      inner *= axis.kernel;
+      inner *= kernel;
     });
     return taps;
   }
 
-  // Calls visit(axis, digit) from the innermost axis outwards.
-  PYCONV_DEVICE void for_each_digit(const Divisor<int>* bases, int number, auto visit) const {
-#pragma unroll
-    for (int i = 0; i < kTileRank; ++i) {
-      if (i > 0 && i >= a_.grid.tile_rank) break;
-      visit(i, bases[i].take(number));
-    }
-  }
-
  private:
-  PYCONV_DEVICE void move_in_x(Cell& cell, int i, int digit) const {
-    const FilterAxis& axis = a_.grid.p.axes[i];
-    cell.move_in_x(axis, origin_.begin[i] - axis.before + digit);
-  }
+  PYCONV_DEVICE int64_t stride(int i) const { return kInput ? a_.grid.p.axes[i].x_stride : a_.grid.p.axes[i].y_stride; }
 
   const Arguments& a_;
   int index_;
-  Origin origin_;
+  int64_t offset_;  // of its first point, which may lie outside
+  unsigned begin_[kTileRank], count_[kTileRank];  // of the digits that lie inside
+  bool repeats_ = false;  // some of the padding comes from x
 };
 
 }  // namespace pyconv::cuda::filter::fft

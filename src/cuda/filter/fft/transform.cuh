@@ -41,13 +41,13 @@ PYCONV_DEVICE Complex sibling(Complex twiddle, int m) {
 // lowest bits as make 12. In stage s, a thread holds the points that differ in the s-th four bits.
 class Block {
  public:
-  PYCONV_DEVICE Block(const Arguments& a, int index)
+  PYCONV_DEVICE Block(const Arguments& a, const Step& step, int index)
       : roots_(a.memory.roots),
-        low_level_(a.low_level),
-        levels_(a.top_level - a.low_level),
+        low_level_(step.low_level),
+        levels_(step.top_level - step.low_level),
         column_bits_(kBlockLevels - levels_),
         node_(index >> (low_level_ - column_bits_)),
-        first_(node_ << a.top_level | (index << column_bits_ & ((1 << low_level_) - 1))) {}
+        first_(node_ << step.top_level | (index << column_bits_ & ((1 << low_level_) - 1))) {}
 
   // In the signal.
   template <int kStage>
@@ -57,6 +57,9 @@ class Block {
     };
     return (first_ | spread(point<kStage>(0, thread))) + spread(point<kStage>(j, 0));
   }
+
+  // In stage 0, how far the j-th point lies after the first.
+  PYCONV_DEVICE int step(int j) const { return position<0>(j, 0) - first_; }
 
   // Where a thread may keep a number for each of its points of stage 0.
   PYCONV_DEVICE static double& slot(int j) { return cell<0>(j); }

@@ -26,6 +26,7 @@ PYCONV_INLINE constexpr int resident_blocks(int element_bytes) {
 struct Extent {
   Divisor<int> size[kTileRank], row_pieces;
   int rows, columns;
+  int element_bytes;
   int spacing;  // in bytes, between a row's cells in x or y
 
   PYCONV_INLINE int pieces() const { return rows * row_pieces; }
@@ -36,9 +37,15 @@ struct Extent {
 struct alignas(16) Piece {
   static constexpr int kCellsToALane = 5, kLongest = 32 * kCellsToALane;
 
-  int64_t offset;  // in x or y
+  char* start;  // in x or y
   int place;       // in the tile
-  int length;
+  int length;  // of the rest of the row; negative if the row lies outside
+};
+
+// The indices of a tile's inputs that lie in x.
+struct alignas(16) Bounds {
+  Range<int> inside[kTileRank], columns;
+  bool meets_constant;
 };
 
 // A separable filter's pass has one line of taps, along its axis. A dense kernel is one pass, with
@@ -48,7 +55,7 @@ struct Pass {
   int first_weight, line_length;  // in shared memory
   int64_t w_offset;
   // The digits of a run's number, and how far each moves in the tile.
-  int runs;
+  int runs, digits;
   Divisor<int> counts[kTileRank];
   int steps[kTileRank];
 };
@@ -62,8 +69,8 @@ struct Arguments {
   Divisor<int> line_counts[kTileRank];  // the digits of a line's number
   int pass_count;
   Pass passes[kMaxFilterAxes];
-  // Byte offsets in shared memory, after the list of pieces.
-  int weights_at, lines_at, tile_at, shared_bytes;
+  // Byte offsets in shared memory, which starts with the tile's Bounds.
+  int inputs_at, results_at, weights_at, lines_at, tile_at, shared_bytes;
 };
 
 // Whether the pass goes by prefixes and suffixes, and not tap by tap.

@@ -11,21 +11,19 @@ class Tile {
  public:
   PYCONV_DEVICE explicit Tile(const Arguments& a) : a_(a), p_(a.grid.p) {}
 
-  // Each Transfer is made afresh, so that it holds no registers during the passes.
   PYCONV_DEVICE void make() const {
-    Transfer<W>(a_).start_loading();
+    const Transfer<W> transfer(a_);
+    transfer.start_loading();
     const bool has_zeros = load_weights();
     __pipeline_wait_prior(0);
     const bool skips_zeros = __syncthreads_or(has_zeros && p_.skips_zeros);
-    Transfer<W>(a_).list_results();
     for (int i = 0; i < a_.pass_count; ++i) {
       const Pass& pass = a_.passes[i];
-      if (i > 0 && p_.axes[pass.axis].mode == PaddingMode::kConstant)
-        Transfer<W>(a_).pad_again(pass.axis);
+      if (i > 0) transfer.pad_again(pass.axis);
       make_pass(pass, skips_zeros, i + 1 < a_.pass_count);
       __syncthreads();
     }
-    Transfer<W>(a_).store();
+    transfer.store();
   }
 
  private:
@@ -37,15 +35,15 @@ class Tile {
   // Also lists where each line starts in the tile. Returns whether this thread found a zero.
   PYCONV_DEVICE bool load_weights() const {
     bool has_zeros = false;
-    const int64_t own = a_.grid.origin_of(blockIdx.x).w;
     for (int i = 0; i < a_.pass_count; ++i) {
       const Pass& pass = a_.passes[i];
       if (is_long_box(p_, pass)) continue;
-      for (int slot = threadIdx.x; slot < pass.lines * pass.line_length; slot += kThreads) {
+#pragma unroll 1
+      for (int slot = (threadIdx.x - pass.first_weight) % kThreads; slot < pass.lines * pass.line_length; slot += kThreads) {
         const int line = slot / pass.line_length, within = slot % pass.line_length;
         const int tap = within - within / kChunk;
         if (within % kChunk == kRun || tap >= pass.taps) continue;
-        int64_t offset = own + pass.w_offset + tap * p_.axes[pass.axis].w_stride;
+        int64_t offset = a_.grid.origin_of(blockIdx.x).w + pass.w_offset + tap * p_.axes[pass.axis].w_stride;
         int place = 0, rest = line;
 #pragma unroll
         for (int axis = 0; axis < kTileRank; ++axis) {
@@ -67,20 +65,26 @@ class Tile {
     const int pitch = a_.pitch[pass.axis];
 #pragma unroll 1
     for (int first = 0; first < pass.runs; first += kThreads) {
-      int number = first + threadIdx.x;
+      int number = first + threadIdx.x, place = 0;
       const bool has_run = number < pass.runs;
-      W* x = shared<W>(a_.tile_at);
-#pragma unroll
-      for (int i = 0; i < kTileRank; ++i) x += pass.counts[i].take(number) * pass.steps[i];
       Run<W> run;
       if (has_run) {
-        make_run(run, x, pitch, pass, skips_zeros);
+#pragma unroll
+        for (int i = 0; i < kTileRank; ++i) {
+          if (i + 1 >= pass.digits) {
+            place += number * pass.steps[i];
+            break;
+          }
+          place += pass.counts[i].take(number) * pass.steps[i];
+        }
+        make_run(run, shared<W>(a_.tile_at) + place, pitch, pass, skips_zeros);
         if (has_next && is_integer(p_.y_type)) truncate(run);
       }
       __syncthreads();
       if (!has_run) continue;
+      W* const results = shared<W>(a_.tile_at) + opaque(place);
 #pragma unroll
-      for (int i = 0; i < kRun; ++i) x[i * pitch] = run[i];
+      for (int i = 0; i < kRun; ++i) results[i * pitch] = run[i];
     }
   }
 
@@ -94,10 +98,14 @@ class Tile {
     } else {
       add_lines<false>(run, x, pitch, pass, gain);
     }
-    if (p_.op == FilterOp::kCorrelate) return;
-    const W divisor = pass.taps * gain;
+    if (p_.op == FilterOp::kCorrelate || p_.op == FilterOp::kMax) return;
+    // One step of Newton's method makes the quotient of a mean exact wherever it can be.
+    const W divisor = Reduction::kRounds ? pass.taps * gain : gain, reciprocal = 1 / divisor;
 #pragma unroll
-    for (W& result : run) result = Reduction::kRounds ? result / divisor : result * gain;
+    for (W& result : run) {
+      const W quotient = result * reciprocal;
+      result = Reduction::kRounds && isfinite(quotient) ? fma(fma(-quotient, divisor, result), reciprocal, quotient) : quotient;
+    }
   }
 
   template <bool kSkipsZeros>

@@ -42,8 +42,8 @@ class Search {
       if ((cells *= held[i]) > kMostSharedBytes) return false;
     }
     a_.column_axes = has_colour() ? 2 : 1;
-    a_.inputs = extent_of(held, p_.axes[0].x_stride * size_of(p_.x_type));
-    a_.results = extent_of(a_.grid.size, p_.axes[0].y_stride * size_of(p_.y_type));
+    a_.inputs = extent_of(held, p_.axes[0].x_stride, p_.x_type);
+    a_.results = extent_of(a_.grid.size, p_.axes[0].y_stride, p_.y_type);
     int length = 1;
     for (int i = 0; i < kTileRank; length *= held[i++]) {
       a_.pitch[i] = length |= i == a_.column_axes;
@@ -54,7 +54,9 @@ class Search {
       }
       number_runs(pass, held);
     }
-    a_.weights_at = a_.inputs.pieces() * sizeof(Piece);
+    a_.inputs_at = sizeof(Bounds);
+    a_.results_at = a_.inputs_at + a_.inputs.pieces() * sizeof(Piece);
+    a_.weights_at = a_.results_at + a_.results.pieces() * sizeof(Piece);
     a_.lines_at = a_.weights_at + weights_ * size_of(p_.wide);
     a_.tile_at = round_up(a_.lines_at + a_.passes[0].lines * sizeof(int), 16);
     a_.shared_bytes = a_.tile_at + length * size_of(p_.wide);
@@ -105,8 +107,8 @@ class Search {
            outer.y_stride == inner.y_stride * inner.output;
   }
 
-  Extent extent_of(const auto& size, int64_t spacing) const {
-    Extent extent{.rows = 1, .columns = 1, .spacing = int(spacing)};
+  Extent extent_of(const auto& size, int64_t stride, DType type) const {
+    Extent extent{.rows = 1, .columns = 1, .element_bytes = size_of(type), .spacing = int(stride) * size_of(type)};
     for (int i = 0; i < kTileRank; ++i) {
       extent.size[i] = size[i];
       (i < a_.column_axes ? extent.columns : extent.rows) *= size[i];
@@ -118,12 +120,12 @@ class Search {
   // A warp's runs lie in different columns or, if they go along the rows, in different rows.
   void number_runs(Pass& pass, const int64_t* results) const {
     const bool crosses_rows = pass.axis < a_.column_axes && a_.results.rows >= kRun;
-    pass.runs = 1;
-    for (int digit = 0; digit < kTileRank; ++digit) {
-      const int i = (digit + crosses_rows * a_.column_axes) % kTileRank;
-      const int step = i == pass.axis ? kRun : 1;
-      pass.counts[digit] = results[i] / step, pass.steps[digit] = a_.pitch[i] * step;
-      pass.runs *= results[i] / step;
+    pass.runs = 1, pass.digits = 0;
+    for (int turn = 0; turn < kTileRank; ++turn) {
+      const int i = (turn + crosses_rows * a_.column_axes) % kTileRank;
+      const int step = i == pass.axis ? kRun : 1, count = results[i] / step;
+      pass.counts[pass.digits] = count, pass.steps[pass.digits] = a_.pitch[i] * step;
+      pass.runs *= count, pass.digits += count > 1;
     }
   }
 

@@ -13,80 +13,134 @@ PYCONV_DEVICE T* shared(int offset) {
   return reinterpret_cast<T*>(ptx::shared_memory() + offset);
 }
 
+// Keeps the compiler from working a number out again, or early, at the cost of registers.
+PYCONV_DEVICE int opaque(int number) {
+  asm volatile("" : "+r"(number));
+  return number;
+}
+
 // Whether the planner can give a tile of W an array of T.
 template <class W, class T>
 inline constexpr bool kHolds = sizeof(W) == 8 || sizeof(T) <= 2 || std::is_same_v<T, W>;
 
+// A tile's place in x, or in y. Working that out takes long, so few threads do.
+template <bool kInput>
+class Site {
+ public:
+  PYCONV_DEVICE explicit Site(const Arguments& a)
+      : a_(a), extent_(kInput ? a.inputs : a.results), origin_(a.grid.origin_of(blockIdx.x)) {}
+
+  PYCONV_DEVICE Bounds bounds() const {
+    Bounds bounds{};
+#pragma unroll
+    for (int i = 0; i < kTileRank; ++i) {
+      const FilterAxis& axis = a_.grid.p.axes[i];
+      const auto [begin, end] = steps_inside<int64_t>(first(i), 1, extent_.size[i], kInput ? axis.input : axis.output);
+      bounds.inside[i] = {int(begin), int(end)};
+      bounds.meets_constant |= axis.mode == PaddingMode::kConstant && end - begin < extent_.size[i];
+    }
+    bounds.columns = bounds.inside[0];
+    if (a_.column_axes == 2) bounds.columns = {bounds.inside[1].begin * extent_.size[0], bounds.inside[1].end * extent_.size[0]};
+    if (bounds.columns.size() == 0) bounds.columns = {};
+    return bounds;
+  }
+
+  // A cell by its number in the extent. `place` gets where the tile holds it.
+  PYCONV_DEVICE Cell locate(int number, int& place) const {
+    Cell cell{kInput ? origin_.x : origin_.y};
+    place = 0;
+#pragma unroll
+    for (int i = 0; i < kTileRank; ++i) {
+      if (i > 0 && extent_.size[i] == 1 && i >= a_.grid.tile_rank) continue;
+      const int digit = extent_.size[i].take(number);
+      place += digit * a_.pitch[i];
+      if (kInput) cell.move_in_x(a_.grid.p.axes[i], first(i) + digit);
+      if (!kInput) cell.move_in_y(a_.grid.p.axes[i], first(i) + digit);
+    }
+    return cell;
+  }
+
+  // The pieces cover the columns that lie in the array.
+  PYCONV_DEVICE Piece piece(int number) const {
+    const Range<int> columns = bounds().columns;
+    const int column = columns.begin + extent_.row_pieces.take(number) * Piece::kLongest;
+    int place;
+    const Cell cell = locate(number * extent_.columns + column, place);
+    char* const array = static_cast<char*>(kInput ? const_cast<void*>(a_.data.x) : a_.data.y);
+    return {array + cell.offset * extent_.element_bytes, place, cell.is_outside ? -1 : columns.end - column};
+  }
+
+ private:
+  PYCONV_DEVICE int64_t first(int i) const { return origin_.begin[i] - (kInput ? a_.grid.p.axes[i].before : 0); }
+
+  const Arguments& a_;
+  const Extent& extent_;
+  const Origin origin_;
+};
+
 template <class W>
 class Transfer {
  public:
-  PYCONV_DEVICE explicit Transfer(const Arguments& a)
-      : a_(a), p_(a.grid.p), origin_(a.grid.origin_of(blockIdx.x)), tile_(shared<W>(a.tile_at)) {}
+  PYCONV_DEVICE explicit Transfer(const Arguments& a) : a_(a), p_(a.grid.p) {}
 
   // The caller waits for the copies, and for the block.
   PYCONV_DEVICE void start_loading() const {
-    const Range<int> inside = list_pieces<true>(a_.inputs);
-    if (meets_constant(0) || meets_constant(1) || meets_constant(2) || meets_constant(3)) {
-      for (int i = threadIdx.x; i < a_.pitch[kTileRank - 1] * a_.inputs.size[kTileRank - 1];
-           i += kThreads) {
-        tile_[i] = p_.padding_value;
-      }
+    // The two lists are made from opposite ends of the block.
+#pragma unroll 1
+    for (int i = threadIdx.x; i < a_.inputs.pieces(); i += kThreads) {
+      const Site<true> site(a_);
+      shared<Piece>(a_.inputs_at)[i] = site.piece(i);
+      if (i == 0) bounds() = site.bounds();
+    }
+#pragma unroll 1
+    for (int i = kThreads - 1 - threadIdx.x; i < a_.results.pieces(); i += kThreads) {
+      shared<Piece>(a_.results_at)[i] = Site<false>(a_).piece(i);
     }
     __syncthreads();
+    if (bounds().meets_constant) {
+      const int cells = a_.pitch[kTileRank - 1] * a_.inputs.size[kTileRank - 1];
+      for (int i = threadIdx.x; i < cells; i += kThreads) tile()[i] = p_.padding_value;
+      __syncthreads();
+    }
     with_type(p_.x_type, [&]<class T>() {
-      if constexpr (kHolds<W, T>) load_pieces(static_cast<const T*>(a_.data.x));
+      if constexpr (kHolds<W, T>) with_spacing<T>(a_.inputs, [&](auto spacing) { load_pieces<T>(spacing); });
     });
-    load_row_ends(inside);
+    load_row_ends();
     __pipeline_commit();
   }
 
   // Earlier passes have changed the constant that lies outside this axis.
   PYCONV_DEVICE void pad_again(int axis) const {
-    static_for<kTileRank>([&]<int kAxis> {
-      if (kAxis != axis || !meets_constant(kAxis)) return;
-      const Range<int> inside = digits_inside<true>(kAxis);
+    const Range<int> inside = bounds().inside[axis];
+    if (p_.axes[axis].mode != PaddingMode::kConstant || inside.size() == a_.inputs.size[axis]) return;
 #pragma unroll 1
-      for (int cell = threadIdx.x; cell < a_.inputs.rows * a_.inputs.columns; cell += kThreads) {
-        int rest = cell, place = 0;
-        bool is_outside;
+    for (int cell = threadIdx.x; cell < a_.inputs.rows * a_.inputs.columns; cell += kThreads) {
+      int rest = cell, place = 0, index = 0;
 #pragma unroll
-        for (int i = 0; i < kTileRank; ++i) {
-          const int digit = a_.inputs.size[i].take(rest);
-          place += digit * a_.pitch[i];
-          if (i == kAxis) is_outside = digit < inside.begin || digit >= inside.end;
-        }
-        if (is_outside) tile_[place] = p_.padding_value;
+      for (int i = 0; i < kTileRank; ++i) {
+        const int digit = a_.inputs.size[i].take(rest);
+        place += digit * a_.pitch[i], index += i == axis ? digit : 0;
       }
-      __syncthreads();
-    });
+      if (index < inside.begin || index >= inside.end) tile()[place] = p_.padding_value;
+    }
+    __syncthreads();
   }
 
-  // The block must meet between this and `store`.
-  PYCONV_DEVICE void list_results() const { list_pieces<false>(a_.results); }
-
   PYCONV_DEVICE void store() const {
-    const auto for_each_result = [&](auto* y, auto visit) {
-#pragma unroll 1
-      for (int i = threadIdx.x / 32; i < a_.results.pieces(); i += kWarps) {
-        const Piece piece = shared<Piece>(0)[i];
-        W results[Piece::kCellsToALane];
-        for_each_cell(piece, [&](int j, int cell) { results[j] = tile_[piece.place + cell]; });
-        for_each_cell(piece, [&](int j, int cell) {
-          visit(address(y, a_.results, piece, cell), results[j]);
-        });
-      }
-    };
     const W nudge = nudge_of(p_);
+    if (!p_.epilogue.is_plain()) {
+      return store_pieces<char>(a_.results.spacing, [&](char* y, W result) { store_any(p_, y, 0, result); });
+    }
     with_type(p_.y_type, [&]<class T>() {
       if constexpr (kHolds<W, T>) {
-        T* const y = static_cast<T*>(a_.data.y);
-        if (!p_.epilogue.is_plain()) {
-          for_each_result(y, [&](T* target, W result) { store_any(p_, target, 0, result); });
-        } else if constexpr (Whole<T>) {
-          for_each_result(y, [&](T* target, W result) { *target = truncated<T>(result * nudge); });
-        } else {
-          for_each_result(y, [&](T* target, W result) { *target = narrow<T>(result); });
-        }
+        const auto put = [&](T* y, W result) {
+          if constexpr (Whole<T>) {
+            *y = truncated<T>(result * nudge);
+          } else {
+            *y = narrow<T>(result);
+          }
+        };
+        with_spacing<T>(a_.results, [&](auto spacing) { store_pieces<T>(spacing, put); });
       }
     });
   }
@@ -94,122 +148,94 @@ class Transfer {
  private:
   static constexpr int kWarps = kThreads / 32;
 
-  // The tile's indices along an axis that lie in x, or in y.
-  template <bool kInput>
-  PYCONV_DEVICE Range<int> digits_inside(int i) const {
-    const FilterAxis& axis = p_.axes[i];
-    const int64_t first = origin_.begin[i] - (kInput ? axis.before : 0);
-    const auto [begin, end] = steps_inside<int64_t>(
-        first, 1, (kInput ? a_.inputs : a_.results).size[i], kInput ? axis.input : axis.output);
-    return {int(begin), int(end)};
-  }
+  PYCONV_DEVICE W* tile() const { return shared<W>(a_.tile_at); }
+  PYCONV_DEVICE static Bounds& bounds() { return *shared<Bounds>(0); }
 
-  PYCONV_DEVICE bool meets_constant(int i) const {
-    return p_.axes[i].mode == PaddingMode::kConstant &&
-           digits_inside<true>(i).size() < a_.inputs.size[i];
-  }
-
-  // A cell by its number in the extent. `place` gets where the tile holds it.
-  template <bool kInput>
-  PYCONV_DEVICE Cell locate(const Extent& extent, int number, int& place) const {
-    Cell cell{kInput ? origin_.x : origin_.y};
-    place = 0;
-#pragma unroll
-    for (int i = 0; i < kTileRank; ++i) {
-      const int digit = extent.size[i].take(number);
-      place += digit * a_.pitch[i];
-      if (kInput) cell.move_in_x(p_.axes[i], origin_.begin[i] - p_.axes[i].before + digit);
-      if (!kInput) cell.move_in_y(p_.axes[i], origin_.begin[i] + digit);
-    }
-    return cell;
-  }
-
-  // They cover the columns that lie in the array, which it returns.
-  template <bool kInput>
-  PYCONV_DEVICE Range<int> list_pieces(const Extent& extent) const {
-    Range<int> inside = digits_inside<kInput>(0);
-    if (a_.column_axes == 2) {
-      const auto [begin, end] = digits_inside<kInput>(1);
-      inside = {begin * extent.size[0], end * extent.size[0]};
-    }
-#pragma unroll 1
-    for (int i = threadIdx.x; i < extent.pieces(); i += kThreads) {
-      int row = i, place;
-      const int column = inside.begin + extent.row_pieces.take(row) * Piece::kLongest;
-      const Cell cell = locate<kInput>(extent, row * extent.columns + column, place);
-      shared<Piece>(0)[i] = {cell.offset, place, cell.is_outside ? 0 : inside.end - column};
-    }
-    return inside;
-  }
-
+  // Dense rows get code of their own, in which a cell takes no arithmetic.
   template <class T>
-  PYCONV_DEVICE static T* address(T* array, const Extent& extent, const Piece& piece, int cell) {
-    return (T*)ptx::offset((char*)(array + piece.offset), cell * extent.spacing);
+  PYCONV_DEVICE static void with_spacing(const Extent& extent, auto body) {
+    extent.spacing == sizeof(T) ? body(std::integral_constant<int, sizeof(T)>{}) : body(extent.spacing);
   }
 
-  // Calls visit(j, cell) for the j-th of this lane's cells.
-  PYCONV_DEVICE static void for_each_cell(const Piece& piece, auto visit) {
+  // Calls visit(j, its place in the tile, its place in the array) for the j-th of this lane's cells.
+  template <class T>
+  PYCONV_DEVICE void for_each_cell(const Piece& piece, auto spacing, auto visit) const {
+    const int lane = threadIdx.x % 32;
+    W* const cell = tile() + opaque(piece.place + lane);
+    char* const element = ptx::offset(piece.start, lane * spacing);
 #pragma unroll
     for (int j = 0; j < Piece::kCellsToALane; ++j) {
-      const int cell = threadIdx.x % 32 + 32 * j;
-      if (cell < piece.length) visit(j, cell);
+      if (lane + 32 * j < piece.length) visit(j, cell + 32 * j, reinterpret_cast<T*>(element + 32 * j * spacing));
     }
   }
 
   // Values that must be converted pass through registers, so several pieces are read at once.
   template <class T>
-  PYCONV_DEVICE void load_pieces(const T* x) const {
+  PYCONV_DEVICE void load_pieces(auto spacing) const {
     constexpr bool kCopies = std::is_same_v<T, W>;
-    constexpr int kAtOnce = 2;
+    constexpr int kAtOnce = kCopies ? 2 : 3;
+    const int count = a_.inputs.pieces();
 #pragma unroll 1
-    for (int first = threadIdx.x / 32; first < a_.inputs.pieces(); first += kAtOnce * kWarps) {
-      Piece pieces[kAtOnce] = {};
+    for (int first = threadIdx.x / 32; first < count; first += kAtOnce * kWarps) {
+      Piece pieces[kAtOnce];
       T stored[kAtOnce][Piece::kCellsToALane];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i * kWarps < a_.inputs.pieces())
-          pieces[i] = shared<Piece>(0)[first + i * kWarps];
+        pieces[i] = shared<Piece>(a_.inputs_at)[min(first + i * kWarps, count - 1)];
+        if (first + i * kWarps >= count) pieces[i].length = 0;
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
-        for_each_cell(pieces[i], [&](int j, int cell) {
-          const T* const source = address(x, a_.inputs, pieces[i], cell);
-          if (kCopies) __pipeline_memcpy_async(tile_ + pieces[i].place + cell, source, sizeof(W));
-          if (!kCopies) stored[i][j] = *source;
+        for_each_cell<T>(pieces[i], spacing, [&](int j, W* cell, const T* x) {
+          if (kCopies) __pipeline_memcpy_async(cell, x, sizeof(W));
+          if (!kCopies) stored[i][j] = *x;
         });
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce && !kCopies; ++i) {
-        for_each_cell(pieces[i], [&](int j, int cell) {
-          tile_[pieces[i].place + cell] = value_of<W>(stored[i][j]);
-        });
+        for_each_cell<T>(pieces[i], spacing, [&](int j, W* cell, T*) { *cell = value_of<W>(stored[i][j]); });
       }
     }
   }
 
-  // The columns before and after x, a cell at a time.
-  PYCONV_DEVICE void load_row_ends(Range<int> inside) const {
-    const unsigned count = a_.inputs.columns - inside.size();
-    if (p_.axes[a_.column_axes - 1].mode == PaddingMode::kConstant) return;
+  template <class T>
+  PYCONV_DEVICE void store_pieces(auto spacing, auto put) const {
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < count * a_.inputs.rows; i += kThreads) {
-      int column = i % count, place;
-      if (column >= inside.begin) column += inside.size();
-      const Cell cell = locate<true>(a_.inputs, i / count * a_.inputs.columns + column, place);
-      if (cell.is_outside) continue;
-      if (p_.x_type == p_.wide) {
-        __pipeline_memcpy_async(tile_ + place, static_cast<const W*>(a_.data.x) + cell.offset,
-                                sizeof(W));
-      } else {
-        tile_[place] = read<W>(p_.x_type, a_.data.x, cell.offset);
+    for (int i = threadIdx.x / 32; i < a_.results.pieces(); i += kWarps) {
+      const Piece piece = shared<Piece>(a_.results_at)[i];
+      W results[Piece::kCellsToALane];
+      for_each_cell<T>(piece, spacing, [&](int j, W* cell, T*) { results[j] = *cell; });
+      for_each_cell<T>(piece, spacing, [&](int j, W*, T* y) { put(y, results[j]); });
+    }
+  }
+
+  // The columns before and after x. A thread finds its column there once, for all of its rows.
+  PYCONV_DEVICE void load_row_ends() const {
+    const Range<int> inside = bounds().columns;
+    const unsigned count = a_.inputs.columns - inside.size();
+    if (count == 0 || p_.axes[a_.column_axes - 1].mode == PaddingMode::kConstant) return;
+    const Site<true> site(a_);
+    const unsigned rows_at_once = max(kThreads / count, 1u);
+#pragma unroll 1
+    for (unsigned i = threadIdx.x; i < count * rows_at_once; i += kThreads) {
+      const int column = i % count + (i % count < inside.begin ? 0 : inside.size());
+      // Both are from the start of the row's first piece.
+      int start;
+      const int64_t offset = (site.locate(column, start).offset - site.locate(inside.begin, start).offset) * a_.inputs.element_bytes;
+      const int place = column - inside.begin;
+#pragma unroll 2
+      for (int row = i / count; row < a_.inputs.rows; row += rows_at_once) {
+        const Piece piece = shared<Piece>(a_.inputs_at)[row * a_.inputs.row_pieces];
+        if (piece.length < 0) continue;
+        W* const cell = tile() + piece.place + place;
+        if (p_.x_type == p_.wide) __pipeline_memcpy_async(cell, piece.start + offset, sizeof(W));
+        if (p_.x_type != p_.wide) *cell = read<W>(p_.x_type, piece.start + offset, 0);
       }
     }
   }
 
   const Arguments& a_;
   const FilterProblem& p_;
-  const Origin origin_;
-  W* const tile_;
 };
 
 }  // namespace pyconv::cuda::filter::tiled

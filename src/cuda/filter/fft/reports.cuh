@@ -1,0 +1,55 @@
+// How warps add what they find to the records of a pair or a kernel.
+#pragma once
+
+#include "cuda/device/pack.cuh"
+#include "cuda/filter/fft/arguments.h"
+
+namespace pyconv::cuda::filter::fft {
+
+template <class T>
+PYCONV_DEVICE T over_warp(T value, auto join) {
+#pragma unroll
+  for (int half = 16; half > 0; half /= 2) value = join(value, __shfl_xor_sync(~0u, value, half));
+  return value;
+}
+
+PYCONV_DEVICE bool leads_warp() { return threadIdx.x % 32 == 0; }
+
+// The high word of a magnitude orders it well enough, and NaN counts as the greatest.
+class Peak {
+ public:
+  PYCONV_DEVICE void take(double value) { high_ = max(high_, __double2hiint(value) & INT32_MAX); }
+
+  PYCONV_DEVICE void report(unsigned long long& peak, double scale = 1) const {
+    const int high = over_warp(high_, [](int a, int b) { return max(a, b); });
+    const unsigned long long bits = __double_as_longlong(high ? __hiloint2double(high, ~0) * scale : 0);
+    if (leads_warp()) atomicMax(&peak, bits);
+  }
+
+ private:
+  int high_ = 0;
+};
+
+PYCONV_DEVICE void report_bits(uint32_t& all, uint32_t own) {
+  own = over_warp(own, std::bit_or());
+  if (leads_warp() && own) atomicOr(&all, own);
+}
+
+template <class T>
+PYCONV_DEVICE void report_count(T& all, int own) {
+  own = over_warp(own, std::plus());
+  if (leads_warp() && own) atomicAdd(&all, T(own));
+}
+
+PYCONV_DEVICE void merge(Weights& all, const Weights& more) {
+  all = {all.sum + more.sum, all.squares + more.squares, all.largest > more.largest ? all.largest : more.largest, all.kinds | more.kinds};
+}
+
+PYCONV_DEVICE void report_weights(Weights& all, const Weights& own) {
+  const Weights merged{over_warp(own.sum, std::plus()), over_warp(own.squares, std::plus()),
+          over_warp(own.largest, [](uint64_t a, uint64_t b) { return a > b ? a : b; }),
+          over_warp(own.kinds, std::bit_or())};
+  if (leads_warp()) all = merged;
+}
+
+}  // namespace pyconv::cuda::filter::fft
