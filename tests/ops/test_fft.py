@@ -121,6 +121,14 @@ def test_each_result_keeps_its_own_bound(image, dtype, rng, device):
         )
 
 
+@each_type
+@pytest.mark.parametrize("image", ["signed", "fading", "stars", "stars on zeros", "huge counts"])
+def test_a_kernel_that_makes_wider_transforms_pay(image, dtype, rng, device):
+    for kernel in "gaussian", "whole":
+        w, x = KERNELS[kernel](rng, (31, 33)), IMAGES[image](rng, (90, 100))
+        check(correlation(w.astype(dtype)), x.astype(dtype), device, kernel)
+
+
 def wave(rng, n):
     """A signal whose spectrum, or whose energy, is concentrated: rounding errors then add up."""
     i, rate = np.arange(n), rng.choice([0, 1 / 16, 1 / 4, 3 / 8, 1 / 2, rng.random()])

@@ -65,7 +65,8 @@ static __device__ __noinline__ void store_any(const FilterProblem& p, void* y, i
 
 // Stores the results whose cells are not outside.
 template <int kCount>
-PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[kCount], const double (&results)[kCount]) {
+PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[kCount],
+                           const double (&results)[kCount]) {
   const auto for_each = [&](auto store) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -24,7 +24,9 @@ struct alignas(16) Complex {
 // Each transforms a function of x with a function of w (guard.cuh). Only the first always runs.
 enum Round : uint8_t { kValues, kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh, kRounds };
 
-PYCONV_INLINE bool transforms_plain_w(Round round) { return round == kValues || round == kFaint || round == kLowX; }
+PYCONV_INLINE bool transforms_plain_w(Round round) {
+  return round == kValues || round == kFaint || round == kLowX;
+}
 
 // Whether the peaks of y and of the spectra are measured, for the estimate of the error. Float32
 // can spare the digits that their upper bounds cost.
@@ -89,11 +91,11 @@ struct Marks {
 };
 
 struct Memory {
-  Complex* roots;  // four for each kPoints points
+  Complex* roots;       // four for each kPoints points
   Complex* spectra[2];  // of w, and of a function of it
   Complex* signals[2];  // the first round's, which then keep doubtful results; and the others'
-  double* taps;  // dense
-  int* tap_places;  // in a signal
+  double* taps;         // dense
+  int* tap_places;      // in a signal
   Weights *shares, *weights;
   Marks* marks;
   Pair* pairs;

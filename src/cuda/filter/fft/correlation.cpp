@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "cuda/card.h"
 #include "cuda/kernels.h"
 
 namespace pyconv::cuda {
@@ -21,7 +22,8 @@ FilterProblem without_groups(FilterProblem p) {
 // Calls visit(step) for each step of a round, on w or on x.
 void for_each_step(const Arguments& a, Round round, bool is_kernel, auto visit) {
   const auto add = [&](Step::Kind kind, int low_level, int top_level) {
-    if (low_level < top_level) visit(Step{kind, round, is_kernel, uint8_t(low_level), uint8_t(top_level)});
+    if (low_level < top_level)
+      visit(Step{kind, round, is_kernel, uint8_t(low_level), uint8_t(top_level)});
   };
   // The levels above the last 12 take one step, or two.
   const bool is_deep = a.levels - kBlockLevels > kMostColumnLevels;
@@ -150,25 +152,26 @@ void Correlation::try_sizes(int axis, int64_t volume, Arguments& best) {
 }
 
 void Correlation::weigh(Arguments& best) {
-  constexpr double kLaunchTime = 4000, kPointTime = 4.5;  // a point's on one multiprocessor
   const FilterProblem& p = a_.grid.p;
+  // In nanoseconds: a batch's launches, and a point's share of one multiprocessor's time.
+  const double batch_time = 30000, point_time = has_fast_float64(p.device) ? 4.5 : 40;
   const int64_t points = int64_t{1} << a_.levels, tiles = a_.grid.tiles(),
                 pairs = ceil_div(tiles, 2);
   const int column_levels = a_.levels - kBlockLevels;
   // Blocks that take more levels of a column read narrower pieces of memory.
   const double depth =
-      column_levels > kMostColumnLevels ? 1.6 : 1 + 0.12 * std::max(column_levels - 8, 0);
+      column_levels > kMostColumnLevels ? 1.6 : 1 + 0.06 * std::max(column_levels - 8, 0);
   const double row_bytes = std::abs(p.axes[0].x_stride) > 1
                                ? 4
                                : (a_.grid.size[0] + p.axes[0].kernel - 1) * size_of(p.x_type);
   const double work =
-      (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * kPointTime / p.device.multiprocessors;
+      (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * point_time / p.device.multiprocessors;
   if (group_count() * work >= cost_ || tiles >= kIntLimit || bytes_for(1) > p.scratch_limit) return;
 
   int64_t batches = ceil_div(pairs, ceil_div(kBatchPoints, points));
   while (bytes_for(ceil_div(pairs, batches)) > p.scratch_limit) batches = next_size(batches);
   a_.pairs = ceil_div(pairs, batches);
-  const double total = group_count() * (work + 8 * kLaunchTime * ceil_div(pairs, a_.pairs));
+  const double total = group_count() * (work + batch_time * ceil_div(pairs, a_.pairs));
   if (total >= cost_) return;
 
   cost_ = total;

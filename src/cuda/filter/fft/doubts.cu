@@ -16,7 +16,8 @@ PYCONV_DEVICE void plan(const Arguments& a, Round round) {
   for (int i = threadIdx.x; i < a.pairs; i += kThreads) {
     Pair& pair = a.memory.pairs[i];
     if (!is_wanted(a, pair, round)) continue;
-    for (int r = round; r <= (round == kLowW ? kHigh : round); ++r) pair.wants[r] = a.memory.batch->wants[r] = true;
+    for (int r = round; r <= (round == kLowW ? kHigh : round); ++r)
+      pair.wants[r] = a.memory.batch->wants[r] = true;
     pair.doubts = 0;
     atomicOr(&a.memory.batch->kinds, pair.kinds);
   }
@@ -37,7 +38,8 @@ PYCONV_DEVICE void survey(const Item<false>& item) {
 }
 
 // A warp sums a window's terms, from the largest tap on. It gives `result` once they reach `need`.
-PYCONV_DEVICE double settled(const Arguments& a, const Tile<true>& tile, int position, double result, double need) {
+PYCONV_DEVICE double settled(const Arguments& a, const Tile<true>& tile, int position,
+                             double result, double need) {
   const Range<int> taps = tile.taps_that_count(position);
   const int largest = int(a.memory.weights->largest), count = taps.size();
   const int start = largest >= taps.begin && largest < taps.end ? largest : taps.begin;
@@ -59,8 +61,10 @@ PYCONV_DEVICE double settled(const Arguments& a, const Tile<true>& tile, int pos
     gather(a.grid.p, a.data.x, cells, x);
 #pragma unroll
     for (int i = 0; i < kTermsAtOnce; ++i) {
-      const bool is_skipped = (w[i] == 0 && a.grid.p.skips_zeros) || (cells[i].is_outside && a.skips_padding);
-      if (done + 32 * i + int(threadIdx.x % 32) < count && !is_skipped) terms += x[i] * w[i], magnitudes += fabs(x[i] * w[i]);
+      const bool is_skipped =
+          (w[i] == 0 && a.grid.p.skips_zeros) || (cells[i].is_outside && a.skips_padding);
+      if (done + 32 * i + int(threadIdx.x % 32) < count && !is_skipped)
+        terms += x[i] * w[i], magnitudes += fabs(x[i] * w[i]);
     }
     sum.add(terms);
     if (turn & (turn - 1)) continue;  // it looks ever more seldom
@@ -88,7 +92,8 @@ PYCONV_DEVICE void settle(const Item<false>& item) {
 #pragma unroll 1
       for (uint32_t lanes = __ballot_sync(~0u, own.doubtful & bit); lanes; lanes &= lanes - 1) {
         const int lane = __ffs(lanes) - 1, position = item.block.position<0>(j, thread_of(lane));
-        const double result = settled(a, inputs, position, item.doubtful_result(part, position), faint >> lane & 1 ? faint_need : need);
+        const double result = settled(a, inputs, position, item.doubtful_result(part, position),
+                                      faint >> lane & 1 ? faint_need : need);
         Cell cell[1];
         results.locate(cell, [&](int) { return position; });
         if (leads_warp()) store(a.grid.p, a.data.y, cell[0].offset, result + item.bias());
@@ -100,7 +105,9 @@ PYCONV_DEVICE void settle(const Item<false>& item) {
 PYCONV_DEVICE void make_item(const Arguments& a, const Step& step, int number) {
   if (step.kind == Step::kPlan) return plan(a, step.round);
   const Item<false> item(a, step, number);
-  if (!step.is_kernel && !(step.kind == Step::kSettle ? item.pair.has_marks : item.pair.wants[step.round])) return;
+  if (!step.is_kernel &&
+      !(step.kind == Step::kSettle ? item.pair.has_marks : item.pair.wants[step.round]))
+    return;
   if (step.kind == Step::kSurvey) return survey(item);
   if (step.kind == Step::kForward) return item.forward();
   if (step.kind == Step::kMultiply) return item.multiply();
@@ -114,8 +121,10 @@ __global__ void __launch_bounds__(kThreads, 2) resolve(const __grid_constant__ A
 #pragma unroll 1
   for (int i = 0; i < a.step_count; ++i) {
     const Step step = a.steps[i];
-    if (step.kind != Step::kPlan && step.kind != Step::kSettle && !batch.wants[step.round]) continue;
-    const int items = step.kind == Step::kPlan ? 1 : a.blocks_to_a_pair() * (step.is_kernel ? 1 : a.pairs);
+    if (step.kind != Step::kPlan && step.kind != Step::kSettle && !batch.wants[step.round])
+      continue;
+    const int items =
+        step.kind == Step::kPlan ? 1 : a.blocks_to_a_pair() * (step.is_kernel ? 1 : a.pairs);
     int made = 0;
     for (;; ++made) {
       if (threadIdx.x == 0) next = atomicAdd(batch.taken + i, 1);

@@ -11,7 +11,8 @@ __global__ void __launch_bounds__(kThreads) start(const __grid_constant__ Argume
   for (int i = thread; i < a.pairs; i += threads) a.memory.pairs[i] = {};
   if (thread == 0) *a.memory.batch = {};
   if (a.first_pair > 0) return;
-  for (int i = thread; i < 1 << (a.levels - 2); i += threads) a.memory.roots[i] = twiddle_of(i / 4 << i % 4);
+  for (int i = thread; i < 1 << (a.levels - 2); i += threads)
+    a.memory.roots[i] = twiddle_of(i / 4 << i % 4);
   if (blockIdx.x >= kWeightBlocks) return;
 
   const FilterProblem& p = a.grid.p;
@@ -33,7 +34,8 @@ __global__ void __launch_bounds__(kThreads) start(const __grid_constant__ Argume
 template <Step::Kind kKind>
 __global__ void __launch_bounds__(kThreads, 2) transform(const __grid_constant__ Arguments a) {
   // The blocks run backwards in the middle step, to start on what the L2 cache still holds.
-  const Item<true> item(a, a.steps[0], kKind == Step::kMultiply ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  const Item<true> item(a, a.steps[0],
+                        kKind == Step::kMultiply ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
   if (kKind == Step::kForward) item.forward();
   if (kKind == Step::kMultiply) item.multiply();
   if (kKind == Step::kInverse) item.inverse();
@@ -51,7 +53,8 @@ void launch_step(const Arguments& a, const Context& context) {
   const auto kernel = step.kind == Step::kForward    ? transform<Step::kForward>
                       : step.kind == Step::kMultiply ? transform<Step::kMultiply>
                                                      : transform<Step::kInverse>;
-  launch(kernel, {a.blocks_to_a_pair() * (step.is_kernel ? 1 : a.pairs), kThreads, kSharedBytes}, context, a);
+  launch(kernel, {a.blocks_to_a_pair() * (step.is_kernel ? 1 : a.pairs), kThreads, kSharedBytes},
+         context, a);
 }
 
 }  // namespace pyconv::cuda::filter::fft

@@ -31,7 +31,9 @@ PYCONV_DEVICE uint32_t kind_of(double value) {
   return sign | (rint(value) != value ? kFraction : 0);
 }
 
-PYCONV_DEVICE double peak_of_x(const Pair& pair) { return __longlong_as_double(pair.peaks[kValues].x); }
+PYCONV_DEVICE double peak_of_x(const Pair& pair) {
+  return __longlong_as_double(pair.peaks[kValues].x);
+}
 
 // Whole numbers come out within a half while max |x| times the sum of |w| has so many bits.
 inline constexpr int kExactBits = 46;
@@ -53,7 +55,9 @@ class Census {
   }
 
   // Given the value of the greatest class.
-  PYCONV_DEVICE static bool is_exact(const Arguments& a, double greatest) { return greatest * a.taps < 1ll << kExactBits; }
+  PYCONV_DEVICE static bool is_exact(const Arguments& a, double greatest) {
+    return greatest * a.taps < 1ll << kExactBits;
+  }
 
   PYCONV_DEVICE bool is_faint_value(double x) const { return fabs(x) < least_bright_; }
   PYCONV_DEVICE double class_of(double x) const {
@@ -73,7 +77,8 @@ class Census {
 struct Units {
   PYCONV_DEVICE Units(const Arguments& a, const Pair& pair) {
     const int w_bits = (kExactBits + 32 - __clz(a.taps)) / 2;
-    x = unit_of(peak_of_x(pair), kExactBits - 1 - w_bits), w = unit_of(a.memory.weights->sum, w_bits);
+    x = unit_of(peak_of_x(pair), kExactBits - 1 - w_bits),
+    w = unit_of(a.memory.weights->sum, w_bits);
   }
 
   PYCONV_DEVICE static bool can_split(double value) { return value > 0x1p-400 && value < 0x1p400; }
@@ -142,7 +147,8 @@ PYCONV_DEVICE bool is_wanted(const Arguments& a, const Pair& pair, Round round) 
 // The result of every window that is not finite, or 0 if they may differ.
 PYCONV_DEVICE double spoilt_result(const Arguments& a, const Pair& pair) {
   const uint32_t x = pair.kinds & kNotFinite;
-  const uint32_t w = a.memory.weights->kinds & (kPositive | kNegative | (a.grid.p.skips_zeros ? 0 : kZero));
+  const uint32_t w =
+      a.memory.weights->kinds & (kPositive | kNegative | (a.grid.p.skips_zeros ? 0 : kZero));
   if (x == kNaN) return NAN;
   if (__popc(x) > 1 || (w != kPositive && w != kNegative)) return 0;
   return (x == kPlusInfinity) == (w == kPositive) ? INFINITY : -INFINITY;
@@ -159,13 +165,15 @@ class Judge {
     error_ = error_of(a, pair, round == kHigh ? kLowX : round, w.sum, w_norm, w.peak);
     if (round == kHigh) {
       const double low = Units(a, pair).w / 2;
-      error_ += error_of(a, pair, kLowW, low * a.taps, low * sqrt(1.0 * a.taps), a.memory.batch->kernel_peak);
+      error_ += error_of(a, pair, kLowW, low * a.taps, low * sqrt(1.0 * a.taps),
+                         a.memory.batch->kernel_peak);
       error_ *= 2;  // as the sum of the three parts is rounded
     }
 
     const bool is_float = p.wide == DType::kFloat32, has_whole_w = !(w.kinds & kFraction);
     snaps_ = has_whole_w || is_integer(p.y_type);
-    need = (1 + snaps_) * error_ * (1 + (is_float ? 1 / guard::kFftTolerance<float> : 1 / guard::kFftTolerance<double>));
+    need = (1 + snaps_) * error_ *
+           (1 + (is_float ? 1 / guard::kFftTolerance<float> : 1 / guard::kFftTolerance<double>));
     if (has_whole_w && error_ >= 0.5) need = fmax(need, (is_float ? 0x1p22 : 0x1p51) + 2 * error_);
     if (has_whole_w && error_ < 0.5 && !(pair.kinds & kFraction)) need = 0;
     if (!(error_ < INFINITY)) need = INFINITY;
@@ -182,7 +190,8 @@ class Judge {
   double need;  // the S that allows the error
 
  private:
-  PYCONV_DEVICE static double error_of(const Arguments& a, const Pair& pair, Round round, double w_sum, double w_norm, unsigned long long w_peak) {
+  PYCONV_DEVICE static double error_of(const Arguments& a, const Pair& pair, Round round,
+                                       double w_sum, double w_norm, unsigned long long w_peak) {
     const auto [x, spectrum, y] = pair.peaks[round];
     const double x_peak = 1.5 * __longlong_as_double(x);  // of a complex number
     double noise = x_peak * w_sum, leakage = noise, echoes = noise;

@@ -53,7 +53,8 @@ class Item {
       Peak peak;
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) peak.take(fabs(v[j].re) + fabs(v[j].im));
-      if (step.is_kernel) peak.report(kFirstRound ? a.memory.weights->peak : a.memory.batch->kernel_peak, scale);
+      if (step.is_kernel)
+        peak.report(kFirstRound ? a.memory.weights->peak : a.memory.batch->kernel_peak, scale);
       if (!step.is_kernel) peak.report(pair.peaks[round].spectrum);
     }
     if (step.is_kernel) {
@@ -110,7 +111,9 @@ class Item {
     Complex& both = a.memory.signals[0][(int64_t{pair_index} << a.levels) + position];
     return part ? both.im : both.re;
   }
-  PYCONV_DEVICE double bias() const { return a.bias ? read<double>(a.grid.p.y_type, a.bias, 0) : 0; }
+  PYCONV_DEVICE double bias() const {
+    return a.bias ? read<double>(a.grid.p.y_type, a.bias, 0) : 0;
+  }
 
   const Arguments& a;
   const Step step;
@@ -142,7 +145,9 @@ class Item {
         const int digit = a.held[i].take(rest);
         is_tap &= digit < a.kernel[i], tap += digit * inner, inner *= a.kernel[i];
       });
-      Block::slot(j) = !is_tap ? 0 : kFirstRound ? a.memory.taps[tap] : parts.of_w(a.memory.taps[tap]);
+      Block::slot(j) = !is_tap       ? 0
+                       : kFirstRound ? a.memory.taps[tap]
+                                     : parts.of_w(a.memory.taps[tap]);
     }
 #pragma unroll
     for (int j = 0; j < kPoints; ++j) v[j] = {Block::slot(j), 0};
@@ -156,7 +161,8 @@ class Item {
     for (int part = 0; part < 2; ++part) {
       for_each_input(part, [&](int j, double x) {
         if (!kFirstRound) x = parts.of_x(x);
-        if (kFirstRound && !isfinite(x)) [[unlikely]] kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
+        if (kFirstRound && !isfinite(x)) [[unlikely]]
+          kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
         if (rint(x) != x) kinds |= kFraction;
         high_words |= __double2hiint(x);
         peak.take(Block::slot(j) = x);
@@ -197,7 +203,8 @@ class Item {
 #pragma unroll
         for (int k = 0; k < kAtOnce; ++k) {
           const double result = judge.snapped(Block::slot(first + k));
-          if (!cells[k].is_outside && (is_spoilt || !judge.admits(result))) doubts |= 1 << k, cells[k].is_outside = true;
+          if (!cells[k].is_outside && (is_spoilt || !judge.admits(result)))
+            doubts |= 1 << k, cells[k].is_outside = true;
           results[k] = result + shift;
         }
         scatter(a.grid.p, a.data.y, cells, results);

@@ -22,7 +22,8 @@ class Peak {
 
   PYCONV_DEVICE void report(unsigned long long& peak, double scale = 1) const {
     const int high = over_warp(high_, [](int a, int b) { return max(a, b); });
-    const unsigned long long bits = __double_as_longlong(high ? __hiloint2double(high, ~0) * scale : 0);
+    const unsigned long long bits =
+        __double_as_longlong(high ? __hiloint2double(high, ~0) * scale : 0);
     if (leads_warp()) atomicMax(&peak, bits);
   }
 
@@ -42,13 +43,14 @@ PYCONV_DEVICE void report_count(T& all, int own) {
 }
 
 PYCONV_DEVICE void merge(Weights& all, const Weights& more) {
-  all = {all.sum + more.sum, all.squares + more.squares, all.largest > more.largest ? all.largest : more.largest, all.kinds | more.kinds};
+  all = {all.sum + more.sum, all.squares + more.squares,
+         all.largest > more.largest ? all.largest : more.largest, all.kinds | more.kinds};
 }
 
 PYCONV_DEVICE void report_weights(Weights& all, const Weights& own) {
   const Weights merged{over_warp(own.sum, std::plus()), over_warp(own.squares, std::plus()),
-          over_warp(own.largest, [](uint64_t a, uint64_t b) { return a > b ? a : b; }),
-          over_warp(own.kinds, std::bit_or())};
+                       over_warp(own.largest, [](uint64_t a, uint64_t b) { return a > b ? a : b; }),
+                       over_warp(own.kinds, std::bit_or())};
   if (leads_warp()) all = merged;
 }
 

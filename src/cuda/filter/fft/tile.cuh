@@ -30,13 +30,15 @@ static __device__ __noinline__ Cell padded_input(const Arguments& a, int tile, i
 template <bool kInput>
 class Tile {
  public:
-  PYCONV_DEVICE Tile(const Arguments& a, int pair, int part) : a_(a), index_(2 * (a.first_pair + pair) + part) {
+  PYCONV_DEVICE Tile(const Arguments& a, int pair, int part)
+      : a_(a), index_(2 * (a.first_pair + pair) + part) {
     const Origin origin = a.grid.origin_of(index_);
     offset_ = kInput ? origin.x : origin.y;
     for_each_axis(a, [&](int i) {
       const FilterAxis& axis = a.grid.p.axes[i];
       const int64_t first = origin.begin[i] - (kInput ? axis.before : 0);
-      const Range<int64_t> inside = steps_inside<int64_t>(first, 1, kInput ? a.held[i] : a.grid.size[i], kInput ? axis.input : axis.output);
+      const Range<int64_t> inside = steps_inside<int64_t>(
+          first, 1, kInput ? int(a.held[i]) : a.grid.size[i], kInput ? axis.input : axis.output);
       begin_[i] = inside.begin, count_[i] = index_ < a.tiles ? inside.size() : 0;
       offset_ += first * stride(i);
       repeats_ |= kInput && axis.mode != PaddingMode::kConstant;
@@ -49,7 +51,8 @@ class Tile {
   PYCONV_DEVICE void locate(Cell (&cells)[kCount], auto position) const {
     int rest[kCount];
 #pragma unroll
-    for (int k = 0; k < kCount; ++k) rest[k] = position(k), cells[k] = {offset_, rest[k] >= a_.volume};
+    for (int k = 0; k < kCount; ++k)
+      rest[k] = position(k), cells[k] = {offset_, rest[k] >= a_.volume};
     for_each_axis(a_, [&](int i) {
 #pragma unroll
       for (int k = 0; k < kCount; ++k) {
@@ -72,7 +75,8 @@ class Tile {
     int inner = 1;
     for_each_axis(a_, [&](int i) {
       const int first = a_.held[i].take(position) - begin_[i], kernel = a_.kernel[i];
-      if (inner * kernel == a_.taps && kernel > 1 && Padding{a_.grid.p.axes[i].mode, a_.grid.p.padding_value}.is_zeros()) {
+      if (inner * kernel == a_.taps && kernel > 1 &&
+          Padding{a_.grid.p.axes[i].mode, a_.grid.p.padding_value}.is_zeros()) {
         const auto [begin, end] = steps_inside<int>(first, 1, kernel, count_[i]);
         taps = {begin * inner, end * inner};
       }
@@ -82,13 +86,15 @@ class Tile {
   }
 
  private:
-  PYCONV_DEVICE int64_t stride(int i) const { return kInput ? a_.grid.p.axes[i].x_stride : a_.grid.p.axes[i].y_stride; }
+  PYCONV_DEVICE int64_t stride(int i) const {
+    return kInput ? a_.grid.p.axes[i].x_stride : a_.grid.p.axes[i].y_stride;
+  }
 
   const Arguments& a_;
   int index_;
-  int64_t offset_;  // of its first point, which may lie outside
+  int64_t offset_;                                // of its first point, which may lie outside
   unsigned begin_[kTileRank], count_[kTileRank];  // of the digits that lie inside
-  bool repeats_ = false;  // some of the padding comes from x
+  bool repeats_ = false;                          // some of the padding comes from x
 };
 
 }  // namespace pyconv::cuda::filter::fft

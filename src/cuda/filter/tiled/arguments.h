@@ -38,8 +38,8 @@ struct alignas(16) Piece {
   static constexpr int kCellsToALane = 5, kLongest = 32 * kCellsToALane;
 
   char* start;  // in x or y
-  int place;       // in the tile
-  int length;  // of the rest of the row; negative if the row lies outside
+  int place;    // in the tile
+  int length;   // of the rest of the row; negative if the row lies outside
 };
 
 // The indices of a tile's inputs that lie in x.

@@ -39,11 +39,13 @@ class Tile {
       const Pass& pass = a_.passes[i];
       if (is_long_box(p_, pass)) continue;
 #pragma unroll 1
-      for (int slot = (threadIdx.x - pass.first_weight) % kThreads; slot < pass.lines * pass.line_length; slot += kThreads) {
+      for (int slot = (threadIdx.x - pass.first_weight) % kThreads;
+           slot < pass.lines * pass.line_length; slot += kThreads) {
         const int line = slot / pass.line_length, within = slot % pass.line_length;
         const int tap = within - within / kChunk;
         if (within % kChunk == kRun || tap >= pass.taps) continue;
-        int64_t offset = a_.grid.origin_of(blockIdx.x).w + pass.w_offset + tap * p_.axes[pass.axis].w_stride;
+        int64_t offset =
+            a_.grid.origin_of(blockIdx.x).w + pass.w_offset + tap * p_.axes[pass.axis].w_stride;
         int place = 0, rest = line;
 #pragma unroll
         for (int axis = 0; axis < kTileRank; ++axis) {
@@ -104,7 +106,9 @@ class Tile {
 #pragma unroll
     for (W& result : run) {
       const W quotient = result * reciprocal;
-      result = Reduction::kRounds && isfinite(quotient) ? fma(fma(-quotient, divisor, result), reciprocal, quotient) : quotient;
+      result = Reduction::kRounds && isfinite(quotient)
+                   ? fma(fma(-quotient, divisor, result), reciprocal, quotient)
+                   : quotient;
     }
   }
 

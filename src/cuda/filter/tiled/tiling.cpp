@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 
+#include "cuda/card.h"
 #include "cuda/filter/tiled/arguments.h"
 #include "cuda/kernels.h"
 
@@ -108,7 +109,10 @@ class Search {
   }
 
   Extent extent_of(const auto& size, int64_t stride, DType type) const {
-    Extent extent{.rows = 1, .columns = 1, .element_bytes = size_of(type), .spacing = int(stride) * size_of(type)};
+    Extent extent{.rows = 1,
+                  .columns = 1,
+                  .element_bytes = size_of(type),
+                  .spacing = int(stride) * size_of(type)};
     for (int i = 0; i < kTileRank; ++i) {
       extent.size[i] = size[i];
       (i < a_.column_axes ? extent.columns : extent.rows) *= size[i];
@@ -161,9 +165,11 @@ class Search {
 
   // In nanoseconds. Blocks that share a multiprocessor hide each other's waits.
   double cost() {
-    constexpr double kIssueTime = 1.3, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
+    constexpr double kIssueTime = 1.2, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
     const bool is_double = p_.wide == DType::kFloat64;
-    const double per_term = is_double ? 2 : p_.op >= FilterOp::kMax ? 2 : 1;
+    const double per_term = is_double                 ? (has_fast_float64(p_.device) ? 2 : 64)
+                            : p_.op >= FilterOp::kMax ? 2
+                                                      : 1;
     double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 25 : 45) +
                           instructions_to_move(a_.results, p_.y_type == p_.wide ? 28 : 60) +
                           60.0 * weights_ / kThreads;
@@ -171,15 +177,15 @@ class Search {
       const double line = is_long_box(p_, pass) ? 3 * (pass.taps + 3 * kRun)
                                                 : 3 * kRun + pass.taps * (kRun * per_term + 3);
       const double turns = (1.0 * pass.runs / kThreads + ceil_div(pass.runs, kThreads)) / 2;
-      instructions += turns * (80 + pass.lines * line);
+      instructions += turns * (110 + pass.lines * line);
     }
     const double share =
         1.0 * a_.results.rows * a_.results.columns / a_.inputs.rows / a_.inputs.columns;
     const double moving = kByteTime * bytes_moved(a_.results) +
                           std::lerp(kHaloByteTime, kByteTime, share) * bytes_moved(a_.inputs);
     const auto [less, more] = std::minmax({kIssueTime * instructions, moving});
-    const int resident = std::clamp((p_.device.shared_bytes + 1024) / (a_.shared_bytes + 1024), 1,
-                                    resident_blocks(size_of(p_.wide)));
+    const int resident =
+        std::min(blocks_that_fit(p_.device, a_.shared_bytes), resident_blocks(size_of(p_.wide)));
     const int64_t each = ceil_div(a_.grid.tiles(), p_.device.multiprocessors);
     return each * more + ceil_div(each, resident) * (less + kWait);
   }

@@ -35,12 +35,15 @@ class Site {
 #pragma unroll
     for (int i = 0; i < kTileRank; ++i) {
       const FilterAxis& axis = a_.grid.p.axes[i];
-      const auto [begin, end] = steps_inside<int64_t>(first(i), 1, extent_.size[i], kInput ? axis.input : axis.output);
+      const auto [begin, end] =
+          steps_inside<int64_t>(first(i), 1, extent_.size[i], kInput ? axis.input : axis.output);
       bounds.inside[i] = {int(begin), int(end)};
       bounds.meets_constant |= axis.mode == PaddingMode::kConstant && end - begin < extent_.size[i];
     }
     bounds.columns = bounds.inside[0];
-    if (a_.column_axes == 2) bounds.columns = {bounds.inside[1].begin * extent_.size[0], bounds.inside[1].end * extent_.size[0]};
+    if (a_.column_axes == 2)
+      bounds.columns = {bounds.inside[1].begin * extent_.size[0],
+                        bounds.inside[1].end * extent_.size[0]};
     if (bounds.columns.size() == 0) bounds.columns = {};
     return bounds;
   }
@@ -67,11 +70,14 @@ class Site {
     int place;
     const Cell cell = locate(number * extent_.columns + column, place);
     char* const array = static_cast<char*>(kInput ? const_cast<void*>(a_.data.x) : a_.data.y);
-    return {array + cell.offset * extent_.element_bytes, place, cell.is_outside ? -1 : columns.end - column};
+    return {array + cell.offset * extent_.element_bytes, place,
+            cell.is_outside ? -1 : columns.end - column};
   }
 
  private:
-  PYCONV_DEVICE int64_t first(int i) const { return origin_.begin[i] - (kInput ? a_.grid.p.axes[i].before : 0); }
+  PYCONV_DEVICE int64_t first(int i) const {
+    return origin_.begin[i] - (kInput ? a_.grid.p.axes[i].before : 0);
+  }
 
   const Arguments& a_;
   const Extent& extent_;
@@ -103,7 +109,8 @@ class Transfer {
       __syncthreads();
     }
     with_type(p_.x_type, [&]<class T>() {
-      if constexpr (kHolds<W, T>) with_spacing<T>(a_.inputs, [&](auto spacing) { load_pieces<T>(spacing); });
+      if constexpr (kHolds<W, T>)
+        with_spacing<T>(a_.inputs, [&](auto spacing) { load_pieces<T>(spacing); });
     });
     load_row_ends();
     __pipeline_commit();
@@ -112,7 +119,8 @@ class Transfer {
   // Earlier passes have changed the constant that lies outside this axis.
   PYCONV_DEVICE void pad_again(int axis) const {
     const Range<int> inside = bounds().inside[axis];
-    if (p_.axes[axis].mode != PaddingMode::kConstant || inside.size() == a_.inputs.size[axis]) return;
+    if (p_.axes[axis].mode != PaddingMode::kConstant || inside.size() == a_.inputs.size[axis])
+      return;
 #pragma unroll 1
     for (int cell = threadIdx.x; cell < a_.inputs.rows * a_.inputs.columns; cell += kThreads) {
       int rest = cell, place = 0, index = 0;
@@ -129,7 +137,8 @@ class Transfer {
   PYCONV_DEVICE void store() const {
     const W nudge = nudge_of(p_);
     if (!p_.epilogue.is_plain()) {
-      return store_pieces<char>(a_.results.spacing, [&](char* y, W result) { store_any(p_, y, 0, result); });
+      return store_pieces<char>(a_.results.spacing,
+                                [&](char* y, W result) { store_any(p_, y, 0, result); });
     }
     with_type(p_.y_type, [&]<class T>() {
       if constexpr (kHolds<W, T>) {
@@ -154,10 +163,12 @@ class Transfer {
   // Dense rows get code of their own, in which a cell takes no arithmetic.
   template <class T>
   PYCONV_DEVICE static void with_spacing(const Extent& extent, auto body) {
-    extent.spacing == sizeof(T) ? body(std::integral_constant<int, sizeof(T)>{}) : body(extent.spacing);
+    extent.spacing == sizeof(T) ? body(std::integral_constant<int, sizeof(T)>{})
+                                : body(extent.spacing);
   }
 
-  // Calls visit(j, its place in the tile, its place in the array) for the j-th of this lane's cells.
+  // Calls visit(j, its place in the tile, its place in the array) for the j-th of this lane's
+  // cells.
   template <class T>
   PYCONV_DEVICE void for_each_cell(const Piece& piece, auto spacing, auto visit) const {
     const int lane = threadIdx.x % 32;
@@ -165,7 +176,8 @@ class Transfer {
     char* const element = ptx::offset(piece.start, lane * spacing);
 #pragma unroll
     for (int j = 0; j < Piece::kCellsToALane; ++j) {
-      if (lane + 32 * j < piece.length) visit(j, cell + 32 * j, reinterpret_cast<T*>(element + 32 * j * spacing));
+      if (lane + 32 * j < piece.length)
+        visit(j, cell + 32 * j, reinterpret_cast<T*>(element + 32 * j * spacing));
     }
   }
 
@@ -193,7 +205,8 @@ class Transfer {
       }
 #pragma unroll
       for (int i = 0; i < kAtOnce && !kCopies; ++i) {
-        for_each_cell<T>(pieces[i], spacing, [&](int j, W* cell, T*) { *cell = value_of<W>(stored[i][j]); });
+        for_each_cell<T>(pieces[i], spacing,
+                         [&](int j, W* cell, T*) { *cell = value_of<W>(stored[i][j]); });
       }
     }
   }
@@ -221,7 +234,9 @@ class Transfer {
       const int column = i % count + (i % count < inside.begin ? 0 : inside.size());
       // Both are from the start of the row's first piece.
       int start;
-      const int64_t offset = (site.locate(column, start).offset - site.locate(inside.begin, start).offset) * a_.inputs.element_bytes;
+      const int64_t offset =
+          (site.locate(column, start).offset - site.locate(inside.begin, start).offset) *
+          a_.inputs.element_bytes;
       const int place = column - inside.begin;
 #pragma unroll 2
       for (int row = i / count; row < a_.inputs.rows; row += rows_at_once) {
