@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -25,8 +26,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     exec(compile(code_of(page), page, "exec"), names)
     if page.name == "training.md":
         assert float(names["loss"]) < 0.05
-        gated = names["Gated"](1).to(names["device"])
-        assert gated.backward(gated(names["x"])).shape == names["x"].shape
+    if page.name == "layers.md":
+        gated, x = names["Gated"](2), np.ones((3, 2, 4, 5), np.float32)
+        assert gated.backward(gated(x)).shape == x.shape
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
