@@ -83,7 +83,9 @@ PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[
 }
 
 PYCONV_DEVICE void store(const FilterProblem& p, void* y, int64_t offset, double result) {
-  scatter(p, y, {Cell{offset}}, {result});
+  const Cell cells[] = {{offset, false}};
+  const double results[] = {result};
+  scatter(p, y, cells, results);
 }
 
 }  // namespace pyconv::cuda::filter
