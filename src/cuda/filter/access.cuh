@@ -83,7 +83,7 @@ PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[
 }
 
 PYCONV_DEVICE void store(const FilterProblem& p, void* y, int64_t offset, double result) {
-  const Cell cells[] = {{offset, false}};
+  const Cell cells[] = {{offset, false}};  // nvcc 13.0 drops the call if these are temporaries
   const double results[] = {result};
   scatter(p, y, cells, results);
 }

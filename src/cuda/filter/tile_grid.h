@@ -1,6 +1,8 @@
 // A filter's results cut into equal tiles, for the kernels that work a tile at a time.
 #pragma once
 
+#include <algorithm>
+
 #include "core/filter/problem.h"
 #include "cuda/device/index.h"
 
@@ -46,7 +48,9 @@ struct TileGrid {
   Divisor<int> counts[kMaxRank];  // of tiles along each axis
 };
 
-// The number after n in 1, 2, 3, 4, 5, 6, 8, 10, 12, 15..., for a search over sizes.
-inline int64_t next_size(int64_t n) { return n + std::max<int64_t>((n + 2) / 4, 1); }
+// The number after n in 1, 2, 3, ... 8, 10, 12, 14, 16, 20, ..., for a search over sizes.
+inline int64_t next_size(int64_t n) {
+  return n + std::max<int64_t>(std::bit_floor(uint64_t(n)) / 4, 1);
+}
 
 }  // namespace pyconv::cuda::filter

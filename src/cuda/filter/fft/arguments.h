@@ -5,7 +5,8 @@
 //          the real and imaginary parts of one signal.
 // Threads  a block takes 4,096 points through up to 12 levels of a transform (transform.cuh). The
 //          first launch reads x, the middle one multiplies the spectra, and the last writes y.
-// Limits   no resampling, and no 64-bit integer arithmetic. The scratch must hold one pair.
+// Limits   no resampling, and no 64-bit integer arithmetic. The scratch must hold one pair, and a
+//          window must span fewer than 2^31 elements of x.
 // Wins     from a few hundred taps. Unlike other FFTs it keeps each result's error within the bound
 //          of its own window (guard.cuh).
 #pragma once

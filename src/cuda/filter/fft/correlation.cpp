@@ -154,7 +154,7 @@ void Correlation::try_sizes(int axis, int64_t volume, Arguments& best) {
 void Correlation::weigh(Arguments& best) {
   const FilterProblem& p = a_.grid.p;
   // In nanoseconds: a batch's launches, and a point's share of one multiprocessor's time.
-  const double batch_time = 30000, point_time = has_fast_float64(p.device) ? 4.5 : 40;
+  const double batch_time = 30000, point_time = has_fast_float64(p.device) ? 3.6 : 40;
   const int64_t points = int64_t{1} << a_.levels, tiles = a_.grid.tiles(),
                 pairs = ceil_div(tiles, 2);
   const int column_levels = a_.levels - kBlockLevels;
@@ -167,6 +167,14 @@ void Correlation::weigh(Arguments& best) {
   const double work =
       (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * point_time / p.device.multiprocessors;
   if (group_count() * work >= cost_ || tiles >= kIntLimit || bytes_for(1) > p.scratch_limit) return;
+
+  double reach = 0;  // of a tile, in x or y
+  for (int i = 0; i < kTileRank; ++i) {
+    const FilterAxis& axis = p.axes[i];
+    reach += std::max(std::abs(axis.x_stride) * (a_.grid.size[i] + axis.kernel - 2.0),
+                      std::abs(axis.y_stride) * (a_.grid.size[i] - 1.0));
+  }
+  if (reach >= kIntLimit) return;
 
   int64_t batches = ceil_div(pairs, ceil_div(kBatchPoints, points));
   while (bytes_for(ceil_div(pairs, batches)) > p.scratch_limit) batches = next_size(batches);

@@ -29,8 +29,11 @@ PYCONV_DEVICE void survey(const Item<false>& item) {
   int count = 0, exponents = 0;
 #pragma unroll 1
   for (int part = 0; part < 2; ++part) {
-    item.for_each_input(part, [&](int, double x) {
-      if (x != 0 && fabs(x) < limit) ++count, exponents += __double2hiint(fabs(x)) >> 20;
+    item.for_each_input(part, [&](int, const auto& values) {
+#pragma unroll
+      for (const double x : values) {
+        if (x != 0 && fabs(x) < limit) ++count, exponents += __double2hiint(fabs(x)) >> 20;
+      }
     });
   }
   report_count(item.pair.faint_count, count);

@@ -171,8 +171,8 @@ class Judge {
     }
 
     const bool is_float = p.wide == DType::kFloat32, has_whole_w = !(w.kinds & kFraction);
-    snaps_ = has_whole_w || is_integer(p.y_type);
-    need = (1 + snaps_) * error_ *
+    snaps = has_whole_w || is_integer(p.y_type);
+    need = (1 + snaps) * error_ *
            (1 + (is_float ? 1 / guard::kFftTolerance<float> : 1 / guard::kFftTolerance<double>));
     if (has_whole_w && error_ >= 0.5) need = fmax(need, (is_float ? 0x1p22 : 0x1p51) + 2 * error_);
     if (has_whole_w && error_ < 0.5 && !(pair.kinds & kFraction)) need = 0;
@@ -181,13 +181,14 @@ class Judge {
 
   // Whole numbers must come out exact, and a result that is truncated must not fall short of one.
   PYCONV_DEVICE double snapped(double result) const {
-    return snaps_ && fabs(rint(result) - result) <= error_ ? rint(result) + 0.0 : result;
+    return snaps && fabs(rint(result) - result) <= error_ ? rint(result) + 0.0 : result;
   }
   // Given a result, or another lower bound of its S.
-  PYCONV_DEVICE bool admits(double bound) const { return fabs(bound) >= need && isfinite(bound); }
+  PYCONV_DEVICE bool admits(double bound) const { return (fabs(bound) >= need) & isfinite(bound); }
   PYCONV_DEVICE bool is_grave(double result) const { return !(fabs(result) * 1000 >= need); }
 
   double need;  // the S that allows the error
+  bool snaps;
 
  private:
   PYCONV_DEVICE static double error_of(const Arguments& a, const Pair& pair, Round round,
@@ -203,7 +204,49 @@ class Judge {
   }
 
   double error_;
-  bool snaps_;
+};
+
+// What a round after the first makes of a doubtful result.
+class Review {
+ public:
+  struct Verdict {
+    double result;  // if it is not finite and does not stand, only a direct sum can help
+    bool stands, is_faint;
+  };
+
+  PYCONV_DEVICE Review(const Arguments& a, const Pair& pair, Round round)
+      : round_(round),
+        judge_(a, pair, round == kFaint || round == kHigh ? round : kValues),
+        census_(a, pair),
+        spoilt_(spoilt_result(a, pair)) {
+    const Units units(a, pair);
+    unit_ = units.x * units.w;
+  }
+
+  PYCONV_DEVICE Verdict operator()(double found, double earlier) const {
+    if (round_ == kFaint) return judged(found);
+    if (round_ == kCensus) {
+      if (census_.is_empty(found)) return {0, true};
+      if (census_.is_faint(found)) return {earlier, false, true};
+      if (census_.is_finite(found)) return {earlier, judge_.admits(earlier)};
+      return {spoilt_ != 0 ? spoilt_ : NAN, spoilt_ != 0};
+    }
+    if (!isfinite(earlier)) return {earlier};
+    if (round_ == kMagnitudes) return {earlier, judge_.admits(0.999 * found)};
+    if (round_ == kHigh) return judged(earlier + Units::nearest_multiple(found, unit_));
+    return {round_ == kLowW ? found : earlier + found};
+  }
+
+ private:
+  PYCONV_DEVICE Verdict judged(double result) const {
+    result = judge_.snapped(result);
+    return {result, judge_.admits(result)};
+  }
+
+  Round round_;
+  Judge judge_;
+  Census census_;
+  double spoilt_, unit_;
 };
 
 }  // namespace pyconv::cuda::filter::fft

@@ -48,7 +48,7 @@ class Item {
     for (int j = 0; j < kPoints; ++j) v[j] = row[j * kThreads];
     block.forward<2>(v);
 
-    const double scale = 1.0 / (1 << a.levels);
+    const double scale = __hiloint2double((1023 - a.levels) << 20, 0);
     if (measures_peaks(a.grid.p, round)) {
       Peak peak;
 #pragma unroll
@@ -90,7 +90,7 @@ class Item {
     }
   }
 
-  // Calls visit(j, value) for the thread's points of one tile.
+  // Calls visit(j, values) for the thread's points of one tile, some at a time from the j-th on.
   PYCONV_DEVICE void for_each_input(int part, auto visit) const {
     const Tile<true> tile(a, pair_index, part);
 #pragma unroll 1
@@ -99,8 +99,7 @@ class Item {
       double values[kAtOnce];
       tile.locate(cells, [&](int k) { return block.position<0>(first) + block.step(k); });
       gather(a.grid.p, a.data.x, cells, values);
-#pragma unroll
-      for (int k = 0; k < kAtOnce; ++k) visit(first + k, values[k]);
+      visit(first, values);
     }
   }
 
@@ -156,16 +155,31 @@ class Item {
   PYCONV_DEVICE void load_pair(Points& v) const {
     const Parts parts(a, pair, round);
     Peak peak;
+    const bool has_whole_w = !(a.memory.weights->kinds & kFraction);
     uint32_t kinds = 0, high_words = 0;
 #pragma unroll 1
     for (int part = 0; part < 2; ++part) {
-      for_each_input(part, [&](int j, double x) {
-        if (!kFirstRound) x = parts.of_x(x);
-        if (kFirstRound && !isfinite(x)) [[unlikely]]
-          kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
-        if (rint(x) != x) kinds |= kFraction;
-        high_words |= __double2hiint(x);
-        peak.take(Block::slot(j) = x);
+      for_each_input(part, [&](int first, auto& values) {
+        const auto for_each = [&](auto visit) {
+#pragma unroll
+          for (int k = 0; k < kAtOnce; ++k) visit(values[k], first + k);
+        };
+        bool are_finite = true;
+        for_each([&](double& x, int) {
+          if (!kFirstRound) x = parts.of_x(x);
+          are_finite &= isfinite(x);
+        });
+        if (kFirstRound && !are_finite) {
+          for_each([&](double& x, int) {
+            if (!isfinite(x))
+              kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
+          });
+        }
+        if (kFirstRound && has_whole_w)
+          for_each([&](double x, int) { kinds |= rint(x) != x ? kFraction : 0; });
+        for_each([&](double x, int j) {
+          high_words |= __double2hiint(x), peak.take(x), Block::slot(j) = x;
+        });
       });
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) v[j] = {v[j].im, Block::slot(j)};
@@ -174,13 +188,30 @@ class Item {
     if (kFirstRound) report_bits(pair.kinds, kinds | (high_words >> 31) * kNegative);
   }
 
-  // Gives visit(part) the results of each tile in turn, in the slots.
-  PYCONV_DEVICE static void for_each_part(Points& v, auto visit) {
+  // Calls visit(marks' shift, cells, results, kept) for some results at a time, and stores those
+  // whose cells it leaves inside. kept(k) is where the k-th waits while it is doubtful.
+  PYCONV_DEVICE void for_each_result(Points& v, uint32_t concerned, auto visit) const {
+    const double shift = bias();
 #pragma unroll 1
     for (int part = 0; part < 2; ++part) {
+      const Tile<false> tile(a, pair_index, part);
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) Block::slot(j) = v[j].re, v[j].re = v[j].im;
-      visit(part);
+#pragma unroll 1
+      for (int first = 0; first < kPoints; first += kAtOnce) {
+        if (!uint8_t(concerned >> (part * kPoints + first))) continue;
+        const auto position = [&](int k) { return block.position<0>(first) + block.step(k); };
+        Cell cells[kAtOnce];
+        double results[kAtOnce];
+        tile.locate(cells, position);
+#pragma unroll
+        for (int k = 0; k < kAtOnce; ++k) results[k] = Block::slot(first + k);
+        visit(part * kPoints + first, cells, results,
+              [&](int k) { return &doubtful_result(part, position(k)); });
+#pragma unroll
+        for (double& result : results) result += shift;
+        scatter(a.grid.p, a.data.y, cells, results);
+      }
     }
   }
 
@@ -189,31 +220,24 @@ class Item {
     const Judge judge(a, pair, kValues);
     const bool is_spoilt = pair.kinds & kNotFinite;
     const bool is_lost = is_spoilt && !is_wanted(a, pair, kCensus);
-    const double shift = bias();
     uint32_t doubtful = 0;
     int grave = 0;
-    for_each_part(v, [&](int part) {
-      const Tile<false> tile(a, pair_index, part);
-#pragma unroll 1
-      for (int first = 0; first < kPoints; first += kAtOnce) {
-        Cell cells[kAtOnce];
-        double results[kAtOnce];
-        uint32_t doubts = 0;
-        tile.locate(cells, [&](int k) { return block.position<0>(first) + block.step(k); });
+    for_each_result(v, ~0u, [&](int first, auto& cells, auto& results, auto kept) {
+      if (judge.snaps) {
 #pragma unroll
-        for (int k = 0; k < kAtOnce; ++k) {
-          const double result = judge.snapped(Block::slot(first + k));
-          if (!cells[k].is_outside && (is_spoilt || !judge.admits(result)))
-            doubts |= 1 << k, cells[k].is_outside = true;
-          results[k] = result + shift;
-        }
-        scatter(a.grid.p, a.data.y, cells, results);
-        doubtful |= doubts << (part * kPoints + first);
-        for (; doubts; doubts &= doubts - 1) {
-          const int j = first + __ffs(doubts) - 1;
-          const double result = is_lost ? NAN : judge.snapped(Block::slot(j));
-          doubtful_result(part, block.position<0>(j)) = result, grave += judge.is_grave(result);
-        }
+        for (double& result : results) result = judge.snapped(result);
+      }
+      bool has_doubts = is_spoilt;
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k)
+        has_doubts |= !cells[k].is_outside & !judge.admits(results[k]);
+      if (!has_doubts) return;
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (cells[k].is_outside || (!is_spoilt && judge.admits(results[k]))) continue;
+        *kept(k) = is_lost ? NAN : results[k];
+        cells[k].is_outside = true, doubtful |= 1u << (first + k),
+        grave += judge.is_grave(results[k]);
       }
     });
     marks()[threadIdx.x] = {doubtful};
@@ -227,47 +251,23 @@ class Item {
   PYCONV_DEVICE void judge_again(Points& v) const {
     Marks own = marks()[threadIdx.x];
     const uint32_t concerned = own.doubtful & (round == kFaint ? own.faint : ~own.faint);
-    const Judge judge(a, pair, round == kFaint || round == kHigh ? round : kValues);
-    const Census census(a, pair);
-    const Units units(a, pair);
-    const double shift = bias(), spoilt = spoilt_result(a, pair);
+    const Review review(a, pair, round);
     int doubts = 0;
-    for_each_part(v, [&](int part) {
-      const Tile<false> tile(a, pair_index, part);
-#pragma unroll 1
-      for (uint32_t left = concerned >> part * kPoints & 0xffff; left; left &= left - 1) {
-        const int j = __ffs(left) - 1, position = block.position<0>(j);
-        const uint32_t bit = 1u << (part * kPoints + j);
-        const double found = Block::slot(j);
-        double &kept = doubtful_result(part, position), result;
-        bool stands = false;
-        if (round == kFaint) {
-          stands = judge.admits(result = judge.snapped(found));
-        } else if (round == kCensus && census.is_empty(found)) {
-          result = 0, stands = true;
-        } else if (round == kCensus && census.is_faint(found)) {
-          own.faint |= bit;
-          continue;
-        } else if (round == kCensus && !census.is_finite(found)) {
-          stands = spoilt != 0, result = stands ? spoilt : NAN;
-        } else if (!isfinite(result = kept)) {
-          continue;
-        } else if (round == kCensus || round == kMagnitudes) {
-          stands = judge.admits(round == kCensus ? result : 0.999 * found);
-        } else if (round == kHigh) {
-          result = judge.snapped(result + Units::nearest_multiple(found, units.x * units.w));
-          stands = judge.admits(result);
-        } else {
-          result = round == kLowW ? found : result + found;
-        }
-        if (stands) {
-          Cell cell[1];
-          tile.locate(cell, [&](int) { return position; });
-          store(a.grid.p, a.data.y, cell[0].offset, result + shift);
-          own.doubtful ^= bit;
-        } else {
-          kept = result, doubts += isfinite(result);
-        }
+    for_each_result(v, concerned, [&](int first, auto& cells, auto& results, auto kept) {
+      double earlier[kAtOnce];
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        cells[k].is_outside = !(concerned >> (first + k) & 1);
+        if (!cells[k].is_outside) earlier[k] = *kept(k);
+      }
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) {
+        if (cells[k].is_outside) continue;
+        const auto [result, stands, is_faint] = review(results[k], earlier[k]);
+        results[k] = result, cells[k].is_outside = !stands;
+        own.doubtful ^= uint32_t{stands} << (first + k),
+            own.faint |= uint32_t{is_faint} << (first + k);
+        if (!stands && !is_faint) *kept(k) = result, doubts += isfinite(result);
       }
     });
     marks()[threadIdx.x] = own;

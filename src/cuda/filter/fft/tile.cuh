@@ -49,18 +49,14 @@ class Tile {
   // the tile.
   template <int kCount>
   PYCONV_DEVICE void locate(Cell (&cells)[kCount], auto position) const {
-    int rest[kCount];
+    int offsets[kCount];
+    static_for<kTileRank>([&]<int kLast> {
+      if (kLast != max(a_.grid.tile_rank - 1, 0)) return;
 #pragma unroll
-    for (int k = 0; k < kCount; ++k)
-      rest[k] = position(k), cells[k] = {offset_, rest[k] >= a_.volume};
-    for_each_axis(a_, [&](int i) {
-#pragma unroll
-      for (int k = 0; k < kCount; ++k) {
-        const unsigned digit = a_.held[i].take(rest[k]);
-        cells[k].is_outside |= digit - begin_[i] >= count_[i];
-        cells[k].offset += digit * stride(i);
-      }
+      for (int k = 0; k < kCount; ++k) offsets[k] = offset_of<kLast>(position(k));
     });
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) cells[k] = {offset_ + offsets[k], offsets[k] == kOutside};
     if (!repeats_) return;
 #pragma unroll
     for (int k = 0; k < kCount; ++k) {
@@ -86,6 +82,22 @@ class Tile {
   }
 
  private:
+  static constexpr int kOutside = INT32_MIN;
+
+  // From the tile's first point. The planner has made sure that it fits.
+  template <int kLast>
+  PYCONV_DEVICE int offset_of(int position) const {
+    unsigned offset = 0;
+    bool is_inside = true;
+#pragma unroll
+    for (int i = 0; i <= kLast; ++i) {
+      const unsigned digit = i == kLast ? position : a_.held[i].take(position);
+      is_inside &= digit - begin_[i] < count_[i];
+      offset += digit * unsigned(stride(i));
+    }
+    return is_inside ? int(offset) : kOutside;
+  }
+
   PYCONV_DEVICE int64_t stride(int i) const {
     return kInput ? a_.grid.p.axes[i].x_stride : a_.grid.p.axes[i].y_stride;
   }

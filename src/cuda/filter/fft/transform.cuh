@@ -64,15 +64,15 @@ class Block {
   // Where a thread may keep a number for each of its points of stage 0.
   PYCONV_DEVICE static double& slot(int j) { return cell<0>(j); }
 
-  // From stage 0's layout to kLast's, which is 1 or 2.
+  // From stage 0's layout to kLast's, which is 1 for columns and 2 for rows.
   template <int kLast>
   PYCONV_DEVICE void forward(Points& v) const {
-    stage<0, false>(v);
+    stage<0, false, kLast == 2>(v);
     exchange<0, 1>(v);
-    stage<1, false>(v);
+    stage<1, false, kLast == 2>(v);
     if (kLast == 1 && levels_ <= 8) return;
     exchange<1, 2>(v);
-    stage<2, false>(v);
+    stage<2, false, kLast == 2>(v);
     if (kLast == 1) exchange<2, 1>(v);
   }
 
@@ -80,12 +80,12 @@ class Block {
   PYCONV_DEVICE void inverse(Points& v) const {
     if (kLast == 2 || levels_ > 8) {
       if (kLast == 1) exchange<1, 2>(v);
-      stage<2, true>(v);
+      stage<2, true, kLast == 2>(v);
       exchange<2, 1>(v);
     }
-    stage<1, true>(v);
+    stage<1, true, kLast == 2>(v);
     exchange<1, 0>(v);
-    stage<0, true>(v);
+    stage<0, true, kLast == 2>(v);
   }
 
  private:
@@ -117,13 +117,14 @@ class Block {
     trade(&Complex::re), trade(&Complex::im);
   }
 
-  template <int kStage, bool kInverse>
+  template <int kStage, bool kInverse, bool kIsRow>
   PYCONV_DEVICE void stage(Points& v) const {
     const Complex* const roots =
         roots_ + 4 * (node_ << 4 * kStage | threadIdx.x >> (8 - 4 * kStage));
     static_for<4>([&]<int kStep> {
       constexpr int kLevel = kInverse ? 3 - kStep : kStep, kHalf = kPoints / 2 >> kLevel;
-      if (4 * kStage + kLevel >= levels_) return;
+      // Rows take every level. With no branch there, the twiddles can be loaded ahead.
+      if (!kIsRow && 4 * kStage + kLevel >= levels_) return;
       const Complex root = roots[kLevel];
 #pragma unroll
       for (int m = 0; m < 1 << kLevel; ++m) {
@@ -136,8 +137,9 @@ class Block {
             low = {a.re + b.re, a.im + b.im};
             high = Complex{a.re - b.re, a.im - b.im} * conjugate(w);
           } else {
-            low = {fma(b.re, w.re, fma(-b.im, w.im, a.re)), fma(b.re, w.im, fma(b.im, w.re, a.im))};
-            high = {fma(2.0, a.re, -low.re), fma(2.0, a.im, -low.im)};
+            high = {fma(-b.re, w.re, fma(b.im, w.im, a.re)),
+                    fma(-b.im, w.re, fma(-b.re, w.im, a.im))};
+            low = {fma(2.0, a.re, -high.re), fma(2.0, a.im, -high.im)};
           }
         }
       }

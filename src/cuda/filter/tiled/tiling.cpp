@@ -32,6 +32,8 @@ class Search {
       weights_ += pass.lines * pass.line_length;
       unit_[pass.axis] = kRun;
     }
+    a_.column_axes = has_colour() ? 2 : 1;
+    if (has_colour()) unit_[0] = p_.axes[0].output;
     for (int i = 0; i < kTileRank; ++i) a_.grid.set_size(i, unit_[i]);
   }
 
@@ -42,7 +44,6 @@ class Search {
       held[i] = a_.grid.size[i] + p_.axes[i].kernel - 1;
       if ((cells *= held[i]) > kMostSharedBytes) return false;
     }
-    a_.column_axes = has_colour() ? 2 : 1;
     a_.inputs = extent_of(held, p_.axes[0].x_stride, p_.x_type);
     a_.results = extent_of(a_.grid.size, p_.axes[0].y_stride, p_.y_type);
     int length = 1;
@@ -100,10 +101,10 @@ class Search {
     for (int i = 0; i < kTileRank; ++i) a_.line_counts[i] = i == along ? 1 : p_.axes[i].kernel;
   }
 
-  // Whether the innermost axis is short and whole, and the next goes on where it ends.
+  // Whether the innermost axis is short and not filtered, and the next goes on where it ends.
   bool has_colour() const {
     const FilterAxis &inner = p_.axes[0], &outer = p_.axes[1];
-    return inner.is_identity() && inner.output < 32 && a_.grid.size[0] == inner.output &&
+    return inner.is_identity() && inner.output <= 8 && inner.w_step == 0 && unit_[0] != kRun &&
            outer.x_stride == inner.x_stride * inner.output &&
            outer.y_stride == inner.y_stride * inner.output;
   }
@@ -165,29 +166,32 @@ class Search {
 
   // In nanoseconds. Blocks that share a multiprocessor hide each other's waits.
   double cost() {
-    constexpr double kIssueTime = 1.2, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
+    constexpr double kIssueTime = 0.95, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
     const bool is_double = p_.wide == DType::kFloat64;
     const double per_term = is_double                 ? (has_fast_float64(p_.device) ? 2 : 64)
                             : p_.op >= FilterOp::kMax ? 2
                                                       : 1;
-    double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 25 : 45) +
-                          instructions_to_move(a_.results, p_.y_type == p_.wide ? 28 : 60) +
+    double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 28 : 38) +
+                          instructions_to_move(a_.results, p_.y_type == p_.wide ? 25 : 35) +
                           60.0 * weights_ / kThreads;
     for (const Pass& pass : passes()) {
       const double line = is_long_box(p_, pass) ? 3 * (pass.taps + 3 * kRun)
                                                 : 3 * kRun + pass.taps * (kRun * per_term + 3);
-      const double turns = (1.0 * pass.runs / kThreads + ceil_div(pass.runs, kThreads)) / 2;
+      // A turn lasts nearly as long if few warps have a run.
+      const double turns =
+          std::lerp(1.0 * pass.runs / kThreads, ceil_div(pass.runs, kThreads), 0.7);
       instructions += turns * (110 + pass.lines * line);
     }
     const double share =
         1.0 * a_.results.rows * a_.results.columns / a_.inputs.rows / a_.inputs.columns;
     const double moving = kByteTime * bytes_moved(a_.results) +
                           std::lerp(kHaloByteTime, kByteTime, share) * bytes_moved(a_.inputs);
-    const auto [less, more] = std::minmax({kIssueTime * instructions, moving});
     const int resident =
         std::min(blocks_that_fit(p_.device, a_.shared_bytes), resident_blocks(size_of(p_.wide)));
+    const auto [less, more] =
+        std::minmax({kIssueTime * instructions * (1 + 1.0 / resident), moving});
     const int64_t each = ceil_div(a_.grid.tiles(), p_.device.multiprocessors);
-    return each * more + ceil_div(each, resident) * (less + kWait);
+    return each * more + ceil_div(each, resident) * (less / 2 + kWait);
   }
 
   Arguments a_;
