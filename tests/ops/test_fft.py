@@ -237,6 +237,14 @@ def test_large_kernels_at_any_thread_count(name, dtype, rng, device):
         assert_within_bound(got[None], terms.sum()[None], abs(terms).sum()[None], place)
 
 
+def test_a_kernel_of_millions_of_taps(rng, device):
+    """A GPU takes such a transform in three parts. Under ones, a running sum is the oracle."""
+    x, taps = rng.integers(-99, 100, 4_400_000), 4_300_000
+    f = correlation(np.ones(taps), before=(0,), output_size=(len(x) - taps + 1,))
+    sums = np.cumsum(np.r_[0, x])
+    assert np.array_equal(by_fft(f, x.astype(float), device), sums[taps:] - sums[:-taps])
+
+
 LARGE_KERNELS = [
     conv((2, 4, 40, 50), 6, (15, 13), padding=(7, 12), groups=2),
     conv((3, 2, 3000), 2, 201, padding=100),
