@@ -5,6 +5,7 @@
 // Limits   one kernel, of float32 or float64, and fewer than 2^31 results. No scratch.
 // Wins     whenever there is a stride or upsampling.
 #include <algorithm>
+#include <utility>
 
 #include "cuda/device/index.h"
 #include "cuda/device/long_sum.cuh"
@@ -23,19 +24,19 @@ struct Arguments {
   FilterData data;
   int outputs, along;
   Divisor<int> lengths[kMaxRank], upsampling;
-  // With o = q * upsampling + r, output o starts q * stride inputs after output r does.
-  int64_t first_source;  // of output 0
+  // Output 0 starts at first_source * upsampling + first_phase, in the upsampled x.
+  int64_t first_source;
   int first_phase;
 };
 
 template <class W>
-PYCONV_DEVICE W dot(int count, auto term) {
+PYCONV_DEVICE W dot(const auto* w, int64_t w_stride, int count, auto next_x) {
   W total = 0, sum = 0;
   for (int first = 0; first < count; first += kTermsAtOnce) {
     if (first > 0) carry(total, sum);
     const int end = min(count, first + kTermsAtOnce);
 #pragma unroll 4
-    for (int i = first; i < end; ++i) sum += term(i);
+    for (int i = first; i < end; ++i, w += w_stride) sum += next_x() * W(*w);
   }
   return total + sum;
 }
@@ -54,6 +55,7 @@ __global__ void __launch_bounds__(kThreads) resample(const __grid_constant__ Arg
   }
 
   const FilterAxis& axis = p.axes[a.along];
+  // With o = q * up + r, output o has the phase of output r, and starts q * stride inputs later.
   const int up = a.upsampling;
   int ahead = a.upsampling.take(o) * int(axis.stride) + a.first_phase + up - 1;
   const int first_tap = up - 1 - a.upsampling.take(ahead);
@@ -62,22 +64,20 @@ __global__ void __launch_bounds__(kThreads) resample(const __grid_constant__ Arg
   const Weight* const w = static_cast<const Weight*>(a.data.w) + first_tap * axis.w_stride;
   const int64_t w_stride = up * axis.w_stride;
 
-  const W sum = source >= 0 && source + count <= axis.input
-                    ? with_type(p.x_type,
-                                [&]<class T>() {
-                                  const T* const x = static_cast<const T*>(a.data.x) + line +
-                                                     source * axis.x_stride;
-                                  return dot<W>(count, [&](int i) {
-                                    return value_of<W>(x[i * axis.x_stride]) * W(w[i * w_stride]);
-                                  });
-                                })
-                    : dot<W>(count, [&](int i) {
-                        Cell cell{line};
-                        cell.move_in_x(axis, source + i);
-                        return (cell.is_outside ? W(p.padding_value)
-                                                : read<W>(p.x_type, a.data.x, cell.offset)) *
-                               W(w[i * w_stride]);
-                      });
+  W sum;
+  if (source >= 0 && source + count <= axis.input) {
+    with_type(p.x_type, [&]<class T>() {
+      const T* x = static_cast<const T*>(a.data.x) + line + source * axis.x_stride;
+      sum = dot<W>(w, w_stride, count,
+                   [&] { return value_of<W>(*std::exchange(x, x + axis.x_stride)); });
+    });
+  } else {
+    sum = dot<W>(w, w_stride, count, [&, i = source]() mutable {
+      Cell cell{line};
+      cell.move_in_x(axis, i++);
+      return cell.is_outside ? W(p.padding_value) : read<W>(p.x_type, a.data.x, cell.offset);
+    });
+  }
   store(p, a.data.y, y, sum);
 }
 
@@ -88,8 +88,9 @@ int resampled_axis(const FilterProblem& p) {
 
 const char* refusal(const FilterProblem& p) {
   if (!p.resamples()) return "there is no stride and no upsampling";
-  if (p.w_type != DType::kFloat32 && p.w_type != DType::kFloat64)
+  if (p.w_type != DType::kFloat32 && p.w_type != DType::kFloat64) {
     return "w is not float32 or float64";
+  }
   if (p.skips_zeros || std::any_of(p.axes, p.axes + p.rank, [](auto& a) { return a.w_step; })) {
     return "it takes one kernel, and all of its taps";
   }

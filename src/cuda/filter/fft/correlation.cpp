@@ -1,7 +1,6 @@
 #include "cuda/filter/fft/correlation.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <utility>
 
 #include "cuda/card.h"
@@ -70,14 +69,9 @@ Correlation::Correlation(const FilterProblem& p, bool skips_padding)
   }
   Arguments best = a_;
   for (a_.levels = kBlockLevels + 1; a_.levels <= kMostLevels; ++a_.levels) {
-    if (getenv("LEVELS") && atoi(getenv("LEVELS")) != a_.levels) continue;  // TUNE
     try_sizes(a_.grid.tile_rank - 1, 1, best);
   }
   a_ = best;
-  if (getenv("SHOW"))
-    printf("  fft %d tile %d,%d,%d tiles %d cost %.0f\n", a_.levels, a_.grid.size[0],
-           a_.grid.size[1], a_.grid.size[2], a_.tiles, cost_ / 1000),
-        fflush(stdout);  // TUNE
 }
 
 size_t Correlation::scratch_size() const {

@@ -1,7 +1,6 @@
 // Chooses the size of a tile, and lays it out.
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <optional>
 #include <span>
 
@@ -66,18 +65,7 @@ class Search {
   }
 
   PreparedFilter best() {
-    if (const char* forced = getenv("TILE")) {  // TUNE
-      int s[4] = {1, 1, 1, 1};
-      sscanf(forced, "%d,%d,%d,%d", s, s + 1, s + 2, s + 3);
-      for (int i = 0; i < 4; ++i) a_.grid.set_size(i, round_up(s[i], unit_[i]));
-      if (lay_out()) best_ = a_, least_ = cost();
-    }
-    if (!best_) try_sizes(a_.grid.tile_rank - 1);
-    if (getenv("SHOW"))
-      printf("  tile %d,%d,%d passes %d smem %d cost %.0f\n", best_->grid.size[0],
-             best_->grid.size[1], best_->grid.size[2], a_.pass_count, best_->shared_bytes,
-             least_ / 1000),
-          fflush(stdout);  // TUNE
+    try_sizes(a_.grid.tile_rank - 1);
     return {least_, 0, [chosen = *best_](const FilterData& data, const Context& context) {
               Arguments a = chosen;
               a.data = data;
@@ -95,8 +83,9 @@ class Search {
       return (1 + 3.0 / axis.kernel) * round_up(axis.output, kRun) / axis.output;
     };
     int along = kTileRank - 1;
-    for (int i = along - 1; i >= 0; --i)
-      along = waste(p_.axes[i]) < waste(p_.axes[along]) ? i : along;
+    for (int i = along - 1; i >= 0; --i) {
+      if (waste(p_.axes[i]) < waste(p_.axes[along])) along = i;
+    }
     a_.passes[0] = {.axis = along, .lines = int(p_.taps() / p_.axes[along].kernel)};
     for (int i = 0; i < kTileRank; ++i) a_.line_counts[i] = i == along ? 1 : p_.axes[i].kernel;
   }
@@ -164,13 +153,12 @@ class Search {
            (extent.columns * std::min<double>(std::abs(extent.spacing), kSector) + kSector);
   }
 
-  // In nanoseconds. Blocks that share a multiprocessor hide each other's waits.
+  // In nanoseconds. Blocks that share a multiprocessor hide each other's waits. The instruction
+  // counts and the times are from profiles on Hopper.
   double cost() {
     constexpr double kIssueTime = 0.95, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
-    const bool is_double = p_.wide == DType::kFloat64;
-    const double per_term = is_double                 ? (has_fast_float64(p_.device) ? 2 : 64)
-                            : p_.op >= FilterOp::kMax ? 2
-                                                      : 1;
+    double per_term = p_.op >= FilterOp::kMax ? 2 : 1;
+    if (p_.wide == DType::kFloat64) per_term = has_fast_float64(p_.device) ? 2 : 64;
     double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 28 : 38) +
                           instructions_to_move(a_.results, p_.y_type == p_.wide ? 25 : 35) +
                           60.0 * weights_ / kThreads;
@@ -210,18 +198,17 @@ const char* refusal(const FilterProblem& p) {
     return "the kernel differs from each result to the next";
   }
   const FilterAxis& inner = p.axes[p.rank - 1];
-  if (std::max(std::abs(inner.x_stride), std::abs(inner.y_stride)) >
-      kIntLimit / 8 / Piece::kLongest)
-    return "the elements of a row are too far apart";
-  return p.taps() < kMostSharedBytes && Search(p).lay_out() ? nullptr
-                                                            : "a window does not fit a tile";
+  const int64_t stride = std::max(std::abs(inner.x_stride), std::abs(inner.y_stride));
+  if (stride > kIntLimit / 8 / Piece::kLongest) return "the elements of a row are too far apart";
+  const bool fits = p.taps() < kMostSharedBytes && Search(p).lay_out();
+  return fits ? nullptr : "a window does not fit a tile";
 }
+
+PreparedFilter prepare(const FilterProblem& p) { return Search(p).best(); }
 
 }  // namespace
 }  // namespace filter::tiled
 
-const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal, [](const FilterProblem& p) {
-                                     return filter::tiled::Search(p).best();
-                                   }};
+const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal, filter::tiled::prepare};
 
 }  // namespace pyconv::cuda
