@@ -11,6 +11,10 @@ PYCONV_DEVICE decltype(auto) with_type(DType dtype, Body body) {
   return with_filter_type<Float16, BFloat16>(dtype, body);
 }
 
+// Whether the planner ever takes an array of T through arithmetic in W.
+template <class W, class T>
+inline constexpr bool kHolds = sizeof(W) == 8 || sizeof(T) <= 2 || std::is_same_v<T, W>;
+
 template <class W>
 PYCONV_DEVICE W read(DType dtype, const void* data, int64_t offset) {
   return with_type(dtype,

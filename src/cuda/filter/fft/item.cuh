@@ -122,7 +122,7 @@ class Item {
   const Block block;
 
  private:
-  static constexpr int kAtOnce = 8;
+  static constexpr int kAtOnce = kFirstRound ? 8 : 4;  // what the registers allow
 
   PYCONV_DEVICE Complex* signal() const {
     if (step.is_kernel) return a.memory.spectra[!kFirstRound];
@@ -199,7 +199,7 @@ class Item {
       for (int j = 0; j < kPoints; ++j) Block::slot(j) = v[j].re, v[j].re = v[j].im;
 #pragma unroll 1
       for (int first = 0; first < kPoints; first += kAtOnce) {
-        if (!uint8_t(concerned >> (part * kPoints + first))) continue;
+        if ((concerned >> (part * kPoints + first)) % (1 << kAtOnce) == 0) continue;
         const auto position = [&](int k) { return block.position<0>(first) + block.step(k); };
         Cell cells[kAtOnce];
         double results[kAtOnce];

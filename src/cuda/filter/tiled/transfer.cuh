@@ -19,10 +19,6 @@ PYCONV_DEVICE int opaque(int number) {
   return number;
 }
 
-// Whether the planner can give a tile of W an array of T.
-template <class W, class T>
-inline constexpr bool kHolds = sizeof(W) == 8 || sizeof(T) <= 2 || std::is_same_v<T, W>;
-
 // A tile's place in x, or in y. Working that out takes long, so few threads do.
 template <bool kInput>
 class Site {
