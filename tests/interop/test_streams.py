@@ -157,10 +157,11 @@ def test_a_graph_replays_every_algorithm(kind, rng, algorithm, dtype, workspace_
         except pyconv.UnsupportedError:
             return None
 
-    ran = False
+    ran, size = False, 7 if algorithm == "fft" else 3
     for groups, last in (1, False), (32, False), (32, True):
         image, axis = ((2, 16, 16, 32), -1) if last else ((2, 32, 16, 16), 1)
-        shapes, window = [image, image, (32, 32 // groups, 3, 3)], {"padding": 1, "groups": groups}
+        shapes = [image, image, (32, 32 // groups, size, size)]
+        window = {"padding": size // 2, "groups": groups}
         keywords = {"algorithm": algorithm, "workspace_mb": workspace_mb, "channels_last": last}
         forced = partial(passes, **keywords, **window)
         zeros = [kind.put(np.zeros(shape, dtype)) for shape in shapes]

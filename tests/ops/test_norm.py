@@ -121,6 +121,13 @@ def test_every_activation(norm, device, rng):
                     check(case, image(rng, (2, 16, 24)), device, dtype, rng, from_y=True, **options)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_16_bit_slopes_are_accurate_enough_to_sum(activation, device, rng):
+    """Most inputs are equal, so the errors of their slopes do not cancel."""
+    x = np.maximum(rng.standard_normal((19, 9, 2943)) - 1.5, 0)
+    check(Norm("instance", activation=activation), x, device, BFLOAT16, rng, wide_parameters=True)
+
+
 @each_norm
 def test_any_choice_of_gradients(norm, device, rng):
     names = ["x", "weight", "residual"] + ["bias"] * (norm.kind != "rms")

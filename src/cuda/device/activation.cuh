@@ -42,6 +42,7 @@ PYCONV_DEVICE float apply(activations::Gelu, float x) {
   return ptx::max_nan(x, 0.f) - a * normal_tail(a);
 }
 
+// Gradients are summed, and may cancel, so these keep float32's accuracy. GELU's fit would not.
 template <class Function>
 PYCONV_DEVICE float derivative(Function f, float x) {
   return f.derivative(x);
@@ -49,11 +50,6 @@ PYCONV_DEVICE float derivative(Function f, float x) {
 PYCONV_DEVICE float derivative(activations::Silu, float x) {
   const float s = apply(activations::Sigmoid{}, x);
   return s + fminf(fmaxf(x, -1000.f), 1000.f) * (s - s * s);
-}
-PYCONV_DEVICE float derivative(activations::Gelu, float x) {
-  const float a = fabsf(x) > kFarTail ? kFarTail : fabsf(x);
-  const float at_minus_a = normal_tail(a) - a * 0.39894228f * ptx::exp2(a * a * (-kLog2E / 2));
-  return x < 0 ? at_minus_a : 1 - at_minus_a;
 }
 
 }  // namespace quick
