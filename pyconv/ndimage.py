@@ -59,7 +59,16 @@ _Axes: TypeAlias = _PerAxis[int] | None
 _Box: TypeAlias = Literal["mean", "max", "min"]
 _Taps: TypeAlias = tuple[float, ...]  # of one pass, as a correlation
 
+_PLAIN = (int, float, str, type(None), np.dtype, complex, np.number)
 _NO_SIGMA = 1e-15  # an axis with no more is left alone
+
+
+def _are_plain(values: tuple[Any, ...]) -> bool:
+    """Whether none can change. A tensor can, though it has a hash."""
+    for value in values:
+        if not (isinstance(value, _PLAIN) or (type(value) is tuple and _are_plain(value))):
+            return False
+    return True
 
 
 def _remembered(describe: Callable[..., _T]) -> Callable[..., _T]:
@@ -68,11 +77,7 @@ def _remembered(describe: Callable[..., _T]) -> Callable[..., _T]:
 
     def recall(*options: Any) -> _T:
         options = tuple([tuple(o) if type(o) is list else o for o in options])
-        try:
-            hash(options)
-        except TypeError:  # an array
-            return describe(*options)
-        return cached(*options)
+        return cached(*options) if _are_plain(options) else describe(*options)
 
     return recall
 

@@ -344,3 +344,11 @@ def test_bad_shared_arguments_raise_what_scipy_raises(function):
 )
 def test_bad_kernels_raise_what_scipy_raises(function, keywords):
     assert_raises_like_scipy(function, np.ones((5, 6)), **keywords)
+
+
+def test_an_option_may_be_a_tensor_that_changes_between_calls(torch, rng):
+    x, sigma = rng.random((20, 30)), torch.tensor([1.0, 1.0])
+    for given in sigma, list(sigma):  # the list holds views
+        for value in 1, 3:
+            sigma.fill_(value)
+            assert_close(ndimage.gaussian_filter(x, given), scipy.ndimage.gaussian_filter(x, value))
