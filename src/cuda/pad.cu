@@ -4,7 +4,8 @@
 //          from them. A pack is one access in channels-last memory. Where both sides are
 //          channels-first, the samples count as more channels.
 // Threads  a warp takes neighbouring pixels, neighbouring packs, or some of each if the orders
-// differ. Limits   padding at most one copy of the image deep, and offsets that fit an int.
+//          differ.
+// Limits   padding at most one copy of the image deep, and offsets that fit an int.
 #include "core/staging/pad.h"
 #include "cuda/conv/load.h"
 #include "cuda/device/index.h"

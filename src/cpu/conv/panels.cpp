@@ -9,7 +9,8 @@
 //          into panels: beforehand if there is scratch and it pays, else by each item as it goes.
 //          Across groups, a lane has a source channel of its own and the terms are only the taps.
 // Threads  share out (bundle of groups, box of targets, range of channels). Each sum belongs to one
-// item. Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
+//          item.
+// Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
 // Wins     when the channels fill most of a vector.
 #include <utility>
 
