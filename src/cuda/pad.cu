@@ -114,23 +114,29 @@ __global__ void __launch_bounds__(kThreads) fold(const Arguments a) {
       h(a.h, work.at.h, a.origin.h, a.padded.size.h),
       w(a.w, work.at.w, a.origin.w, a.padded.size.w);
   Wide<T> sums[kPacks * kSize] = {};
-  const auto add = [&](const Side& side, Point<int> p) {
-    Pack<T> packs[kPacks];
+  // The side holds numbers of the type of `term`. Wider ones take two loads to a pack.
+  const auto add = [&](auto term, const Side& side, Point<int> p) {
+    using Term = decltype(term);
+    constexpr int kTerms = kPackSize<Term>, kLoads = kSize / kTerms;
+    Pack<Term> packs[kPacks * kLoads];
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i)
-      packs[i] = side.load<T>(work.offset(side, p, i), work.count(a, i));
+    for (int i = 0; i < kPacks * kLoads; ++i) {
+      const int first = i % kLoads * kTerms;
+      packs[i] = side.load<Term>(work.offset(side, p, i / kLoads) + first * side.channel,
+                                 work.count(a, i / kLoads) - first);
+    }
 #pragma unroll
-    for (int k = 0; k < kPacks * kSize; ++k) sums[k] += packs[k / kSize][k % kSize];
+    for (int k = 0; k < kPacks * kSize; ++k) sums[k] += packs[k / kTerms][k % kTerms];
   };
 #pragma unroll 1
   for (int i = 0; i < d.count(); ++i) {
 #pragma unroll 1
     for (int j = 0; j < h.count(); ++j) {
 #pragma unroll 1
-      for (int k = 0; k < w.count(); ++k) add(a.padded, {d[i], h[j], w[k]});
+      for (int k = 0; k < w.count(); ++k) add(Wide<T>{}, a.padded, {d[i], h[j], w[k]});
     }
   }
-  if (a.accumulate) add(a.image, work.at);
+  if (a.accumulate) add(T{}, a.image, work.at);
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     a.image.store(work.offset(a.image, work.at, i), work.count(a, i),

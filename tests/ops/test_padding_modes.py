@@ -19,6 +19,7 @@ from support import (
     assert_equal,
     gaussian,
     host,
+    in_last_order,
     integers,
     put,
     reference,
@@ -89,6 +90,30 @@ def test_gradients_are_rounded_once_at_the_border_too(device, algorithm, mode):
         Variant(FLOAT32, layout=LAST, data="whole"),
     ]
     check_all([(layer, variant) for layer in layers for variant in variants], device, algorithm)
+
+
+@each_mode
+@pytest.mark.parametrize("order", [np.asarray, in_last_order])
+@pytest.mark.parametrize(("dtype", "limit"), [(BFLOAT16, 250), (FLOAT16, 1000)], ids=str)
+def test_pooling_and_patch_gradients_are_rounded_once(device, mode, order, dtype, limit, rng):
+    """Each term fits the type, and their partial sums do not."""
+
+    def operand(values):
+        return put(order(values), device, dtype)
+
+    for shape, kernel, padding in [((2, 24, 11, 13), 3, 1), ((2, 3, 40), 5, 4)]:
+        x = integers(rng, shape)
+        window = {"stride": 1, "padding": padding, "padding_mode": mode}
+        dy = integers(rng, reference.avg_pool(x, kernel, **window).shape, limit)
+        for name, own in [
+            ("max_pool_backward", {}),
+            ("avg_pool_backward", {"divisor_override": 1}),
+        ]:
+            got = getattr(pyconv, name)(operand(dy), operand(x), kernel, **window, **own)
+            assert_equal(got, getattr(reference, name)(dy, x, kernel, **window, **own), name)
+        columns = integers(rng, reference.im2col(x, kernel, **window).shape, limit)
+        got = pyconv.col2im(operand(columns), shape[2:], kernel, **window)
+        assert_equal(got, reference.col2im(columns, shape[2:], kernel, **window), "col2im")
 
 
 @each_mode

@@ -229,7 +229,7 @@ std::optional<StagedConv> stage_in_form(const Plan& plan, const Convolution& con
   const Staging staging(plan, staged, plan.scratch_limit() / 2);
   const ConvAlgorithm& direct = *backend.conv_algorithms.back();
   const bool is_forced = conv.algorithm && std::strcmp(conv.algorithm, direct.name) != 0;
-  if (!staging.fits() || (form.kernel_finishes && staging.needs_wide_type()) ||
+  if (!staging.fits() || (form.kernel_finishes && staging.is_summed()) ||
       (!is_forced && staging.is_futile(conv.terms())) ||
       (form.parts == Parts::kAdjacent && !staging.is_single_piece())) {
     return {};
@@ -313,10 +313,6 @@ std::optional<StagedConv> stage_conv(const Plan& plan, const Convolution& conv,
   const bool keeps_type = has_own_type(conv.result()) && has_own_type(conv.residual) &&
                           (!is_16_bit(real) || (has_own_type(conv.x) && has_own_type(conv.y)));
 
-  // What falls on the padding must not be rounded before it is added to the image's gradient.
-  const bool folds_halves =
-      is_16_bit(real) && conv.pass == Pass::kBackwardData && geometry.is_filled;
-
   std::optional<StagedConv> refused;
   for (const Parts parts : ways) {
     const bool in_matrices = has_matrices(parts);
@@ -324,7 +320,7 @@ std::optional<StagedConv> stage_conv(const Plan& plan, const Convolution& conv,
     const Order w_order =
         in_matrices || !conv.geometry.fits_window() ? order : conv.w.nearest_order(order);
     const bool may_finish =
-        keeps_type && !folds_halves && parts != Parts::kAsPlanes &&
+        keeps_type && parts != Parts::kAsPlanes &&
         !(in_matrices && (conv.scale.has_values() || conv.pass == Pass::kBackwardWeight));
     for (const bool finishes : {true, false}) {
       if (finishes && !may_finish) continue;

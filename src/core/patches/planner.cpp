@@ -76,7 +76,7 @@ bool add_staged(Plan& plan, const Patches& patches) {
   const int64_t parts = is_complex(model.dtype) ? 2 : 1;
   model.dtype = real_type(model.dtype);
   std::optional<Staging> staging(stage(plan, patches, model.dtype, true));
-  if (staging->fits() && staging->needs_wide_type() && is_16_bit(model.dtype)) {
+  if (staging->fits() && staging->is_summed() && is_16_bit(model.dtype)) {
     model.dtype = wide_type(model.dtype);
     staging.emplace(stage(plan, patches, model.dtype, false));
   }

@@ -178,7 +178,7 @@ std::optional<StagedPool> stage_pool(Plan& plan, const pyconv_options& options, 
   if (is_integer(given)) model.dtype = size_of(given) < 4 ? DType::kFloat32 : DType::kFloat64;
   std::optional<Staging> staging(stage(plan, pool, region, model.dtype, true));
   model.accumulate &= staging->fits() && staging->kernel_finishes();
-  if (staging->fits() && staging->needs_wide_type()) {
+  if (staging->fits() && staging->is_summed()) {
     model.dtype = wide_type(model.dtype);
     staging.emplace(stage(plan, pool, region, model.dtype, false));
   }

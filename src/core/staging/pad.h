@@ -8,11 +8,12 @@
 
 namespace pyconv {
 
-// Both layouts are (batch, channels, depth, height, width), of one real type, with any strides.
-// Element i of `padded` along an axis is position origin + i of the padded image.
+// Both layouts are (batch, channels, depth, height, width), with any strides. They have one real
+// type, except that a fold reads the wide one. Element i of `padded` along an axis is position
+// origin + i of the padded image.
 //
 //   fill  padded[i] = image[padded_index(origin + i)], or the constant
-//   fold  image[j] = sum of padded[i] over the i that repeat j, in the wide type; 0 if none does
+//   fold  image[j] = sum of padded[i] over the i that repeat j; 0 if none does
 struct PadProblem {
   bool folds;
   bool accumulate;  // a fold adds to the image

@@ -141,11 +141,6 @@ bool Staging::is_summed() const {
   return has_total() || (makes_x() && folds);
 }
 
-bool Staging::needs_wide_type() const {
-  return is_summed() && (has_total() || !makes_x() ||
-                         !pad_problem(result(), box_of(result(), largest(), partition_.first())));
-}
-
 bool Staging::has_total() const {
   if (partition_.count(summed_axes()) > 1) return true;
   if (!makes_x()) return false;
@@ -208,7 +203,8 @@ Tensor Staging::buffer(const StagedOperand& operand, const Ranges& box, int64_t 
 std::optional<PadProblem> Staging::pad_problem(const StagedOperand& operand,
                                                const Ranges& box) const {
   const Tensor& image = operand.tensor;
-  if (!backend_.pad || !p_.geometry.is_filled || is_stacked() || image.dtype != operand.dtype ||
+  const DType padded_type = operand.is_written ? wide_type(image.dtype) : image.dtype;
+  if (!backend_.pad || !p_.geometry.is_filled || is_stacked() || padded_type != operand.dtype ||
       image.shape[kPartOfX] > 1) {
     return {};
   }

@@ -92,9 +92,8 @@ class Staging {
   bool is_futile(double terms) const;
   // Whether the kernel does finish the result.
   bool kernel_finishes() const { return p_.kernel_finishes && !is_summed(); }
-  // Whether the result has terms that the kernel must leave in a wide type. It need not for a
-  // gradient that a back end's pad kernel folds: rounding those terms too halves the traffic.
-  bool needs_wide_type() const;
+  // Whether anything is added to, or cropped from, the kernel's result, which must then be wide.
+  bool is_summed() const;
   bool is_single_piece() const { return partition_.count() == 1 && !is_spatially_cut(); }
   bool is_aligned() const;
   Piece largest() const;
@@ -115,9 +114,8 @@ class Staging {
   bool is_stacked() const { return windows_.rank > kMaxAxes; }
   bool is_spatially_cut() const;
   unsigned summed_axes() const;
-  // Whether anything is added to, or cropped from, the kernel's result; whether that takes a
-  // separate total; and whether that has so many terms that it must be compensated.
-  bool is_summed() const;
+  // Whether a sum takes a separate total, and whether that has so many terms that it must be
+  // compensated.
   bool has_total() const;
   bool is_compensated() const;
   double repetitions() const;
