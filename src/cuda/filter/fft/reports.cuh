@@ -1,19 +1,11 @@
 // How warps add what they find to the records of a pair or a kernel.
 #pragma once
 
+#include "cuda/device/block.cuh"
 #include "cuda/device/pack.cuh"
 #include "cuda/filter/fft/arguments.h"
 
 namespace pyconv::cuda::filter::fft {
-
-template <class T>
-PYCONV_DEVICE T over_warp(T value, auto join) {
-#pragma unroll
-  for (int half = 16; half > 0; half /= 2) value = join(value, __shfl_xor_sync(~0u, value, half));
-  return value;
-}
-
-PYCONV_DEVICE bool leads_warp() { return threadIdx.x % 32 == 0; }
 
 // The high word of a magnitude orders it well enough, and NaN counts as the greatest.
 class Peak {

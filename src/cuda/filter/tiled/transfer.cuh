@@ -3,15 +3,11 @@
 
 #include <cuda_pipeline_primitives.h>
 
+#include "cuda/device/block.cuh"
 #include "cuda/filter/access.cuh"
 #include "cuda/filter/tiled/arguments.h"
 
 namespace pyconv::cuda::filter::tiled {
-
-template <class T>
-PYCONV_DEVICE T* shared(int offset) {
-  return reinterpret_cast<T*>(ptx::shared_memory() + offset);
-}
 
 // Keeps the compiler from working a number out again, or early, at the cost of registers.
 PYCONV_DEVICE int opaque(int number) {
