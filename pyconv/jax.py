@@ -14,12 +14,26 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
-from pyconv._jax import primitives
+from pyconv._jax import norms, primitives
 from pyconv._jax.ffi import Call
-from pyconv._jax.primitives import Layer, W, X, Y
+from pyconv._jax.primitives import W, X, Y
+from pyconv._jax.rules import Layer
 from pyconv.functional import Activation, Padding, Precision, Sizes
 
-__all__ = ["avg_pool", "col2im", "conv", "conv_transpose", "im2col", "max_pool", "multiply"]
+__all__ = [
+    "avg_pool",
+    "batch_norm",
+    "col2im",
+    "conv",
+    "conv_transpose",
+    "group_norm",
+    "im2col",
+    "instance_norm",
+    "layer_norm",
+    "max_pool",
+    "multiply",
+    "rms_norm",
+]
 
 if jax.__version_info__ < (0, 10):
     raise ImportError(f"pyconv.jax needs JAX 0.10 or later, not {jax.__version__}")
@@ -74,6 +88,15 @@ def _slide(layer: Layer, x: ArrayLike) -> Array:
     results = Call.of(layer.name, x, **layer.keywords).results()
     y: Array = primitives.window(x, layer=layer, is_adjoint=False, results=results)[0]
     return y
+
+
+def _normalize(
+    layer: Layer, x: ArrayLike, activation: Activation | None, return_stats: bool, **extras: Any
+) -> Any:
+    x = jnp.asarray(x)
+    extras = {name: _beside(x, other) for name, other in extras.items() if other is not None}
+    y, mean, rstd = norms.normalize(layer, x, extras, _hashable(activation))
+    return (y, mean, rstd) if return_stats else y
 
 
 # The formatter would give each of these many keywords a line of its own.
@@ -182,6 +205,81 @@ def col2im(
     results = Call.of("col2im", cols, output_size, **layer.keywords).results()
     x: Array = primitives.window(cols, layer=layer, is_adjoint=True, results=results)[0]
     return x
+
+
+def batch_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *,
+    running_mean: Any = None, running_var: Any = None, training: bool = True,
+    momentum: float = 0.1, eps: float = 1e-5, residual: ArrayLike | None = None,
+    activation: Activation | None = None, return_stats: bool = False, workspace_mb: float = 4096,
+    channels_last: bool = False,
+) -> Any:
+    """Normalises each channel of x ``(N, C, *spatial)``, over all samples and positions.
+
+    Training moves the running statistics in place, so there they must be made by `jax.new_ref`.
+    """
+    given = {"running_mean": running_mean, "running_var": running_var}
+    given = {name: value for name, value in given.items() if value is not None}
+    running = {name: v[...] if isinstance(v, jax.Ref) else v for name, v in given.items()}
+    layer = _layer("batch_norm", eps=eps, workspace_mb=workspace_mb, channels_last=channels_last)
+    extras = {"weight": weight, "bias": bias, "residual": residual}
+    if not training:
+        frozen = layer.but(training=False)
+        return _normalize(frozen, x, activation, return_stats, **extras, **running)
+    if not all(isinstance(value, jax.Ref) for value in given.values()):
+        raise TypeError(
+            "batch_norm: training changes running_mean and running_var in place; make them with "
+            "jax.new_ref, or leave them out and use return_stats")
+    y, mean, rstd = _normalize(layer, x, activation, True, **extras)
+    if given:
+        for name, moved in norms.moved(layer, y, mean, rstd, running, momentum).items():
+            given[name][...] = moved
+    return (y, mean, rstd) if return_stats else y
+
+
+def group_norm(
+    x: ArrayLike, groups: int, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *,
+    eps: float = 1e-5, residual: ArrayLike | None = None, activation: Activation | None = None,
+    return_stats: bool = False, workspace_mb: float = 4096, channels_last: bool = False,
+) -> Any:
+    """Normalises each of `groups` runs of channels in each sample of x ``(N, C, *spatial)``."""
+    layer = _layer(
+        "group_norm", groups=groups, eps=eps, workspace_mb=workspace_mb,
+        channels_last=channels_last)
+    return _normalize(
+        layer, x, activation, return_stats, weight=weight, bias=bias, residual=residual)
+
+
+def instance_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *,
+    eps: float = 1e-5, residual: ArrayLike | None = None, activation: Activation | None = None,
+    return_stats: bool = False, workspace_mb: float = 4096, channels_last: bool = False,
+) -> Any:
+    """Normalises each channel of each sample of x ``(N, C, *spatial)``."""
+    layer = _layer("instance_norm", eps=eps, workspace_mb=workspace_mb, channels_last=channels_last)
+    return _normalize(
+        layer, x, activation, return_stats, weight=weight, bias=bias, residual=residual)
+
+
+def layer_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, bias: ArrayLike | None = None, *,
+    axis: Sizes = -1, eps: float = 1e-5, residual: ArrayLike | None = None,
+    activation: Activation | None = None, return_stats: bool = False, workspace_mb: float = 4096,
+) -> Any:
+    """Normalises x along one axis or adjacent ones, whose shape `weight` and `bias` have."""
+    layer = _layer("layer_norm", axis=axis, eps=eps, workspace_mb=workspace_mb)
+    return _normalize(
+        layer, x, activation, return_stats, weight=weight, bias=bias, residual=residual)
+
+
+def rms_norm(
+    x: ArrayLike, weight: ArrayLike | None = None, *, axis: Sizes = -1, eps: float = 1e-5,
+    residual: ArrayLike | None = None, activation: Activation | None = None,
+    return_stats: bool = False, workspace_mb: float = 4096,
+) -> Any:
+    """Divides x by its root mean square along `axis`, whose shape `weight` has."""
+    layer = _layer("rms_norm", axis=axis, eps=eps, workspace_mb=workspace_mb)
+    return _normalize(layer, x, activation, return_stats, weight=weight, residual=residual)
 
 # fmt: on
 

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from pyconv import _dtypes, functional
+import pyconv
+from pyconv import _dtypes
 from pyconv._bindings import calls, xla
 
 for _platform, _handler in xla.HANDLERS.items():
@@ -34,7 +35,7 @@ class Call(NamedTuple):
         if isinstance(cap, int | float) and cap > 0:  # which must leave room to align the scratch
             keywords["workspace_mb"] = max(cap - xla.ALIGNMENT / 2**20, 0)
         try:
-            getattr(functional, name)(*arguments, **keywords, stream=calls.Parsed)
+            getattr(pyconv, name)(*arguments, **keywords, stream=calls.Parsed)
         except calls.Parsed as parsed:
             op, options, inputs, count, bits = parsed.args
         wanted = [bool(bits >> index & 1) for index in range(count)]

@@ -1,157 +1,37 @@
-"""pyconv's JAX primitives, each with its rules for `jvp`, transposition and `vmap`.
+"""The JAX primitives of convolution, pooling, patches and `multiply`.
 
-Every rule is made of these primitives again, so transformations nest to any depth.
+Their rules for `jvp`, transposition and `vmap` are made of these primitives again, so
+transformations nest to any depth.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import compress
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
-from jax.sharding import PartitionSpec
+from jax.interpreters import ad, batching
 
-from pyconv._jax import sharding
 from pyconv._jax.ffi import Call
-
-Types: TypeAlias = tuple[ShapeDtypeStruct, ...]
-Dims: TypeAlias = Sequence[int | None]  # the axis that `vmap` maps, for each operand
-Rule: TypeAlias = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Layer:
-    """A pyconv function and its keywords."""
-
-    name: str
-    settings: tuple[tuple[str, Any], ...]
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return dict(self.settings)
-
-    @property
-    def channel_axis(self) -> int:
-        return -1 if self.keywords["channels_last"] else 1
-
-    def but(self, **changes: Any) -> "Layer":
-        return Layer(self.name, tuple((self.keywords | changes).items()))
-
-    def for_tangent(self) -> "Layer":
-        """The layer for a tangent of the image, whose constant padding is zero."""
-        return self if self.keywords.get("padding_value") is None else self.but(padding_value=0)
-
-
-# ---- What the primitives share. Each has the types of its results as a parameter. ----
-
-
-def _define(
-    name: str, lower: Rule, jvp: Rule, transpose: Rule | None = None, batch: Rule | None = None
-) -> Rule:
-    """Returns the function that binds the primitive.
-
-    `lower` is given a GPU's number or None. `batch` returns results with the mapped axis first.
-    """
-    primitive: Any = Primitive(f"pyconv_{name}")
-    primitive.multiple_results = True
-
-    def result_types(first: Any, *_: Any, results: Types, **__: Any) -> list[Any]:
-        whole = first.sharding.update(spec=PartitionSpec())
-        return [first.update(r.shape, r.dtype, weak_type=False, sharding=whole) for r in results]
-
-    def on_gpu(*operands: Array, **parameters: Any) -> Any:
-        gpu = jax.local_devices(backend="cuda")[0].local_hardware_id
-        return lower(gpu, *operands, **parameters)
-
-    def transpose_unless_zero(cotangents: Any, *operands: Any, **parameters: Any) -> Any:
-        if isinstance(cotangents[0], ad.Zero):
-            return [None] * len(operands)
-        assert transpose
-        return transpose(cotangents[0], *operands, **parameters)
-
-    def bind(*operands: Array, results: Types, has_batch: Any = None, **parameters: Any) -> Any:
-        def on_one_device(parts: Sequence[Array], count: int) -> Any:
-            types = tuple(sharding.part_of(result, count) for result in results)
-            return primitive.bind(*sharding.varying_alike(parts), results=types, **parameters)
-
-        dims = [0 if has else None for has in has_batch or [True] * len(operands)]
-        return sharding.by_parts(on_one_device, operands, dims)
-
-    def batch_by_parts(operands: Any, dims: Dims, **parameters: Any) -> Any:
-        rule = batch or partial(_as_larger_batch, bind)
-        made = sharding.by_parts(lambda parts, _: rule(parts, dims, **parameters), operands, dims)
-        return made, [0] * len(made)
-
-    primitive.def_impl(partial(xla.apply_primitive, primitive))
-    primitive.def_abstract_eval(result_types)
-    mlir.register_lowering(primitive, mlir.lower_fun(partial(lower, None)), platform="cpu")
-    mlir.register_lowering(primitive, mlir.lower_fun(on_gpu), platform="cuda")
-    ad.primitive_jvps[primitive] = jvp
-    if transpose:
-        ad.primitive_transposes[primitive] = transpose_unless_zero
-    batching.primitive_batchers[primitive] = batch_by_parts
-    return bind
-
-
-def _types(*arrays: Any) -> Types:
-    return tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
-
-
-def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, ad.Zero)
-
-
-def _no_tangent(x: Array) -> Any:
-    return ad.Zero(jax.typeof(x).to_tangent_aval())
-
-
-def _mapped_size(operands: Sequence[Array], dims: Dims) -> int:
-    return next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-
-
-@dataclass(frozen=True)
-class _Fold:
-    """Makes `vmap`'s axis part of another, inside each of that one's `groups`."""
-
-    size: int
-    axis: int = 0
-    groups: int = 1
-
-    def _parts(self, shape: Sequence[int]) -> tuple[Sequence[int], int, Sequence[int]]:
-        axis = self.axis % len(shape)
-        return shape[:axis], shape[axis] // self.groups, shape[axis + 1 :]
-
-    def of_type(self, one: ShapeDtypeStruct) -> ShapeDtypeStruct:
-        before, length, after = self._parts(one.shape)
-        return ShapeDtypeStruct((*before, self.groups * self.size * length, *after), one.dtype)
-
-    def apply(self, x: Array, dim: int | None) -> Array:
-        x = jnp.broadcast_to(x, (self.size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0)
-        before, length, after = self._parts(x.shape[1:])
-        x = x.reshape(self.size, *before, self.groups, length, *after)
-        x = jnp.moveaxis(x, 0, len(before) + 1)
-        return x.reshape(*before, self.groups * self.size * length, *after)
-
-    def undo(self, x: Array, one: ShapeDtypeStruct) -> Array:
-        """With the mapped axis first."""
-        before, length, after = self._parts(one.shape)
-        x = x.reshape(*before, self.groups, self.size, length, *after)
-        return jnp.moveaxis(x, len(before) + 1, 0).reshape(self.size, *one.shape)
-
-
-def _as_larger_batch(bind: Rule, operands: Any, dims: Dims, results: Types, **others: Any) -> Any:
-    """The `vmap` rule for a primitive whose operands and results all have a batch axis."""
-    fold = _Fold(_mapped_size(operands, dims))
-    made = bind(*map(fold.apply, operands, dims), results=(*map(fold.of_type, results),), **others)
-    return [*map(fold.undo, made, results)]
-
+from pyconv._jax.rules import (
+    Dims,
+    Fold,
+    Layer,
+    Rule,
+    Types,
+    activated,
+    as_larger_batch,
+    define,
+    is_zero,
+    mapped_size,
+    no_tangent,
+    replaced,
+    types_of,
+    widened,
+)
 
 # ---- Convolution and multiply ----
 # Each relates three tensors: x, w and y. Any one is a product of the other two, and linear in both.
@@ -194,16 +74,16 @@ def _product_jvp(operands: Any, tangents: Any, layer: Layer, makes: int, results
     terms = [
         product(layer.for_tangent() if role == X else layer, makes, results[0], factors | {role: t})
         for role, t in zip(factors, tangents, strict=True)
-        if not _is_zero(t)
+        if not is_zero(t)
     ]
     y = product(layer, makes, results[0], factors)
-    return [y], [reduce(jnp.add, terms) if terms else _no_tangent(y)]
+    return [y], [reduce(jnp.add, terms) if terms else no_tangent(y)]
 
 
 def _transpose_product(cotangent: Array, *operands: Any, layer: Layer, makes: int, **_: Any) -> Any:
     factors = dict(zip(_factors(makes), operands, strict=True))
     return [
-        product(layer, role, _types(x.aval)[0], factors | {makes: cotangent})
+        product(layer, role, types_of(x.aval)[0], factors | {makes: cotangent})
         if ad.is_undefined_primal(x)
         else None
         for role, x in factors.items()
@@ -211,7 +91,7 @@ def _transpose_product(cotangent: Array, *operands: Any, layer: Layer, makes: in
 
 
 def _batch_product(operands: Any, dims: Dims, layer: Layer, makes: int, results: Types) -> Any:
-    size, (one,) = _mapped_size(operands, dims), results
+    size, (one,) = mapped_size(operands, dims), results
     factors = dict(zip(_factors(makes), zip(operands, dims, strict=True), strict=True))
     if size == 0:
         return [jnp.zeros_like(operands[0], one.dtype, (0, *one.shape))]
@@ -231,44 +111,26 @@ def _batch_product(operands: Any, dims: Dims, layer: Layer, makes: int, results:
     return [folds[makes].undo(made, one)]
 
 
-def _folds(layer: Layer, mapped: set[int], size: int) -> dict[int, _Fold]:
+def _folds(layer: Layer, mapped: set[int], size: int) -> dict[int, Fold]:
     """`vmap`'s axis joins the one that just the mapped tensors share: batch, channels or groups."""
     if mapped == {X, Y}:
-        return {X: _Fold(size), Y: _Fold(size)}
+        return {X: Fold(size), Y: Fold(size)}
     if mapped == {X, W, Y}:
-        channels = _Fold(size, layer.channel_axis)
-        return {X: channels, W: _Fold(size), Y: channels}
+        channels = Fold(size, layer.channel_axis)
+        return {X: channels, W: Fold(size), Y: channels}
     (image,), groups = mapped - {W}, layer.keywords["groups"]
     has_first_axis_of_w = image == (X if layer.name == "conv_transpose" else Y)
     return {
-        image: _Fold(size, layer.channel_axis, groups),
-        W: _Fold(size, 0, groups) if has_first_axis_of_w else _Fold(size, 1),
+        image: Fold(size, layer.channel_axis, groups),
+        W: Fold(size, 0, groups) if has_first_axis_of_w else Fold(size, 1),
     }
 
 
-_product = _define("product", _lower_product, _product_jvp, _transpose_product, _batch_product)
+_product = define("product", _lower_product, _product_jvp, _transpose_product, _batch_product)
 
 
 # ---- A convolution with its epilogue. Derivatives need the values between the steps. ----
 # The operands are x, w, and those of scale, bias and residual that `extras` names.
-
-
-def _with_limit(function: Rule) -> Rule:
-    """The function with its limit at minus infinity, where JAX's gives NaN."""
-    return lambda z: function(jnp.where(z == -jnp.inf, np.finfo(z.dtype).min, z))
-
-
-_ACTIVATIONS: dict[str | None, Rule] = {
-    None: lambda z: z,
-    "relu": jax.nn.relu,
-    "relu6": jax.nn.relu6,
-    "leaky_relu": lambda z, slope: jax.nn.leaky_relu(z, slope) if slope else jax.nn.relu(z),
-    "silu": _with_limit(jax.nn.silu),
-    "gelu": _with_limit(partial(jax.nn.gelu, approximate=False)),
-    "hardswish": _with_limit(lambda z: z * jax.nn.hard_sigmoid(z)),
-    "sigmoid": jax.nn.sigmoid,
-    "tanh": jnp.tanh,
-}
 
 
 def _has_batch(extras: tuple[str, ...]) -> list[bool]:
@@ -283,24 +145,17 @@ def _unfused(
     x: Array, w: Array, *others: Array, layer: Layer, extras: tuple[str, ...], activation: Any,
     results: Types,
 ) -> list[Array]:  # fmt: skip
-    y = product(layer, Y, results[0], {X: x, W: w})
-    y = y.astype(jnp.float32 if y.dtype.itemsize == 2 else y.dtype)
+    y = widened(product(layer, Y, results[0], {X: x, W: w}))
     per_channel = [-1 if axis == layer.channel_axis % y.ndim else 1 for axis in range(y.ndim)]
     for name, other in zip(extras, others, strict=True):
         other = other.astype(y.dtype).reshape(y.shape if name == "residual" else per_channel)
         y = y * other if name == "scale" else y + other
-    name, *slope = activation if isinstance(activation, tuple) else (activation,)
-    return [_ACTIVATIONS[name](y, *slope).astype(w.dtype)]
-
-
-def _replaced(operands: Sequence[Any], chosen: Sequence[bool], values: Sequence[Any]) -> list[Any]:
-    given = iter(values)
-    return [next(given) if c else x for c, x in zip(chosen, operands, strict=True)]
+    return [activated(y, activation).astype(w.dtype)]
 
 
 def _unfused_in(chosen: Sequence[bool], operands: Sequence[Any], parameters: Any) -> Rule:
     """`_unfused` as a function of the chosen operands alone."""
-    return lambda *values: _unfused(*_replaced(operands, chosen, values), **parameters)
+    return lambda *values: _unfused(*replaced(operands, chosen, values), **parameters)
 
 
 def _lower_fused(
@@ -312,7 +167,7 @@ def _lower_fused(
 
 
 def _fused_jvp(operands: Any, tangents: Any, **parameters: Any) -> Any:
-    moving = [not _is_zero(t) for t in tangents]
+    moving = [not is_zero(t) for t in tangents]
     function = _unfused_in(moving, operands, parameters)
     return jax.jvp(function, [*compress(operands, moving)], [*compress(tangents, moving)])
 
@@ -322,7 +177,7 @@ def _transpose_fused(cotangent: Array, *operands: Any, **parameters: Any) -> Any
     function = _unfused_in(linear, operands, parameters)
     types = [x.aval for x in compress(operands, linear)]
     found = jax.linear_transpose(function, *types)([cotangent])
-    return _replaced([None] * len(operands), linear, found)
+    return replaced([None] * len(operands), linear, found)
 
 
 def _batch_fused(operands: Any, dims: Dims, **parameters: Any) -> Any:
@@ -332,13 +187,13 @@ def _batch_fused(operands: Any, dims: Dims, **parameters: Any) -> Any:
         return jax.vmap(partial(_unfused, **parameters), tuple(dims))(*operands)
 
     def bind(*images: Array, **parameters: Any) -> Any:
-        return fused(*_replaced(operands, has_batch, images), **parameters)
+        return fused(*replaced(operands, has_batch, images), **parameters)
 
     images, image_dims = [*compress(operands, has_batch)], [*compress(dims, has_batch)]
-    return _as_larger_batch(bind, images, image_dims, **parameters)
+    return as_larger_batch(bind, images, image_dims, **parameters)
 
 
-_fused = _define("fused", _lower_fused, _fused_jvp, _transpose_fused, _batch_fused)
+_fused = define("fused", _lower_fused, _fused_jvp, _transpose_fused, _batch_fused)
 
 
 # ---- Average pooling and patches, which are linear: the transpose of each is its adjoint ----
@@ -361,10 +216,10 @@ def _window_jvp(operands: Any, tangents: Any, layer: Layer, **others: Any) -> An
 
 def _transpose_window(cotangent: Array, x: Any, layer: Layer, is_adjoint: bool, **_: Any) -> Any:
     layer = layer.for_tangent()
-    return window(cotangent, layer=layer, is_adjoint=not is_adjoint, results=_types(x.aval))
+    return window(cotangent, layer=layer, is_adjoint=not is_adjoint, results=types_of(x.aval))
 
 
-window = _define("window", _lower_window, _window_jvp, _transpose_window)
+window = define("window", _lower_window, _window_jvp, _transpose_window)
 
 
 # ---- Max pooling. Its results are the maxima and perhaps their indices. ----
@@ -380,7 +235,7 @@ def _lower_max_pool(gpu: int | None, x: Array, layer: Layer, results: Types) -> 
 def _max_pool_jvp(operands: Any, tangents: Any, layer: Layer, results: Types) -> Any:
     made = max_pool(*operands, layer=layer, results=results)
     picked = _pick(*tangents, *operands, layer=layer, is_adjoint=False, results=results[:1])
-    return made, [*picked, *map(_no_tangent, made[1:])]
+    return made, [*picked, *map(no_tangent, made[1:])]
 
 
 def _lower_pick(
@@ -403,15 +258,15 @@ def _lower_pick(
 
 def _pick_jvp(operands: Any, tangents: Any, **parameters: Any) -> Any:
     (y,), tangent, x = _pick(*operands, **parameters), tangents[0], operands[1]
-    return [y], [_no_tangent(y)] if _is_zero(tangent) else _pick(tangent, x, **parameters)
+    return [y], [no_tangent(y)] if is_zero(tangent) else _pick(tangent, x, **parameters)
 
 
 def _transpose_pick(
     cotangent: Array, values: Any, x: Array, layer: Layer, is_adjoint: bool, **_: Any
 ) -> Any:
-    results = _types(values.aval)
+    results = types_of(values.aval)
     return [*_pick(cotangent, x, layer=layer, is_adjoint=not is_adjoint, results=results), None]
 
 
-max_pool = _define("max_pool", _lower_max_pool, _max_pool_jvp)
-_pick = _define("pick", _lower_pick, _pick_jvp, _transpose_pick)
+max_pool = define("max_pool", _lower_max_pool, _max_pool_jvp)
+_pick = define("pick", _lower_pick, _pick_jvp, _transpose_pick)

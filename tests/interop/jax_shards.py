@@ -16,6 +16,7 @@ WINDOW = {"stride": (1, 1), "padding": ((1, 1), (0, 1))}
 
 def network(module, x, w, bias):
     y = module.conv(x, w, bias, activation="tanh", **WINDOW)
+    y = module.group_norm(y, 2, bias)
     y = module.multiply(module.max_pool(y, (2, 2), **WINDOW), bias, axis=1)
     return module.avg_pool(y, (2, 2), **WINDOW)
 

@@ -103,6 +103,16 @@ CASES = {
     ),
     "multiply": Case("multiply", {"x": (2, 1, 4), "y": (3, 1)}, dtype=np.complex128),
     "channel_scale": Case("multiply", {"x": (2, 3, 4), "y": (3,)}, {"axis": 1}),
+    "batch_norm": Case("batch_norm", {"x": (3, 5, 4), "weight": (4,)}, LAST | {"eps": 0.1}),
+    "group_norm": Case(
+        "group_norm",
+        {"x": (2, 6, 3), "weight": (6,), "bias": (6,), "residual": (2, 6, 3)},
+        {"groups": 2, "activation": "silu"},
+    ),
+    "last_group_norm": Case("group_norm", {"x": (2, 3, 2, 6)}, LAST | {"groups": 3}),
+    "instance_norm": Case("instance_norm", {"x": (2, 3, 5), "bias": (3,)}, {"activation": "relu"}),
+    "layer_norm": Case("layer_norm", {"x": (2, 3, 4, 2), "weight": (3, 4)}, {"axis": (1, 2)}),
+    "rms_norm": Case("rms_norm", {"x": (5,), "weight": (5,), "residual": (5,)}, {"axis": (0,)}),
 }
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
@@ -177,7 +187,9 @@ def test_vmap_over_any_operands_is_one_call(case, x64):
         assert custom_calls(mapped(case.function(ours), axes), *case.operands(3)) == 1
 
 
-@pytest.mark.parametrize("name", ["filled", "transposed", "filled_max", "channel_scale"])
+@pytest.mark.parametrize(
+    "name", ["filled", "transposed", "filled_max", "channel_scale", "batch_norm"]
+)
 def test_hessian_under_checkpoint(name, x64):
     case = CASES[name]
     every = tuple(range(len(case.shapes)))
@@ -282,6 +294,45 @@ def test_an_activation_has_the_same_values_when_it_is_differentiated(x64):
         assert_equal(np.asarray(slope)[0, 0, 1:-2], np.asarray(want), name, atol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+def test_a_norm_has_pyconvs_bits_when_it_is_differentiated(rng, device, dtype):
+    x, dy = (gaussian(rng, (2, 8, 5, 6), dtype) for _ in range(2))
+    weight = gaussian(rng, (8,), np.float32)
+
+    def norm(module, x, weight):
+        return module.group_norm(x, 4, weight, activation="silu")
+
+    y, adjoint = jax.vjp(partial(norm, ours), x, weight)
+    assert np.array_equal(y, norm(pyconv, jnp.asarray(x), jnp.asarray(weight)))
+    dx, dweight = adjoint(dy)
+    assert (dx.dtype, dweight.dtype) == (dtype, np.float32)
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        x, weight, dy = (a.astype(np.float64) for a in (x, weight, dy))
+        want = jax.vjp(partial(norm, theirs), x, weight)[1](dy)
+    assert_close(np.asarray(dx), np.asarray(want[0]))
+    assert_close(np.asarray(dweight), np.asarray(want[1]))
+
+
+def test_running_statistics(rng):
+    x = 3 + 2 * gaussian(rng, (4, 3, 5), np.float32)
+    x[0, 2, 0] = np.inf
+    running = {"running_mean": jnp.full(3, 0.5), "running_var": jnp.full(3, 2.0)}
+    with pytest.raises(TypeError, match="new_ref"):
+        ours.batch_norm(x, **running)
+    running = {name: jax.new_ref(value) for name, value in running.items()}
+    jax.jit(jax.grad(lambda x: ours.batch_norm(x, momentum=0.25, **running).sum()))(x)
+    finite = x[:, :2].astype(np.float64)
+    want = {
+        "running_mean": np.append(0.375 + finite.mean((0, 2)) / 4, 0.5),
+        "running_var": np.append(1.5 + finite.var((0, 2), ddof=1) / 4, 2),
+    }
+    for name, values in want.items():
+        assert_close(np.asarray(running[name][...]), values, name)
+    y = ours.batch_norm(x[1:], [1, 2, 3], training=False, **running)
+    want = theirs.batch_norm(x[1:], np.arange(1, 4), training=False, **want)
+    assert_close(np.asarray(y), np.asarray(want))
+
+
 def test_an_image_of_integers(rng):
     x = rng.integers(0, 256, (2, 3, 6, 5), np.uint8)
     w = integers(rng, (2, 3, 3, 2)).astype(np.float32)
@@ -342,6 +393,11 @@ def test_empty_batches():
     assert jax.vmap(partial(ours.conv, w))(w[None][:0]).shape == (0, 3, 3, 1)
 
 
+def test_the_functions_are_those_of_pyconv_torch():
+    others = pytest.importorskip("pyconv.torch").__all__
+    assert ours.__all__ == [name for name in others if hasattr(pyconv, name)]
+
+
 def test_the_keywords_are_those_of_pyconv():
     for name in ours.__all__:
         here, there = (inspect.signature(getattr(m, name)).parameters for m in (ours, pyconv))
@@ -400,6 +456,8 @@ def test_errors_are_pyconvs():
         (ValueError, "conv: algorithm", lambda x: ours.conv(x, w, algorithm="fastest")),
         (ValueError, "conv: workspace_mb", lambda x: ours.conv(x, w, workspace_mb=-1)),
         (TypeError, "avg_pool: x has type", lambda x: ours.avg_pool(x > 0, 2)),
+        (ValueError, "norm: groups is 3", lambda x: ours.group_norm(x, 3)),
+        (ValueError, "running_mean", lambda x: ours.batch_norm(x, training=False)),
         (ValueError, "multiply: x of shape", lambda x: ours.multiply(x, w)),
         (ValueError, "multiply: y has 13 axes", lambda x: ours.multiply(x, jnp.ones([1] * 13))),
     ]:

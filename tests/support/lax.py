@@ -132,3 +132,37 @@ def multiply(x, y, *, axis=None):
     if axis is not None:
         y = y.reshape(*y.shape, *[1] * (x.ndim - axis - y.ndim))
     return x * y
+
+
+def _normalized(x, axes, eps, is_centred=True):
+    centred = x - x.mean(axes, keepdims=True) if is_centred else x
+    return centred / jnp.sqrt((centred**2).mean(axes, keepdims=True) + eps)
+
+
+@_either_order
+def batch_norm(x, weight=None, bias=None, *, eps=1e-5, training=True, **rest):
+    if training:
+        return _epilogue(_normalized(x, (0, *range(2, x.ndim)), eps), bias, weight, **rest)
+    mean, variance = rest.pop("running_mean"), rest.pop("running_var")
+    z = (jnp.moveaxis(x, 1, -1) - mean) / jnp.sqrt(variance + eps)
+    return _epilogue(jnp.moveaxis(z, -1, 1), bias, weight, **rest)
+
+
+@_either_order
+def group_norm(x, groups, weight=None, bias=None, *, eps=1e-5, **rest):
+    z = _normalized(x.reshape(len(x), groups, -1), 2, eps)
+    return _epilogue(z.reshape(x.shape), bias, weight, **rest)
+
+
+def instance_norm(x, channels_last=False, **rest):
+    return group_norm(x, x.shape[-1 if channels_last else 1], channels_last=channels_last, **rest)
+
+
+def layer_norm(x, weight, bias=0, *, axis, eps=1e-5, residual=0, activation=None, is_centred=True):
+    after = (..., *[None] * (x.ndim - 1 - max(axis)))
+    z = _normalized(x, axis, eps, is_centred) * weight[after] + jnp.asarray(bias)[after]
+    return ACTIVATIONS[activation](z + residual)
+
+
+def rms_norm(x, weight, **rest):
+    return layer_norm(x, weight, is_centred=False, **rest)
