@@ -188,7 +188,7 @@ class Optimizer:
                 f"{type(self).__name__}.update: {parameter} is not among its params; "
                 "add it to them, or set its trainable to False"
             )
-        if parameter.trainable:
+        if parameter._is_stepped:
             if parameter in self._updated:
                 self._end_updates()
             self._updated.add(parameter)
@@ -203,7 +203,7 @@ class Optimizer:
         self._end_updates()
         targets, joined = [], {}
         for group in self.param_groups:
-            for block, members in by_block([p for p in group["params"] if p.trainable]):
+            for block, members in by_block([p for p in group["params"] if p._is_stepped]):
                 states = map(self._states.__getitem__, members)
                 if block and len({(state.step, id(state.skipped)) for state in states}) == 1:
                     joined[block] = self._joined_arrays(block, members, group)

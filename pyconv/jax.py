@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, ShapeDtypeStruct
 from jax.typing import ArrayLike
 
+from pyconv import _dtypes
 from pyconv._jax import norms, primitives
 from pyconv._jax.ffi import Call
 from pyconv._jax.primitives import W, X, Y
@@ -69,10 +70,26 @@ def _beside(model: Any, x: Any) -> Array:
     return array.astype(jnp.result_type(jnp.asarray(model), array.dtype.type(0).item()))
 
 
+def _operand(layer: Layer, name: str, model: Any, x: Any) -> Array:
+    """The same, but numbers that would overflow or vanish in 16 bits are an error."""
+    array = _beside(model, x)
+    is_plain = all(isinstance(leaf, int | float) for leaf in jax.tree.leaves(x))
+    if is_plain and array.dtype in (jnp.float16, jnp.bfloat16):
+        try:
+            _dtypes.from_numbers(x, _dtypes.key_of(array.dtype))
+        except ValueError as error:
+            raise ValueError(f"{layer.name}: {name} {error}") from None
+    return array
+
+
+def _operands(layer: Layer, model: Array, given: dict[str, Any]) -> dict[str, Array]:
+    return {name: _operand(layer, name, model, x) for name, x in given.items() if x is not None}
+
+
 def _convolve(layer: Layer, x: Any, w: Any, activation: Activation | None, **extras: Any) -> Array:
-    x = _beside(w, x)
-    w = _beside(x if jnp.issubdtype(x.dtype, jnp.inexact) else 0.0, w)
-    extras = {name: _beside(w, other) for name, other in extras.items() if other is not None}
+    x = _operand(layer, "x", w, x)
+    w = _operand(layer, "w", x if jnp.issubdtype(x.dtype, jnp.inexact) else 0.0, w)
+    extras = _operands(layer, w, extras)
     results = Call.of(layer.name, x, w, **extras, activation=activation, **layer.keywords).results()
     if not extras and activation is None:
         return primitives.product(layer, Y, results[0], {X: x, W: w})
@@ -94,8 +111,7 @@ def _normalize(
     layer: Layer, x: ArrayLike, activation: Activation | None, return_stats: bool, **extras: Any
 ) -> Any:
     x = jnp.asarray(x)
-    extras = {name: _beside(x, other) for name, other in extras.items() if other is not None}
-    y, mean, rstd = norms.normalize(layer, x, extras, _hashable(activation))
+    y, mean, rstd = norms.normalize(layer, x, _operands(layer, x, extras), _hashable(activation))
     return (y, mean, rstd) if return_stats else y
 
 
@@ -223,6 +239,8 @@ def batch_norm(
     running = {name: v[...] if isinstance(v, jax.Ref) else v for name, v in given.items()}
     layer = _layer("batch_norm", eps=eps, workspace_mb=workspace_mb, channels_last=channels_last)
     extras = {"weight": weight, "bias": bias, "residual": residual}
+    if not 0 <= momentum <= 1:
+        raise ValueError(f"batch_norm: momentum is {momentum}; it must be from 0 to 1")
     if not training:
         frozen = layer.but(training=False)
         return _normalize(frozen, x, activation, return_stats, **extras, **running)

@@ -53,17 +53,19 @@ def _convolve(
     operands = x, w, bias, _autocast(scale), residual
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
         # The gradients need the values between the steps.
-        y = _epilogue(
-            ops.conv.default(x, w, None, transposed, settings), *operands[2:], name, slope
-        )
+        dtype = w.dtype
+        if scale is not None and dtype == x.dtype == torch.float16:
+            x, w = x.float(), w.float()  # as the sums may be beyond float16 until they are scaled
+        y = ops.conv.default(x, w, None, transposed, settings)
+        y = _epilogue(y, dtype, *operands[2:], name, slope).to(dtype)
     else:
         y = ops.fused_conv.default(*operands, name, slope, transposed, settings)
     return _restored(y, channels_last)
 
 
 def _epilogue(
-    y: Tensor, bias: Tensor | None, scale: Tensor | None, residual: Tensor | None,
-    activation: str | None, slope: float | None,
+    y: Tensor, dtype: torch.dtype, bias: Tensor | None, scale: Tensor | None,
+    residual: Tensor | None, activation: str | None, slope: float | None,
 ) -> Tensor:  # fmt: skip
     for name, operand in ("scale", scale), ("bias", bias), ("residual", residual):
         if operand is None:
@@ -71,8 +73,8 @@ def _epilogue(
         shape = y.shape if name == "residual" else y.shape[1:2]
         if operand.shape != shape:
             raise ValueError(f"conv: {name} has shape {operand.shape}; it must be {shape}")
-        if operand.dtype != y.dtype:
-            raise TypeError(f"conv: {name} has type {operand.dtype}; it must be {y.dtype}")
+        if operand.dtype != dtype:
+            raise TypeError(f"conv: {name} has type {operand.dtype}; it must be {dtype}")
         spread = operand if name == "residual" else operand.reshape(-1, *[1] * (y.dim() - 2))
         y = y * spread if name == "scale" else y + spread
     if activation is None:

@@ -145,7 +145,12 @@ def _unfused(
     x: Array, w: Array, *others: Array, layer: Layer, extras: tuple[str, ...], activation: Any,
     results: Types,
 ) -> list[Array]:  # fmt: skip
-    y = widened(product(layer, Y, results[0], {X: x, W: w}))
+    (sums,), factors = results, {X: x, W: w}
+    if "scale" in extras and w.dtype == jnp.float16:
+        # The sums may be beyond float16 until they are scaled. TF32 holds any float16 exactly.
+        layer, sums = layer.but(precision="tf32", algorithm=None), sums.update(dtype=jnp.float32)
+        factors = {role: factor.astype(jnp.float32) for role, factor in factors.items()}
+    y = widened(product(layer, Y, sums, factors))
     per_channel = [-1 if axis == layer.channel_axis % y.ndim else 1 for axis in range(y.ndim)]
     for name, other in zip(extras, others, strict=True):
         other = other.astype(y.dtype).reshape(y.shape if name == "residual" else per_channel)

@@ -27,7 +27,7 @@ def clip_grad_norm_(
     listed = [parameters] if isinstance(parameters, Parameter) else parameters
     gradients = [
         real_view(owner.grad)
-        for block, group in by_block(p for p in dict.fromkeys(listed) if p.trainable)
+        for block, group in by_block(p for p in dict.fromkeys(listed) if p._is_stepped)
         for owner in ([block] if block else group)
     ]
     totals: dict[Place, Array] = {}

@@ -125,7 +125,7 @@ class Convolution(_Windowed):
         precision: Precision = "full", workspace_mb: float = 4096, algorithm: str | None = None,
         channels_last: bool = False, rng: np.random.Generator | None = None,
     ) -> None:  # fmt: skip
-        self._check_mode(padding_mode, ("zeros", "reflect", "replicate", "circular"))
+        self._check_mode(padding_mode, ("zeros", "reflect", "symmetric", "replicate", "circular"))
         self._set_sizes(in_channels, out_channels, kernel_size, groups)
         self.stride, self.padding, self.dilation = stride, padding, dilation
         self.padding_mode, self.channels_last = padding_mode, channels_last

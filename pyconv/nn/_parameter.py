@@ -27,6 +27,7 @@ class Parameter:
     # `value` and `grad` are still the block's views.
     _home: "tuple[Block, int] | None" = None
     _block: "Block | None" = None
+    _lacks_grad = False  # from when `grad` is set to None until it is next used
     _version = 0  # rises whenever the value is set, loaded or updated
 
     def __init__(self, value: Array, trainable: bool = True) -> None:
@@ -46,7 +47,11 @@ class Parameter:
 
     @property
     def grad(self) -> Array:
-        """The sum of the gradients so far. Setting it to None clears it."""
+        """The sum of the gradients so far. Setting it to None clears it.
+
+        As in PyTorch, optimizers then pass over the parameter, until `grad` is used again.
+        """
+        self._lacks_grad = False
         return self._grad
 
     @grad.setter
@@ -55,6 +60,11 @@ class Parameter:
             zero(self._grad)
         else:
             self._bind(self._value, self._like_value("grad", grad))
+        self._lacks_grad = grad is None
+
+    @property
+    def _is_stepped(self) -> bool:
+        return self.trainable and not self._lacks_grad
 
     @property
     def data(self) -> Array:
@@ -146,7 +156,7 @@ class Block:
             return to_device(flat, device)
 
         self.value = gathered(parameter.value for parameter in parameters)
-        self.grad = gathered(parameter.grad for parameter in parameters)
+        self.grad = gathered(parameter._grad for parameter in parameters)
         self.views = list(zip(self.split(self.value), self.split(self.grad), strict=True))
 
     def split(self, flat: Array) -> list[Array]:

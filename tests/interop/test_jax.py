@@ -371,6 +371,22 @@ def test_a_number_is_not_rounded_to_16_bits(dtype):
     assert_equal(np.asarray(z), x.astype(np.float64) * 1e-8)
 
 
+def test_a_list_that_float16_cannot_hold_is_refused():
+    x = np.ones((1, 1, 2), FLOAT16)
+    with pytest.raises(ValueError, match="conv: w holds a number that does not fit"):
+        ours.conv(x, [[[1e5]]])
+    with pytest.raises(ValueError, match="conv: scale holds a number that does not fit"):
+        ours.conv(x, x, scale=[1e-8])
+
+
+def test_float16_sums_may_overflow_until_they_are_scaled():
+    operands = [np.full(s, v, FLOAT16) for s, v in [((1, 4, 1), 256), ((1, 4, 1), 128), (1, 2**-6)]]
+    y, adjoint = jax.vjp(lambda x, w, scale: ours.conv(x, w, scale=scale), *operands)
+    results = y, *adjoint(jnp.full_like(y, 1 / 4))
+    assert [result.dtype for result in results] == [FLOAT16] * 4
+    assert [result.ravel()[0] for result in results] == [2048, 0.5, 1, 32768]
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, COMPLEX64], ids=str)
 def test_numbers_and_lists_take_the_arrays_type(dtype):
     x = np.array([[[1, 2], [3, 4]]], dtype)
@@ -457,7 +473,7 @@ def test_errors_are_pyconvs():
         (ValueError, "conv: workspace_mb", lambda x: ours.conv(x, w, workspace_mb=-1)),
         (TypeError, "avg_pool: x has type", lambda x: ours.avg_pool(x > 0, 2)),
         (ValueError, "norm: groups is 3", lambda x: ours.group_norm(x, 3)),
-        (ValueError, "running_mean", lambda x: ours.batch_norm(x, training=False)),
+        (TypeError, "running_mean", lambda x: ours.batch_norm(x, training=False)),
         (ValueError, "multiply: x of shape", lambda x: ours.multiply(x, w)),
         (ValueError, "multiply: y has 13 axes", lambda x: ours.multiply(x, jnp.ones([1] * 13))),
     ]:

@@ -190,6 +190,17 @@ def test_an_epilogue_is_fused_unless_a_gradient_is_recorded(device, function, ac
             function(x, w, bias, **keywords | wrong)
 
 
+def test_float16_sums_may_overflow_until_they_are_scaled(device):
+    x, w, scale = (
+        torch.full(shape, value, dtype=torch.float16, device=device, requires_grad=True)
+        for shape, value in [((1, 4, 1), 256), ((1, 4, 1), 128), ((1,), 1 / 64)]
+    )
+    y = ours.conv(x, w, scale=scale)
+    y.backward(torch.full_like(y, 1 / 4))
+    assert y.dtype == torch.float16
+    assert [t.flatten()[0].item() for t in (y, x.grad, w.grad, scale.grad)] == [2048, 0.5, 1, 32768]
+
+
 def test_every_function_compiles_whole(device):
     inputs = [operands(case, device) for case in CASES]
     functions = [function for _, function, _ in CASES.values()]

@@ -91,6 +91,23 @@ def test_a_gradient_set_to_none_is_cleared(device):
         model.weight.grad = np.ones(1)
 
 
+@pytest.mark.parametrize("by_update", [False, True])
+def test_a_gradient_set_to_none_is_not_stepped(device, by_update):
+    model = linear(device)
+    optimizer = optim.SGD(model.parameters(), lr=1, momentum=0.5, weight_decay=0.5)
+    weight, bias = step(model, optimizer, device)
+    model.weight.grad = None
+    nn.clip_grad_norm_(model.parameters(), 10)
+    if by_update:
+        for parameter in model.parameters():
+            optimizer.update(parameter)
+    else:
+        optimizer.step()
+    assert_equal(model.weight.value, [weight])
+    assert float(model.bias.value[0]) != bias[0]
+    assert step(model, optimizer, device)[0] != weight
+
+
 def test_setting_lr_keeps_the_groups_in_proportion():
     def fresh(*rates):
         return optim.SGD([{"params": [nn.Parameter([1.0])], "lr": lr} for lr in rates])
