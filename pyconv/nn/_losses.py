@@ -76,7 +76,12 @@ def cross_entropy(
         probabilities, count = _one_hot(logits, target)
     if rows == 0:
         return _of_nothing(logits)
+    given = logits
     if weight is not None or label_smoothing:
+        if float_type(logits.dtype) == np.float16:  # whose range a weighted probability may leave
+            logits = _widened(logits)
+            if hasattr(probabilities, "dtype"):
+                probabilities = _widened(probabilities)
         probabilities, count = _weighed(logits, probabilities, count, weight, label_smoothing)
 
     planes = logits.reshape((shape[0], 1, classes, rows // shape[0]))
@@ -85,7 +90,13 @@ def cross_entropy(
     count, fixed_count = (sums[0], rows) if count is None else (count, 0)
     name, inputs, scale = _scaled("cross_entropy", (*operands, *sums, count), grad_scale)
     gradient, loss = functor(name, inputs, (None, None), (scale, fixed_count))
+    if logits is not given:
+        gradient = functor("round_master", (given, gradient))[0]
     return loss, gradient
+
+
+def _widened(array: Array) -> Array:
+    return functor("widen", (array,))[0]
 
 
 def _scaled(

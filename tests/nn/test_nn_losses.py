@@ -154,6 +154,19 @@ def test_class_weights_and_label_smoothing(shape, weighted, smoothing, device, t
         assert_close(gradient, leaf.grad.numpy())
 
 
+@pytest.mark.parametrize("size", [1e-9, 1e6])
+def test_class_weights_beyond_the_range_of_float16(size, device, torch, rng):
+    logits, labels = gaussian(rng, (4, 3, 5), np.float16), rng.integers(0, 3, (4, 5))
+    weight = size * np.array([1.0, 2, 5])
+    leaf = torch.tensor(logits.astype(FLOAT64), requires_grad=True)
+    want = torch.nn.functional.cross_entropy(leaf, torch.tensor(labels), torch.tensor(weight))
+    want.backward()
+    loss, gradient = nn.cross_entropy(put(logits, device), put(labels, device), weight)
+    assert gradient.dtype == np.float16
+    assert_close(loss, want.detach().numpy())
+    assert_close(gradient, leaf.grad.numpy())
+
+
 def test_bad_class_weights_and_smoothing_are_named():
     with pytest.raises(ValueError, match=r"weight has shape \(2,\); it must be \(3,\)"):
         nn.cross_entropy(np.ones((2, 3)), [0, 1], [1, 2])
