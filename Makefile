@@ -9,7 +9,8 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find cmake include src -type f 
 	$(wildcard pyconv/*.pyx pyconv/*.pxd pyconv/*/*.pyx pyconv/*/*.pxd)
 BUILD := --config-settings=build-dir=build/package
 # cuBLAS is a 400 MB download, so only a machine that can use it gets it.
-GPU_EXTRA := $(if $(filter 0,$(PYCONV_CUDA)),,$(and $(shell command -v nvidia-smi),cuda13))
+CARDS := $(shell PYTHONPATH=cmake $(PYTHON) -Bc "import gpu_build; print(*gpu_build.usable_cards())")
+GPU_EXTRA := $(if $(filter 0,$(PYCONV_CUDA)),,$(and $(CARDS),cuda13))
 
 .PHONY: demo test quick test-minimums test-torch test-aarch64 fuzz bench docs lint wheel \
 	check-turing check-install clean

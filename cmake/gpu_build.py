@@ -24,13 +24,18 @@ def output_of(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout
 
 
-def usable_cards() -> list[str]:
-    """Names such as "sm_86", for this machine's cards that CUDA 13 can drive."""
+def cards() -> list[tuple[int, int]]:
+    """The architecture of each of this machine's cards, and its driver's version."""
     table = output_of(
         "nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"
     )
     rows = re.findall(r"^(\d+)\.(\d), (\d+)", table, re.MULTILINE)
-    found = {int(major + minor) for major, minor, driver in rows if int(driver) >= 580}
+    return [(int(major + minor), int(driver)) for major, minor, driver in rows]
+
+
+def usable_cards() -> list[str]:
+    """Names such as "sm_86", for the cards that CUDA 13 can drive."""
+    found = {architecture for architecture, driver in cards() if driver >= 580}
     return [f"sm_{architecture}" for architecture in sorted(found) if architecture >= 75]
 
 
@@ -52,6 +57,14 @@ def wants_gpu() -> bool:
 
 
 def requirements() -> list[str]:
+    """Also says why a card that is present will go unused."""
+    if (present := cards()) and not usable_cards():
+        architecture, driver = max(present)
+        print(
+            f"pyconv cannot use this machine's GPU, an sm_{architecture} with a {driver} driver: "
+            "it needs sm_75 and 580, or later.",
+            file=sys.stderr,
+        )
     return NVCC_PACKAGES if wants_gpu() and not find_nvcc() else []
 
 

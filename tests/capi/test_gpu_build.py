@@ -10,6 +10,7 @@ import pytest
 gpu_build = SimpleNamespace(**runpy.run_path(Path(__file__).parents[2] / "cmake/gpu_build.py"))
 
 T4, TWO_KINDS = "7.5, 580.82.07", "12.0, 590.1\n8.6, 590.1\n8.6, 590.1"
+VOLTA, OLD_DRIVER = "7.0, 580.82.07", "8.0, 550.54.15"
 
 
 @pytest.fixture
@@ -40,14 +41,15 @@ def machine(tmp_path, monkeypatch):
         (None, None, ""),
         (None, "12.8", ""),
         ("NVIDIA-SMI has failed", None, ""),
-        ("7.0, 580.82.07", None, ""),
-        ("8.0, 550.54.15", None, ""),
+        (VOLTA, None, ""),
+        (OLD_DRIVER, None, ""),
         (T4, "13.0", "0"),
     ],
 )
-def test_a_build_for_the_cpu_downloads_nothing(machine, cards, nvcc, setting):
+def test_a_build_for_the_cpu_downloads_nothing(machine, capsys, cards, nvcc, setting):
     machine(cards, nvcc, setting)
     assert gpu_build.requirements() == []
+    assert ("cannot use" in capsys.readouterr().err) == (cards in (VOLTA, OLD_DRIVER))
     assert gpu_build.cmake_definitions() == {"PYCONV_CUDA": "OFF"}
 
 
