@@ -22,7 +22,8 @@ PUBLIC = {
         get_pkgconfig_dir cuda ndimage nn optim signal""",
     "pyconv.cuda": "device_count empty_cache is_available synchronize",
     "pyconv.functional": FUNCTIONS,
-    "pyconv.jax": "conv conv_transpose max_pool avg_pool im2col col2im multiply",
+    "pyconv.jax": """conv conv_transpose max_pool avg_pool im2col col2im multiply batch_norm
+        group_norm instance_norm layer_norm rms_norm""",
     "pyconv.ndimage": """convolve correlate convolve1d correlate1d gaussian_filter gaussian_filter1d
         gaussian_laplace gaussian_gradient_magnitude laplace sobel prewitt uniform_filter
         uniform_filter1d maximum_filter maximum_filter1d minimum_filter minimum_filter1d""",

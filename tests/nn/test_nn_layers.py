@@ -299,6 +299,14 @@ def test_an_empty_batch_changes_nothing(device):
     np.testing.assert_equal(model.state_dict(), before)
 
 
+def test_symmetric_padding_repeats_the_edge(device):
+    layer = nn.Conv1d(1, 1, 1, padding=2, bias=False, padding_mode="symmetric", device=device)
+    layer.load_state_dict({"weight": [[[1]]]})
+    y = layer(put([[[1, 2, 3]]], device, np.float32))
+    assert_equal(y, [[[2, 1, 1, 2, 3, 3, 2]]])
+    assert_equal(layer.backward(y), [[[2, 6, 6]]])
+
+
 def test_output_size_picks_a_transposed_length(device):
     model = nn.ConvTranspose2d(2, 1, 3, stride=2, padding=1, output_padding=1, device=device)
     x = put(np.ones((1, 2, 4, 4), np.float32), device)
