@@ -137,6 +137,33 @@ def test_sliding_windows_take_in_their_padding(rng, mode):
         assert_equal(dx, getattr(reference, f"{name}_backward")(x, x, **options), atol=1e-12)
 
 
+CIRCULAR = {
+    "one brick": ((3, 5, 7, 6), window((3, 4), (1, 3), (1, 2))),
+    "bricks of rows": ((1, 16, 150, 67), window(3, 1, 1)),
+    "laps that overlap": ((1, 17, 151, 67), window((4, 3), 2, (2, 1))),
+    "laps with a gap": ((1, 16, 151, 67), window((5, 2), (3, 1), ((1, 0), (0, 1)))),
+    "a line": ((1, 16, 20003), window(7, 3, 3)),
+    "bricks on every axis": ((1, 16, 9, 11, 1301), window(3, 2, 1)),
+    "one pass for each axis": ((1, 16, 90, 61), window((5, 4), 1, 2)),
+}
+
+
+@VARIANTS
+@pytest.mark.parametrize("name", CIRCULAR)
+def test_pooling_wraps_around_with_no_copy(rng, name, dtype, arrange):
+    shape, options = CIRCULAR[name]
+    x = arrange(integers(rng, shape, limit=20).astype(dtype))
+    for op, own in ("max_pool", {}), ("avg_pool", {"divisor_override": 2}):
+        keywords = options | own | {"padding_mode": "circular"}
+        want = getattr(reference, op)(x, **keywords)
+        y = getattr(pyconv, op)(x, **keywords)
+        assert_equal(y, want if own else want[0], op)
+        dy, op = arrange(integers(rng, y.shape).astype(dtype)), f"{op}_backward"
+        dx = getattr(pyconv, op)(dy, x, out=np.full_like(x, np.nan), **keywords)
+        assert_equal(dx, getattr(reference, op)(dy, x, **keywords), op)
+        assert pyconv.explain(getattr(pyconv, op), dy, x, **keywords).workspace_bytes == 0
+
+
 PATCHES = {
     "bricks of rows": ((1, 2, 300, 290), window(3, 1, 1)),
     "every other pixel": ((1, 3, 300, 291), window(3, 2, 2, dilation=(2, 1))),
@@ -150,6 +177,7 @@ PATCHES = {
     "whole planes": ((1, 2, 9, 6, 5), window((4, 6, 5), 1, (1, 0, 0))),
     "a kernel nearly as large": ((2, 3, 20, 33), window((19, 32), (1, 2), (1, 2))),
     "wrapped rows": ((1, 2, 300, 290), window(3, (1, 2), 2, padding_mode="circular")),
+    "many reflected planes": ((3, 7, 40, 41), window(3, 1, 1, padding_mode="reflect")),
     "reflected tiles": ((1, 2, 320, 336), window(4, 4, (2, 0), padding_mode="reflect")),
     "a replicated line": ((1, 2, 150001), window(9, 2, 6, padding_mode="replicate")),
 }

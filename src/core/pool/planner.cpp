@@ -109,8 +109,9 @@ const char* algorithm_with_padding(const Plan& plan, const pyconv_options& optio
                                    const Pooling& pool) {
   PoolProblem problem = problem_of(plan, options, pool);
   problem.padding_mode = pool.padding->mode;
+  const bool wraps = problem.padding_mode == PaddingMode::kCircular;
   for (const Axis& axis : pool.geometry.axes) {
-    if (!repeats_own_elements(axis, problem.padding_mode, false)) return nullptr;
+    if (!wraps && !repeats_own_elements(axis, problem.padding_mode, false)) return nullptr;
   }
   for (const PoolAlgorithm* row : plan.backend().pool_algorithms) {
     const bool is_allowed = !options.algorithm || std::strcmp(options.algorithm, row->name) == 0;

@@ -24,7 +24,8 @@ struct PoolProblem {
   bool accumulate;  // add to dx instead of overwriting it
   bool has_indices;
   bool aligned;  // every tensor starts on a multiple of 16 bytes
-  // Unless it is kConstant, windows take in their padding, which repeats only their own elements.
+  // Unless it is kConstant, windows take in their padding, which is circular or else
+  // repeats only their own elements.
   PaddingMode padding_mode;
 };
 

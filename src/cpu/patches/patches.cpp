@@ -24,6 +24,23 @@ enum { kDepth, kHeight, kWidth, kTap, kChannel };
 using Region = std::array<Range<int64_t>, kMaxLoops>;
 using Strides = std::array<int64_t, kMaxLoops>;
 
+// A box of one tap's outputs that lies in the padding, and repeats evenly spaced pixels.
+struct Repeat {
+  Region region;
+  Strides steps;  // in the image
+  int64_t image_at, columns_at;
+};
+
+// Those of a thread's last task. For a small plane, finding them takes as long as copying them.
+struct RepeatCache {
+  static constexpr int64_t kCapacity = 1024;
+  using Key = std::array<int64_t, 3>;  // the brick, the block and the number of channels
+
+  Key key;
+  int64_t count;
+  Repeat repeats[kCapacity];
+};
+
 // The copies between a brick of the image and a brick of the columns.
 class Walk {
  public:
@@ -82,26 +99,30 @@ class Walk {
   // The same two for padding that repeats the image `whole`, in which the brick starts at `origin`.
   template <class T>
   void padding_to_columns(PaddingMode mode, const Window& whole, const T* image, T* columns) const {
-    for_each_repeat(
-        mode, whole, {},
-        [&](const Region& region, int64_t image_at, const Strides& steps, int64_t columns_at) {
-          copy(region, image, image_at, steps, columns, columns_at, columns_, false);
-        });
+    for_each_repeat(mode, whole, {}, [&](const Repeat& r) {
+      copy(r.region, image, r.image_at, r.steps, columns, r.columns_at, columns_, false);
+    });
   }
 
   template <class T, class Sum>
   void padding_to_image(PaddingMode mode, const Window& whole, const Extents& origin,
-                        const T* columns, Sum* image) const {
-    for_each_repeat(
-        mode, whole, origin,
-        [&](const Region& region, int64_t image_at, const Strides& steps, int64_t columns_at) {
-          copy(region, columns, columns_at, columns_, image, image_at, steps, true);
-        });
+                        const T* columns, Sum* image, const RepeatCache::Key& key,
+                        RepeatCache& cache) const {
+    const auto add = [&](const Repeat& r) {
+      copy(r.region, columns, r.columns_at, columns_, image, r.image_at, r.steps, true);
+    };
+    if (std::exchange(cache.key, key) == key && cache.count <= RepeatCache::kCapacity) {
+      std::for_each_n(cache.repeats, cache.count, add);
+      return;
+    }
+    cache.count = 0;
+    for_each_repeat(mode, whole, origin, [&](const Repeat& repeat) {
+      if (cache.count++ < RepeatCache::kCapacity) cache.repeats[cache.count - 1] = repeat;
+      add(repeat);
+    });
   }
 
  private:
-  // Calls visit(region, offset in the image, strides there, offset in the columns) for each box of
-  // one tap's outputs that lies in the padding, and repeats evenly spaced pixels of the brick.
   template <class Visit>
   void for_each_repeat(PaddingMode mode, const Window& whole, const Extents& origin,
                        Visit visit) const {
@@ -110,7 +131,7 @@ class Walk {
     const auto descend = [&](auto& self, int a, int64_t tap, int64_t image_at,
                              bool in_padding) -> void {
       if (a == kMaxAxes) {
-        if (in_padding) visit(region, image_at, steps, tap * columns_[kTap]);
+        if (in_padding) visit(Repeat{region, steps, image_at, tap * columns_[kTap]});
         return;
       }
       const Axis& axis = window_.axes[a];
@@ -229,6 +250,8 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
       0.03 * sizeof(T) * p.channels * (volume(inputs) + 1.0 * taps * volume(outputs)) / per_sample;
 
   parallel_for(p.batch * per_sample, cost, [&](int64_t begin, int64_t end, std::byte* tile) {
+    RepeatCache& cache = *reinterpret_cast<RepeatCache*>(tile + 2 * kBrickBytes);
+    cache.key = {};
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sample = task / per_sample, first = task % per_sample / bricks.count() * group;
       const int64_t channels = std::min(group, p.channels - first);
@@ -264,7 +287,10 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
         const Walk walk(cropped, channels, to, own_columns, tap_stride, p);
         const T* from = own_columns.at(block.origin).data;
         walk.to_image(from, to.data, !tiles_exactly);
-        if (repeats) walk.padding_to_image(p.padding_mode, p.window, brick.origin, from, to.data);
+        if (repeats) {
+          walk.padding_to_image(p.padding_mode, p.window, brick.origin, from, to.data,
+                                {task % bricks.count(), b, channels}, cache);
+        }
         if (b) copy_brick(part, sums, brick.size, channels, true);
       }
       if constexpr (!std::is_same_v<T, W>) copy_brick(sums, own_image, brick.size, channels);

@@ -104,10 +104,11 @@ struct PoolTiling {
 
   bool is_sliding() const { return slides[0] || slides[1] || slides[2]; }
 
-  bool fits;                          // if not, a single window is too large for the tile
-  bool separate;                      // one pass for each axis, not one in all
-  bool stages_dx;                     // max pooling's gradient may have to pass through the tile
-  std::array<bool, kMaxAxes> slides;  // whether an axis has a sliding pass
+  bool fits;                           // if not, a single window is too large for the tile
+  bool separate;                       // one pass for each axis, not one in all
+  bool stages_dx;                      // max pooling's gradient may have to pass through the tile
+  std::array<bool, kMaxAxes> slides;   // whether an axis has a sliding pass
+  std::array<bool, kMaxAxes> unrolls;  // whether it is circular, and cut (circular.h)
   int passes;
   int64_t width;        // channels in a group, a multiple of the lanes
   int64_t tap_bytes;    // for the taps of the longest window of any pass, or for their folds

@@ -15,6 +15,7 @@
 // transposed or widened into the thread's tile, and back.
 //
 // Padding that repeats a window's own elements needs no copy: the window lists those taps twice.
+// circular.h has the padding that wraps around.
 //
 // One window must fit in the tile. Lanes idle if there are fewer channels than lanes or, in
 // channels-first memory, fewer planes.
@@ -24,6 +25,7 @@
 #include "core/api/error.h"
 #include "core/plan/context.h"
 #include "cpu/kernels.h"
+#include "cpu/pool/circular.h"
 #include "cpu/pool/sliding.h"
 #include "cpu/threads.h"
 
@@ -35,7 +37,13 @@ struct Edges {
   PaddingMode mode;
   Range<int64_t> image;  // in the brick's positions; it is cut off where no window can reach
   int32_t* room;         // for the taps of uneven runs
+  // Of an unrolled axis: the outputs of the image's own lap, and how far those of the others slip.
+  Range<int64_t> lap;
+  int64_t slip;
 
+  int64_t start(const Axis& axis, int64_t o) const {
+    return axis.source(o, 0) + (o < lap.begin ? -slip : o < lap.end ? 0 : slip);
+  }
   bool repeats() const { return mode != PaddingMode::kConstant; }
   int64_t element(int64_t place) const {
     return image.begin + padded_index(mode, place - image.begin, image.size());
@@ -46,6 +54,10 @@ struct Edges {
 Runs runs_of_outputs(const Axis& axis, Edges edges, Run* room) {
   // A step longer than the input is never taken, and could overflow an offset.
   Runs runs{room, 0, std::min(axis.dilation, axis.input), 1, std::min(axis.stride, axis.input)};
+  if (edges.slip) {
+    for (int64_t o = 0; o < axis.output; ++o) runs.append(o, edges.start(axis, o), axis.kernel);
+    return runs;
+  }
   // Those with all their taps inside are one run.
   const Range<int64_t> interior =
       steps_inside(-axis.before, axis.stride, axis.output, axis.input - axis.span() + 1);
@@ -94,8 +106,8 @@ Runs runs_of_inputs(const Axis& axis, Edges edges, Run* room) {
   if (axis.dilation == 1) {
     // Both ends of an input's outputs only ever move on.
     for (int32_t i = 0, first = 0, end = 0; i < axis.input; ++i) {
-      while (end < axis.output && axis.source(end, 0) <= i) ++end;
-      while (first < end && axis.source(first, axis.kernel) <= i) ++first;
+      while (end < axis.output && edges.start(axis, end) <= i) ++end;
+      while (first < end && edges.start(axis, first) + axis.kernel <= i) ++first;
       if (first < end) holders[i].first = first, holders[i].taps = end - first;
     }
   } else {
@@ -132,9 +144,11 @@ class RunCache {
   void take_room(Arena& arena, const Extents& size, int per_point) {
     for (int a = 0; a < kMaxAxes; ++a) axes_[a].runs = arena.take<Run>(size[a] * per_point);
   }
-  void take_in_padding(Arena& arena, PaddingMode mode, const Extents& uneven_taps) {
+  void take_in_padding(Arena& arena, PaddingMode mode, const PoolTiling& tiling) {
+    unrolls_ = tiling.unrolls;
     for (int a = 0; a < kMaxAxes; ++a) {
-      if (uneven_taps[a]) edges_[a] = {mode, {}, arena.take<int32_t>(uneven_taps[a])};
+      const int64_t taps = unrolls_[a] ? 0 : tiling.uneven_taps[a];
+      if (taps) edges_[a] = {mode, {}, arena.take<int32_t>(taps)};
     }
   }
   void update(const Window& window, const Brick& inputs, const Brick& outputs,
@@ -148,18 +162,26 @@ class RunCache {
         image = {-std::min(inputs.origin[a], axis.span()),
                  std::min(whole.input - inputs.origin[a], axis.input + axis.span())};
       }
-      const Key key{axis.input, axis.output, axis.before, image.begin, image.end};
+      Range<int64_t>& lap = edges_[a].lap;
+      if (unrolls_[a]) {
+        lap = {std::max<int64_t>(-outputs.origin[a], 0),
+               std::min(whole.output - outputs.origin[a], axis.output)};
+        edges_[a].slip = lap.size() < axis.output ? slip_of(whole) : 0;
+      }
+      const Key key{axis.input, axis.output, axis.before, image.begin,
+                    image.end,  lap.begin,   lap.end};
       if (std::exchange(keys_[a], key) != key) axes_[a] = find(axis, edges_[a], axes_[a].runs);
     }
   }
   const Runs& operator[](int a) const { return axes_[a]; }
 
  private:
-  using Key = std::array<int64_t, 5>;
+  using Key = std::array<int64_t, 7>;
 
   Runs axes_[kMaxAxes];
   Edges edges_[kMaxAxes] = {};
   Key keys_[kMaxAxes] = {};
+  std::array<bool, kMaxAxes> unrolls_{};
 };
 
 // One thread's share of the work: the tables of its current brick, and the buffers in its tile.
@@ -181,8 +203,12 @@ class Worker {
     Arena arena(tile);
     of_outputs_.take_room(arena, target, !spreads_);
     of_inputs_.take_room(arena, tiling.brick, 2 * (spreads_ || routes));
-    (spreads_ ? of_inputs_ : of_outputs_)
-        .take_in_padding(arena, problem.padding_mode, tiling.uneven_taps);
+    const PaddingMode mode = problem.padding_mode;
+    if (!spreads_) of_outputs_.take_in_padding(arena, mode, tiling);
+    // A maximum is found once, however often its window repeats it.
+    if (spreads_ || (routes && mode == PaddingMode::kCircular)) {
+      of_inputs_.take_in_padding(arena, mode, tiling);
+    }
     gradients_ = arena.take<W>(tiling.stages_dx * volume(tiling.brick) * tiling.width);
     for (int a = 0; a < kMaxAxes; ++a) {
       factors_[a] = arena.take<W>(spreads_ ? source[a] : target[a]);
@@ -246,15 +272,18 @@ class Worker {
            starts_line(place.at({0, 0, 1}).data) &&
            p_.batch * p_.channels * p_.window.inputs() * int64_t{sizeof(W)} >= kStreamBytes;
   }
-  View<W> readable(const View<T>& view, const Extents& size, W* buffer) const {
-    const View<W> same = in_place(view);
-    return same.data ? same : stage(view, size, buffer);
+  // The same for a brick of an image of size `whole`.
+  View<W> in_place(const View<T>& image, const Extents& whole, const Brick& brick) const {
+    return is_inside(brick, whole) ? in_place(image.at(brick.origin)) : View<W>{};
   }
-  View<W> stage(const View<T>& view, const Extents& size, W* buffer) const {
+  View<W> stage(const View<T>& image, const Extents& whole, const Brick& brick, W* buffer) const {
     // Stale bits in idle lanes could be subnormal, and so slow.
-    if (group_.channels < width_) std::fill_n(buffer, volume(size) * width_, W{});
-    copy_brick(view, in_tile(buffer, size), size, group_.channels);
-    return in_tile(buffer, size);
+    if (group_.channels < width_) std::fill_n(buffer, volume(brick.size) * width_, W{});
+    const View<W> staged = in_tile(buffer, brick.size);
+    for_each_lap(whole, brick, [&](const Brick& part, const Extents& at) {
+      copy_brick(image.at(part.origin), staged.at(at), part.size, group_.channels);
+    });
+    return staged;
   }
   I* indices_of(W* results) const { return reinterpret_cast<I*>(results) + to_indices_; }
 
@@ -266,12 +295,13 @@ class Worker {
     strides = flat.strides;
   }
   Extents inputs() const { return extents(p_.window, &Axis::input); }
+  Extents all_outputs() const { return extents(p_.window, &Axis::output); }
 
   // Finds the source of a brick, its runs, and the factors of its divisors.
   void prepare(const Brick& target) {
     const Brick last = std::exchange(target_, target);
     if (target == last) return;
-    source_ = (spreads_ ? outputs_covering : inputs_read)(p_.window, target);
+    source_ = spreads_ ? outputs_covering(p_, tiling_, target) : inputs_read(p_, tiling_, target);
     spreads_ ? of_inputs_.update(p_.window, target_, source_, runs_of_inputs)
              : of_outputs_.update(p_.window, source_, target_, runs_of_outputs);
     if (spreads_ || p_.op == PoolOp::kAverage) find_divisors(spreads_ ? source_ : target_);
@@ -285,7 +315,8 @@ class Worker {
       if (outputs.origin[a] == last.origin[a] && outputs.size[a] == last.size[a]) continue;
       const Axis& axis = p_.window.axes[a];
       for (int64_t i = 0, o = outputs.origin[a]; i < outputs.size[a]; ++i, ++o) {
-        const bool is_whole = !p_.divisor && taps_of(axis, o).size() == axis.kernel;
+        const bool is_whole =
+            !p_.divisor && (tiling_.unrolls[a] || taps_of(axis, o).size() == axis.kernel);
         const W factor = is_whole ? axis.kernel : divisor_factor(p_, a, o);
         same = same && factors_[a][i] == factor;
         factors_[a][i] = factor;
@@ -334,15 +365,15 @@ class Worker {
       PassRunner run = is_last ? &Worker::run_along<Last> : &Worker::run_along<Operation>;
       if (a < 2 && std::is_same_v<Operation, Max<Indices::kCounted>>)
         run = &Worker::run_along<Max<Indices::kStored>>;
-      a == 2 ? first_pass(image.at(source_.origin), pass, run) : (this->*run)(pass, a);
+      a == 2 ? first_pass(image, pass, run) : (this->*run)(pass, a);
       if (is_last) break;
     }
     return pass.points;
   }
 
   // Runs the pass that reads the source. If it pools only the width, that is a few rows at a time.
-  void first_pass(const View<T>& source, const Pass<W>& whole, PassRunner run) {
-    const Extents& staged = tiling_.staged;
+  void first_pass(const View<T>& image, const Pass<W>& whole, PassRunner run) {
+    const Extents &staged = tiling_.staged, &origin = source_.origin;
     const int64_t slices = tiling_.separate ? source_.size[0] : 1;
     const int64_t rows = tiling_.separate ? source_.size[1] : 1;
     Pass<W> pass = whole;
@@ -357,26 +388,41 @@ class Worker {
           pass.label = whole.label + d * (whole.window_labels[0] + whole.point_labels[0]) +
                        h * (whole.window_labels[1] + whole.point_labels[1]);
         }
-        pass.windows = readable(source.at({d, h, 0}), size, staged_);
-        if (spreads_) {
-          Pass<W> division{.windows = pass.windows,
-                           .points = in_tile(staged_, size),
-                           .size = size,
-                           .width = width_,
-                           .taps = taps_,
-                           .divisors = divisors_};
-          count_through(source_.size, {d, h, 0}, division.label, division.point_labels);
-          run_pass(division, run_cell<Sum<true>, W>);
-          pass.windows = in_tile(staged_, size);
-        }
+        const Brick part{{origin[0] + d, origin[1] + h, origin[2]}, size};
+        pass.windows = spreads_ ? divide(image, part) : in_place(image, inputs(), part);
+        if (!pass.windows.data) pass.windows = stage(image, inputs(), part, staged_);
         (this->*run)(pass, 2);
       }
     }
   }
 
+  // Stages a part of the source, which is of dy, over its divisors.
+  View<W> divide(const View<T>& dy, const Brick& part) const {
+    const View<W> quotients = in_tile(staged_, part.size);
+    const auto divide_from = [&](const View<W>& from, const Extents& size, Extents at) {
+      Pass<W> division{.windows = from,
+                       .points = quotients.at(at),
+                       .size = size,
+                       .width = width_,
+                       .taps = taps_,
+                       .divisors = divisors_};
+      for (int a = 0; a < kMaxAxes; ++a) at[a] += part.origin[a] - source_.origin[a];
+      count_through(source_.size, at, division.label, division.point_labels);
+      run_pass(division, run_cell<Sum<true>, W>);
+    };
+    if (in_place_) {
+      for_each_lap(all_outputs(), part, [&](const Brick& lap, const Extents& at) {
+        divide_from(in_place(dy.at(lap.origin)), lap.size, at);
+      });
+    } else {
+      divide_from(stage(dy, all_outputs(), part, staged_), part.size, {});
+    }
+    return quotients;
+  }
+
   // The backward pass of max pooling for a brick of dx, into `place` unless that is null.
   View<W> route(const Brick& brick, const View<W>& place, bool same_group) {
-    const Brick outputs = outputs_covering(p_.window, brick);
+    const Brick outputs = outputs_covering(p_, tiling_, brick);
     // A window that spans many bricks is searched once.
     if (std::exchange(routed_, outputs) != outputs || !same_group) {
       W* spent = results_[0];  // where dy may go
@@ -394,12 +440,12 @@ class Worker {
       }
       has_row_maxima_ = spent != results_[0];
       // It is read where it is if it is laid out like the indices.
-      const View<T> dy = like_y(data_.dy).at(outputs.origin);
-      dy_ = in_place(dy);
+      const View<T> dy = like_y(data_.dy);
+      dy_ = in_place(dy, all_outputs(), outputs);
       for (int a = 0; a < kMaxAxes; ++a) {
         if (outputs.size[a] > 1 && dy_.strides[a] != indices_.strides[a]) dy_ = {};
       }
-      if (!dy_.data) dy_ = stage(dy, outputs.size, spent);
+      if (!dy_.data) dy_ = stage(dy, all_outputs(), outputs, spent);
     }
     const View<W> dx = place.data ? place : in_tile(gradients_, brick.size);
     if (tiling_.is_sliding()) return send(outputs.size, brick, dx), dx;
@@ -483,6 +529,13 @@ class Worker {
 
 template <bool kSlides>
 const char* refusal(const PoolProblem& p) {
+  if (p.padding_mode == PaddingMode::kCircular) {
+    const auto is_ready = [&](const Axis& axis) { return !wraps(p, axis) || can_unroll(axis); };
+    if (p.has_indices || !std::ranges::all_of(p.window.axes, is_ready) ||
+        PoolTiling(p, true).is_sliding()) {
+      return "this circular padding needs a copy";
+    }
+  }
   const PoolTiling tiling(p, kSlides);
   if (kSlides && !tiling.is_sliding()) return "the windows are dilated, or overlap too little";
   return tiling.fits ? nullptr : "a window or a plane is too large for a thread's tile";
@@ -498,16 +551,21 @@ void run_tiles(const PoolProblem& p, const PoolTiling& tiling, const PoolData& d
   const Bricks bricks(extents(p.window, forward ? &Axis::output : &Axis::input), tiling.brick);
   const double cost = 0.05 * size_of(wide_type(p.dtype)) * tiling.width *
                       (p.window.inputs() + p.window.outputs()) / bricks.count();
+  // A brick that wraps around cannot be read in place.
+  const bool spares_copies =
+      forward && p.order == Order::kChannelsLast && !is_16_bit(p.dtype) && !tiling.separate;
   with_float_type(p.dtype, [&]<class T>() {
-    parallel_for(groups.count() * bricks.count(), cost,
-                 [&](int64_t begin, int64_t end, std::byte* tile) {
-                   Worker<T> worker(p, data, tiling, groups, tile);
-                   for (int64_t task = begin; task < end && !should_stop(); ++task) {
-                     worker.run(task / bricks.count(), bricks[task % bricks.count()]);
-                   }
-                   end_streaming();
-                   if (worker.found_stray_index()) has_stray_index = true;
-                 });
+    parallel_for(
+        groups.count() * bricks.count(), cost, [&](int64_t begin, int64_t end, std::byte* tile) {
+          Worker<T> worker(p, data, tiling, groups, tile);
+          for (int64_t task = begin; task < end && !should_stop(); ++task) {
+            const auto run = [&](const Brick& brick) { worker.run(task / bricks.count(), brick); };
+            const Brick brick = bricks[task % bricks.count()];
+            spares_copies ? cut_off_ends(p.window, tiling, brick, run) : run(brick);
+          }
+          end_streaming();
+          if (worker.found_stray_index()) has_stray_index = true;
+        });
   });
   require(!has_stray_index, kStrayIndex);
 }

@@ -1,4 +1,5 @@
 // The sizes of the tiled pooling kernel's bricks.
+#include "cpu/pool/circular.h"
 #include "cpu/pool/pass.h"
 #include "cpu/threads.h"
 
@@ -72,20 +73,26 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
     double tables = 0, window_taps = 1, longest = 1, holders = 1, folds = 0;
     for (int a = 0; a < kMaxAxes; ++a) {
       const Axis& axis = window.axes[a];
-      const int64_t outputs =
-          forward ? brick[a]
-                  : std::min(axis.output, (brick[a] + axis.span() - 2) / axis.stride + 1);
+      const int64_t covering = (brick[a] + axis.span() - 2) / axis.stride + 1;
+      int64_t outputs = forward ? brick[a] : std::min(axis.output, covering);
+      int64_t inputs = std::min(axis.input, (outputs - 1) * axis.stride + axis.span());
+      unrolls[a] = wraps(p, axis) && brick[a] < (forward ? axis.output : axis.input);
+      if (unrolls[a]) {
+        if (!forward) outputs = covering + 2;  // one more where each lap ends
+        inputs = forward ? (outputs - 1) * axis.stride + axis.span() : brick[a] + 2 * axis.span();
+      } else if (wraps(p, axis)) {
+        inputs = axis.input;
+      }
       target[a] = spreads ? brick[a] : outputs;
-      source[a] =
-          spreads ? outputs : std::min(axis.input, (outputs - 1) * axis.stride + axis.span());
+      source[a] = spreads ? outputs : inputs;
       tables += (sizeof(Run) + item) * (outputs + 2.0 * !forward * brick[a]);
-      tables += sizeof(int32_t) * uneven_taps[a];
+      tables += 2 * sizeof(int32_t) * uneven_taps[a];
       double along = std::min(source[a], axis.kernel);
       if (uneven_taps[a]) along = spreads ? along * (1 + axis.before + axis.after) : axis.kernel;
       window_taps *= along;
       if (slides[a]) folds = std::max<double>(folds, std::min(source[a], axis.kernel));
       longest = std::max<double>({longest, along, 1.0 * source[a]});
-      holders *= std::min(outputs, ceil_div(axis.span(), axis.stride));
+      holders *= std::min(outputs, ceil_div(axis.span(), axis.stride) + wraps(p, axis));
     }
     const double taps =
         std::max(separate ? longest : window_taps, routes && !is_sliding() ? holders : 1);
@@ -101,7 +108,7 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
     while (bytes() > limit && halve(window, brick, !forward, halo)) continue;
     return bytes() <= limit;
   };
-  const int64_t limit = kTileBytes - kStagedBytes - 32 * kWorkspaceAlignment;
+  const int64_t limit = kTileBytes - kStagedBytes - 36 * kWorkspaceAlignment;
   brick = extents(window, forward ? &Axis::output : &Axis::input);
   // First for the cache; then, at ever greater cost, only to fit the tile.
   fits = (routes && shrink(kBrickBytes, 0.125, width)) || shrink(kBrickBytes, 0.25, width) ||
