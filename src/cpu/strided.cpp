@@ -205,8 +205,10 @@ struct Block {
         return runs(from, to, rows, columns.size,
                     [](const From* p, int64_t i) { return every<2>(p + 2 * i); });
       }
-      if constexpr (!kAdd && !std::is_integral_v<To>) {
+      if constexpr (!std::is_integral_v<To> && (!kAdd || sizeof(To) > 2)) {
         if (rows.from == 2 && rows.size >= kCount) return transpose<2>(from, to, rows, columns);
+      }
+      if constexpr (!kAdd && !std::is_integral_v<To>) {
         if (columns.from == 3) {
           return runs(from, to, rows, columns.size,
                       [](const From* p, int64_t i) { return every<3>(p + 3 * i); });

@@ -15,12 +15,14 @@ from support import (
     TOLERANCE,
     assert_close,
     gaussian,
+    in_last_order,
     integers,
     reference,
 )
 from support.conv_checks import Variant, algorithm_names, check_all, has_amx
 from support.conv_problems import conv, transposed
 from support.data import DATA
+from support.non_finite import NON_FINITE
 
 FAST = [name for name in algorithm_names("cpu") if name not in ("direct", "amx")]
 EVERY_PASS = [name for name in FAST if name != "scatter"]
@@ -167,6 +169,51 @@ def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, rng):
     finally:
         pyconv.set_num_threads(before)
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
+def test_depthwise_items_fold_the_padding_of_their_own_targets(mode):
+    def depthwise(shape, kernel, **options):
+        return conv(shape, shape[1], kernel, groups=shape[1], padding_mode=mode, **options)
+
+    layers = [
+        depthwise((1, 48, 67, 50), 3, padding=1),
+        depthwise((1, 19, 49, 66), (5, 4), stride=(3, 2), padding=((4, 1), (1, 3))),
+        depthwise((2, 16, 9001), 4, dilation=3, padding=((9, 2),)),
+        depthwise((1, 16, 9, 17, 30), 3, stride=(2, 1, 1), padding=(2, 1, 1)),
+    ]
+    variants = [Variant(), Variant(layout=LAST), Variant(BFLOAT16, layout=LAST, accumulate=True)]
+    variants += [Variant(data=data) for data in NON_FINITE]
+    check_all([(layer, variant) for layer in layers[1:3] for variant in variants], "cpu", None)
+    check_all([(layer, variant) for layer in layers[::3] for variant in variants[:3]], "cpu", None)
+
+
+@pytest.mark.parametrize("algorithm", ["depthwise", "thin", "winograd", "implicit_gemm"])
+@pytest.mark.parametrize("arrange", [np.ascontiguousarray, in_last_order])
+def test_fused_and_folded_results_do_not_depend_on_the_cuts(algorithm, arrange, rng):
+    """Narrower items take other ways through the epilogue."""
+    groups = {"depthwise": 40, "thin": 10}.get(algorithm, 1)
+    x, residual = (arrange(gaussian(rng, (1, 40, 61, 147), FLOAT32)) for _ in range(2))
+    w, (scale, bias) = (
+        gaussian(rng, (40, 40 // groups, 3, 3), FLOAT32),
+        gaussian(rng, (2, 40), FLOAT32),
+    )
+    window = {"padding": 1, "groups": groups, "padding_mode": "replicate"}
+    fused = window | {"scale": scale, "activation": "gelu"}
+    before, results = pyconv.get_num_threads(), []
+    try:
+        for threads in (1, 3, 23):
+            pyconv.set_num_threads(threads)
+            y = residual.copy("K")
+            pyconv.conv(x, w, bias, residual=y, out=y, algorithm=algorithm, **fused)
+            z = pyconv.conv(x, w, bias, residual=residual, algorithm=algorithm, **fused)
+            dx = pyconv.conv_backward(y, x, w, needs="x", algorithm=algorithm, **window).x
+            results.append([a.tobytes() for a in (y, z, dx)])
+    finally:
+        pyconv.set_num_threads(before)
+    assert results[0] == results[1] == results[2]
+    assert results[0][0] == results[0][1]
+    assert_close(y, reference.conv(x, w, bias, residual=residual, **fused))
 
 
 def test_amx_runs_where_the_processor_has_it(capsys):

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/conv/element.h"
+#include "cpu/conv/folds.h"
 #include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
@@ -34,6 +35,28 @@ bool has_all_taps(const ConvProblem& p, const Index& at, bool of_x) {
   });
 }
 
+// What the padding adds to an element of x's gradient.
+template <class T>
+double folded_terms(const ConvProblem& p, const T* y, const T* w, const Index& at) {
+  ConvProblem padded = p;
+  Index size{};
+  for (int axis : kSpatial) {
+    Axis& a = padded.window.axes[axis - kDepth];
+    size[axis] = a.input += a.before + overhang(a);
+    a.before = 0;
+  }
+  double sum = 0;
+  for_each_fold(p, {at, kOnes}, [&](const Fold& fold) {
+    for_each_index(fold.places.size, [&](Index place) {
+      for (int axis : kSpatial) {
+        place[axis] += fold.places.begin[axis] + p.window.axes[axis - kDepth].before;
+      }
+      sum += backward_data_element(padded, y, w, at[kOuter], at[kChannel], flatten(place, size));
+    });
+  });
+  return sum;
+}
+
 template <class T>
 void repair_channel(const ConvProblem& p, const Operands& operands, const Box& box,
                     const View& sums) {
@@ -46,9 +69,11 @@ void repair_channel(const ConvProblem& p, const Operands& operands, const Box& b
   for_each_index(box.size, [&](const Index& i) {
     Wide<T>& sum = element<Wide<T>>(sums, i);
     const Index at = box[{i, kOnes}].begin;
-    if (!std::isnan(sum) || has_all_taps(p, at, backward) || should_stop()) return;
+    if (!std::isnan(sum) || (!has_folds(p) && has_all_taps(p, at, backward)) || should_stop())
+      return;
     const int64_t position = flatten(at, operands.target().size);
-    sum = backward ? backward_data_element(p, source, w, at[kOuter], channel, position)
+    const double folded = has_folds(p) ? folded_terms(p, source, w, at) : -0.0;
+    sum = backward ? backward_data_element(p, source, w, at[kOuter], channel, position) + folded
                    : forward_element(p, source, w, at[kOuter], channel, position);
   });
 }
@@ -105,6 +130,8 @@ void drop_absent_terms(const ConvProblem& p, const Operands& operands, int64_t f
   if (volume(kept.size) == 0) return;
   Index corner = kOnes;
   for (int axis : kSpatial) corner[axis] = std::min(period[axis], kept.size[axis]);
+  // A fold may bring in a phase that the box lacks.
+  if (has_folds(p) && corner != period) corner = with(kept.size, kChannel, 1);
   with_float_type(p.dtype, [&]<class T>() {
     for_each_suspect<Wide<T>>(
         kChannel, first_channel, box[kept], corner, sums[kept],

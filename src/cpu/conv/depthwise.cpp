@@ -18,6 +18,8 @@ const char* reluctance(const ConvProblem& p) {
   return wins ? nullptr : "there are too few groups to fill a vector";
 }
 
+bool fuses_input(const ConvProblem& p) { return reads_x(p) || can_fold_across_groups(p); }
+
 }  // namespace
 
 const ConvAlgorithm kDepthwise{.name = "depthwise",
@@ -26,7 +28,7 @@ const ConvAlgorithm kDepthwise{.name = "depthwise",
                                .scratch_size = product_scratch_size<Across::kGroups>,
                                .run = run_product<Across::kGroups>,
                                .mixes_orders = true,
-                               .fuses_input = reads_x,
+                               .fuses_input = fuses_input,
                                .fuses_epilogue = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -3,72 +3,166 @@
 #include <algorithm>
 
 #include "cpu/activations.h"
+#include "cpu/strided.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
 constexpr int64_t kChannelsAtOnce = 256;
 
-// Widens some of a scale's or a bias's values, and fills up the last vector.
+// The scale and the bias of some channels, widened, and filled up to whole vectors.
 template <class W>
-void load_channels(const View& view, int64_t first, int64_t count, W absent, W* values) {
-  std::fill_n(values, round_up(count, kLanes<W>), absent);
-  if (!view.data) return;
-  with_float_type(view.dtype, [&]<class T>() {
-    for (int64_t c = 0; c < count; ++c) values[c] = widen(static_cast<T*>(view.data)[first + c]);
-  });
-}
-
-template <class W, class Function>
-void apply(const View& sums, const W* scale, const W* bias, Function activate) {
-  const auto [samples, channels, depth, height, width] = sums.size;
-  const Index stride = sums.stride;
-  W* const data = static_cast<W*>(sums.data);
-  if (stride[kChannel] != 1) {
-    const Index plane = with(sums.size, kChannel, 1);
-    const int64_t length = dot(plane, stride) - dot(kOnes, stride) + 1;
-    for (int64_t c = 0; c < channels; ++c) {
-      const Vector<W> factor = splat(scale[c]), term = splat(bias[c]);
-      for (W *at = data + c * stride[kChannel], *end = at + length; at < end; at += kLanes<W>) {
-        store(at, activate(load(at) * factor + term));
-      }
-    }
-    return;
-  }
-  for_each_index({samples, 1, depth, height, 1}, [&](const Index& row) {
-    W* at = data + dot(row, stride);
-    for (int64_t w = 0; w < width; ++w, at += stride[kWidth]) {
-#pragma GCC unroll 2
-      for (int64_t c = 0; c < channels; c += kLanes<W>) {
-        store(at + c, activate(load(at + c) * load(scale + c) + load(bias + c)));
-      }
-    }
-  });
-}
-
-// sums = activation(scale * sums + bias), where the sums start at channel `first`.
-void apply(const View& sums, int64_t first, const View& scale, const View& bias,
-           const Activation& activation) {
-  if (!scale.data && !bias.data && !activation) return;
-  with_wide_type(sums.dtype, [&]<class W>() {
-    for (int64_t c = 0; c < sums.size[kChannel]; c += kChannelsAtOnce) {
-      const int64_t count = std::min(kChannelsAtOnce, sums.size[kChannel] - c);
-      alignas(64) W factors[kChannelsAtOnce], terms[kChannelsAtOnce];
-      load_channels<W>(scale, first + c, count, 1, factors);
-      load_channels<W>(bias, first + c, count, -0.0, terms);
-      const View part{static_cast<W*>(sums.data) + c * sums.stride[kChannel], sums.dtype,
-                      with(sums.size, kChannel, count), sums.stride};
-      with_activation(activation, [&]<class F>(F f) {
-        if constexpr (sizeof(W) == 4 && std::is_same_v<F, activations::Silu>) {
-          apply(part, factors, terms, [](auto x) { return silu(x); });
-        } else if constexpr (sizeof(W) == 4 && std::is_same_v<F, activations::Gelu>) {
-          apply(part, factors, terms, [](auto x) { return gelu(x); });
-        } else {
-          apply(part, factors, terms, f);
-        }
+struct Affine {
+  Affine(const View& all_scale, const View& all_bias, int64_t first, int64_t count) {
+    const auto load_channels = [&](const View& view, W absent, W* values) {
+      std::fill_n(values, round_up(count, kLanes<W>), absent);
+      if (!view.data) return;
+      with_float_type(view.dtype, [&]<class T>() {
+        for (int64_t c = 0; c < count; ++c)
+          values[c] = widen(static_cast<T*>(view.data)[first + c]);
       });
-    }
+    };
+    load_channels(all_scale, 1, scale);
+    load_channels(all_bias, -0.0, bias);
+  }
+
+  alignas(64) W scale[kChannelsAtOnce], bias[kChannelsAtOnce];
+};
+
+// Rows of at least a vector each. They run along the channels, or else each lies within one.
+template <class T>
+struct Rows {
+  const Wide<T>*sums, *scale, *bias;
+  const T* residual;  // or null
+  T* results;
+  int64_t count, length, sum_pitch, pitch, channel_pitch;
+};
+
+template <bool kAlongChannels, class T, class Function>
+[[gnu::noinline]] void finish_rows(Rows<T> rows, Function activate) {
+  auto [sums, scale, bias, residual, results, count, length, sum_pitch, pitch, channel_pitch] =
+      rows;
+  const int64_t last = length - kLanes<T>;
+  for (; count > 0; --count) {
+    const Vector<T> factor = splat(*scale), term = splat(*bias);
+    const auto affine = [&](int64_t i) {
+      const Vector<T> value = kAlongChannels ? load(sums + i) * load(scale + i) + load(bias + i)
+                                             : load(sums + i) * factor + term;
+      return residual ? value + load(residual + i) : value;
+    };
+    // The last vector may overlap the one before, which may overwrite its operands.
+    const Vector<T> end = affine(last);
+    for (int64_t i = 0; i < last; i += kLanes<T>) store(results + i, activate(affine(i)));
+    store(results + last, activate(end));
+    sums += sum_pitch, results += pitch, scale += channel_pitch, bias += channel_pitch;
+    if (residual) residual += pitch;
+  }
+}
+
+template <class T>
+void finish_rows(const Rows<T>& rows, bool along_channels, const Activation& activation) {
+  with_activation(activation, [&]<class F>(F f) {
+    const auto activate = [f](Vector<T> x) __attribute__((always_inline)) {
+      if constexpr (sizeof(T) < 8 && std::is_same_v<F, activations::Silu>) return silu(x);
+      if constexpr (sizeof(T) < 8 && std::is_same_v<F, activations::Gelu>) return gelu(x);
+      return f(x);
+    };
+    along_channels ? finish_rows<true>(rows, activate) : finish_rows<false>(rows, activate);
   });
+}
+
+// The same for sums that are `step` apart along a row. They are transposed a strip at a time.
+template <class T>
+void transpose_and_finish(const Rows<T>& rows, int64_t step, bool along_channels,
+                          const Activation& activation) {
+  constexpr int64_t kCount = kLanes<T>, kLength = 8 * kCount, kPitch = kLength + kCount;
+  alignas(64) Wide<T> strip[2 * kCount * kPitch];
+  // The last strip in each direction also takes what would be too little for another.
+  const auto share = [](int64_t left, int64_t usual) {
+    return left < usual + kCount ? left : usual;
+  };
+  Rows<T> part = rows;
+  part.sums = strip, part.sum_pitch = kPitch;
+  for (int64_t row = 0; row < rows.count; row += part.count) {
+    part.count = share(rows.count - row, kCount);
+    for (int64_t i = 0; i < rows.length; i += part.length) {
+      part.length = share(rows.length - i, kLength);
+      copy_strided(rows.sums + row * rows.sum_pitch + i * step, strip,
+                   {{part.count, rows.sum_pitch, kPitch}, {part.length, step, 1}});
+      const int64_t channel = along_channels ? i : row, offset = row * rows.pitch + i;
+      part.scale = rows.scale + channel, part.bias = rows.bias + channel;
+      part.results = rows.results + offset;
+      if (rows.residual) part.residual = rows.residual + offset;
+      finish_rows(part, along_channels, activation);
+    }
+  }
+}
+
+// Folds into the width those axes that go on from it evenly in both of two views.
+void join_rows(View& a, View& b) {
+  for (int axis : {kHeight, kDepth, kOuter}) {
+    const int64_t width = a.size[kWidth], count = a.size[axis];
+    if (count == 1) continue;
+    const auto continues = [&](const View& v) {
+      return v.stride[axis] == width * v.stride[kWidth];
+    };
+    if (width > 1 && !(continues(a) && continues(b))) return;
+    for (View* view : {&a, &b}) {
+      if (width == 1) view->stride[kWidth] = view->stride[axis];
+      view->size[kWidth] *= count, view->size[axis] = 1;
+    }
+  }
+}
+
+// One pass over the sums, whose arithmetic overlaps its waits for memory. The residual has the
+// results' strides. False, with nothing done, if no vector fits the results.
+template <class T>
+bool finish(View sums, const Affine<Wide<T>>& affine, const void* residual,
+            const Activation& activation, View results) {
+  join_rows(sums, results);
+  const bool along_channels = results.stride[kChannel] == 1 && results.size[kChannel] >= kLanes<T>;
+  const int along = along_channels ? kChannel : kWidth;
+  if (results.stride[along] != 1 || results.size[along] < kLanes<T>) return false;
+  const Index counts = with(results.size, along, 1);
+  const int64_t step = sums.stride[along];
+  int across = along_channels ? kWidth : kChannel;
+  if (!along_channels && step == 1 && counts[kHeight] > 1) across = kHeight;
+  for_each_index(with(counts, across, 1), [&](const Index& at) {
+    const int64_t offset = dot(at, results.stride);
+    const Rows<T> rows{.sums = static_cast<Wide<T>*>(sums.data) + dot(at, sums.stride),
+                       .scale = affine.scale + at[kChannel],
+                       .bias = affine.bias + at[kChannel],
+                       .residual = residual ? static_cast<const T*>(residual) + offset : nullptr,
+                       .results = static_cast<T*>(results.data) + offset,
+                       .count = counts[across],
+                       .length = results.size[along],
+                       .sum_pitch = sums.stride[across],
+                       .pitch = results.stride[across],
+                       .channel_pitch = across == kChannel};
+    step == 1 ? finish_rows(rows, along_channels, activation)
+              : transpose_and_finish(rows, step, along_channels, activation);
+  });
+  return true;
+}
+
+// The same arithmetic for results that lie apart, or in short runs: on the sums, in whole vectors.
+template <class W>
+void finish_in_passes(const View& sums, const Affine<W>& affine, const View& residual,
+                      const Activation& activation, const View& results) {
+  View whole = sums;
+  if (sums.stride[kChannel] == 1) {
+    whole.size[kChannel] = round_up(sums.size[kChannel], kLanes<W>);
+  } else {
+    const int64_t span = dot(with(sums.size, kChannel, 1), sums.stride) - dot(kOnes, sums.stride);
+    whole.size = {1, sums.size[kChannel], 1, 1, round_up(span + 1, kLanes<W>)};
+    whole.stride[kWidth] = 1;
+  }
+  finish<W>(whole, affine, nullptr, residual.data ? Activation{} : activation, whole);
+  if (residual.data) add(residual, sums);
+  if (residual.data && activation) {
+    finish<W>(whole, {{}, {}, 0, sums.size[kChannel]}, nullptr, activation, whole);
+  }
+  if (results.data != sums.data) copy(sums, results);
 }
 
 }  // namespace
@@ -99,14 +193,36 @@ void Results::store(const Box& box, const View& all_sums) const {
   if (volume(kept.size) == 0) return;
   View sums = all_sums[kept];
   sums.stride[kChannel] = all_sums.stride[kChannel];  // which tells the layout, even of one channel
-  const int64_t first = inside.begin[kChannel];
-  // The scale must come before the residual. Without one of them, a single pass does the rest.
-  const bool scales_first = scale_.data && residual_.data;
-  if (scales_first) apply(sums, first, scale_, bias_, {});
-  if (residual_.data) add(residual_[inside], sums);
-  apply(sums, first, scales_first ? View{} : scale_, scales_first ? View{} : bias_, activation_);
   const View results = tensor_[inside];
-  if (results.data != sums.data) copy(sums, results);
+  const View residual = residual_.data ? residual_[inside] : View{};
+  if (!scale_.data && !bias_.data && !activation_ && (!residual.data || group_axis_ == kOuter)) {
+    if (residual.data) add(residual, sums);
+    if (results.data != sums.data) copy(sums, results);
+    return;
+  }
+  with_float_type(tensor_.dtype, [&]<class T>() {
+    const int64_t first = inside.begin[kChannel], channels = sums.size[kChannel];
+    for (int64_t c = 0; c < channels; c += kChannelsAtOnce) {
+      const int64_t count = std::min(kChannelsAtOnce, channels - c);
+      const auto part = [&](View view) {
+        if (view.data) view.data = view[Box{{}, view.size}.along(kChannel, c, count)].data;
+        view.size[kChannel] = count;
+        return view;
+      };
+      const Affine<Wide<T>> affine(scale_, bias_, first + c, count);
+      if (!finish<T>(part(sums), affine, part(residual).data, activation_, part(results))) {
+        finish_in_passes(part(sums), affine, part(residual), activation_, part(results));
+      }
+    }
+  });
+}
+
+void Results::list_lines(const Box& box, bool holds_sums, PrefetchQueue& queue) const {
+  queue.clear();
+  const Box inside = box[tensor_.inside(box)];
+  if (volume(inside.size) == 0) return;
+  if (residual_.data) queue.append(residual_[inside]);
+  if (!holds_sums && residual_.data != tensor_.data) queue.append(tensor_[inside]);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

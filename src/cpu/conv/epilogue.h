@@ -1,7 +1,7 @@
 // The epilogue (core/conv/epilogue.h). Every algorithm writes its results through `store`.
 #pragma once
 
-#include "cpu/conv/view.h"
+#include "cpu/conv/prefetch.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 
@@ -15,13 +15,15 @@ class Results {
   Results part(int64_t group, int64_t groups) const;
   // Whether the tensor itself may hold the sums, which `store` then finishes in place.
   bool can_hold_sums() const {
-    return !residual_.data && tensor_.dtype == wide_type(tensor_.dtype);
+    return residual_.data != tensor_.data && tensor_.dtype == wide_type(tensor_.dtype);
   }
 
   // tensor[box] = epilogue(sums), where the box is inside the tensor. The sums of an image are
   // channels last, or planes. They are spoilt, and so are the gaps between a plane's rows, and what
   // follows a position's channels or a plane up to a whole vector.
   void store(const Box&, const View& sums) const;
+  // Fills the queue with what that will read and write, beside any sums that the tensor holds.
+  void list_lines(const Box&, bool holds_sums, PrefetchQueue&) const;
 
  private:
   View tensor_, scale_, bias_, residual_;  // with no data if there is none

@@ -112,6 +112,7 @@ void StagedSource::load(const View& source, const Padding& padding, const Box& c
   const DType dtype = widens_ ? wide_type(source.dtype) : source.dtype;
   Box box{with(cells.begin, kChannel, block.begin[kChannel]),
           with(extent_, kChannel, block.size[kChannel]), step_};
+  first_cell_ = cells.begin;
   const View slots{memory, dtype, slots_, slot_stride_};
   for_each_index(slots_, [&](const Index& slot) {
     for (int axis : kSpatial) {
@@ -125,6 +126,16 @@ void StagedSource::load(const View& source, const Padding& padding, const Box& c
       }
     }
     gather(source, box, {slots[{slot, kOnes}].data, dtype, box.size, stride_}, padding);
+  });
+}
+
+bool StagedSource::holds(const Box& cells, const Box& taps) const {
+  return std::ranges::all_of(kSpatial, [&](int axis) {
+    const Axis& a = stencil_[axis];
+    const auto back = [&](int64_t tap) { return tap * a.dilation / a.stride; };
+    const int64_t first = cells.begin[axis] - first_cell_[axis] + back(anchor_[axis]);
+    return first >= back(taps.begin[axis] + taps.size[axis] - 1) &&
+           first + cells.size[axis] - back(taps.begin[axis]) <= extent_[axis];
   });
 }
 

@@ -42,7 +42,13 @@ class StagedSource {
   // Copies it in, from the channels of `block`, which may be smaller than the constructor's.
   void load(const View& source, const Padding&, const Box& cells, const Box& block, void* memory);
 
+  // Of backward-data: whether what was loaded is also all that these cells read through these taps.
+  bool holds(const Box& cells, const Box& taps) const;
+
   // The element that a cell reads through a tap is at the sum of their offsets.
+  int64_t offset_of(const Index& cell) const {
+    return dot(cell, cell_stride_) - dot(first_cell_, cell_stride_);
+  }
   const Index& cell_stride() const { return cell_stride_; }
   Offsets tap_offsets(const Box& taps, int32_t* memory) const;
   int64_t tap_offset(int axis, int64_t tap) const;
@@ -54,6 +60,7 @@ class StagedSource {
 
   Index slot_stride_{}, stride_{}, cell_stride_{};
   Index anchor_{};  // the tap that reads the stage's first element for the first cell
+  Index first_cell_{};
   double positions_ = 1, bytes_;
   bool widens_;
 };

@@ -1,8 +1,8 @@
 // Keeps the rounding error of a sum independent of its length.
 //
 // Each addition that a term goes through can add one rounding to the error, and a float32 result
-// may have 335 (core/conv/guard.h). A term goes through at most 288 in the microkernel's registers,
-// kMaxRuns in `sums`, one here, and a dozen in the trees that add lanes and chunks.
+// may have 335 (core/conv/guard.h). A term goes through at most kLongestRun in the microkernel's
+// registers, kMaxRuns in `sums`, one here, and a dozen in the trees that add lanes and chunks.
 #pragma once
 
 #include <algorithm>
@@ -11,7 +11,7 @@
 
 namespace pyconv::cpu::PYCONV_ISA {
 
-inline constexpr int64_t kMaxRuns = 32;
+inline constexpr int64_t kLongestRun = 288, kMaxRuns = 32;
 
 template <class W>
 class LongSums {

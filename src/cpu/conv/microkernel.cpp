@@ -8,20 +8,31 @@ namespace {
 // sums(i)[vector j] += sum over k in `run` of left(k, i, j) * right(k, j).
 template <int kRows, int kVectors, class W, class Left, class Right, class Sums>
 PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums sums,
-                               bool overwrite) {
+                               bool overwrite, PrefetchQueue* prefetches) {
   static constexpr W kZeros[kVectors * kLanes<W>] = {};
   Vector<W> block[kRows][kVectors] = {};
-  if (run.begin >= run.end) __builtin_unreachable();
-#pragma GCC unroll 2
-  for (int64_t k = run.begin; k < run.end; ++k) {
-    // The shorter side stays in registers while the longer one streams past.
+  const auto add_term = [&](int64_t k) __attribute__((always_inline)) {
+  // The shorter side stays in registers while the longer one streams past.
 #pragma GCC unroll 32
     for (int n = 0; n < kRows * kVectors; ++n) {
       const int i = kRows < kVectors ? n % kRows : n / kVectors;
       const int j = kRows < kVectors ? n / kRows : n % kVectors;
       block[i][j] += left(k, i, j) * right(k, j);
     }
+  };
+  int64_t k = run.begin;
+  if (prefetches) {
+    const char** line = prefetches->next;
+    const char** const end = line + std::min(prefetches->end - line, (run.end - k - 1) / 2);
+    prefetches->next = end;
+    for (; line < end; ++line, k += 2) {
+      __builtin_prefetch(*line, 0, 2);
+      add_term(k), add_term(k + 1);
+    }
   }
+  if (k >= run.end) __builtin_unreachable();
+#pragma GCC unroll 2
+  for (; k < run.end; ++k) add_term(k);
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
     W* row = sums(i);
@@ -54,7 +65,8 @@ template <int kRows, int kVectors, bool kLanewise, class W>
           return kLanewise ? load(rows[i] + terms[k] + j * kLanes<W>) : splat(rows[i][terms[k]]);
         },
         [&](int64_t k, int j) { return load(panel + (k * kVectors + j) * kLanes<W>); },
-        [&](int i) { return p.sums + p.sum_rows[first + i]; }, run.begin == 0 && p.overwrite);
+        [&](int i) { return p.sums + p.sum_rows[first + i]; }, run.begin == 0 && p.overwrite,
+        p.prefetches);
   }
   if constexpr (kRows > 1) {
     if (first < p.rows.size()) {
@@ -87,7 +99,7 @@ template <int kRows, class W>
       microkernel<kRows, kVectors, W>(
           run, [&](int64_t k, int i, int) { return splat(rows[i][weight_terms[k]]); },
           [&](int64_t k, int j) { return load(pinned(line + terms[k]) + j * kLanes<W>); },
-          [&](int i) { return p.sums + p.sum_rows[first + i] + at; }, false);
+          [&](int i) { return p.sums + p.sum_rows[first + i] + at; }, false, p.prefetches);
     }
   }
   if constexpr (kRows > 1) {

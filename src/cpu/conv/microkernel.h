@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <span>
 
-#include "cpu/simd.h"
+#include "cpu/conv/prefetch.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 
@@ -45,6 +45,7 @@ struct PanelProduct {
   const int32_t* sum_rows;
   bool lanewise = false;   // read stage[rows[i] + terms[k] + j] instead
   bool overwrite = false;  // the old sums count as zero
+  PrefetchQueue* prefetches = nullptr;
 };
 
 // For each row i, and each j below `length`:
@@ -63,6 +64,7 @@ struct LineProduct {
   int64_t length;
   W* sums;
   const int32_t* sum_rows;
+  PrefetchQueue* prefetches = nullptr;
 };
 
 template <class W>

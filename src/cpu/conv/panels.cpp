@@ -8,6 +8,7 @@
 //          last with all phases interleaved, so they leave as one dense box. Weights are packed
 //          into panels: beforehand if there is scratch and it pays, else by each item as it goes.
 //          Across groups, a lane has a source channel of its own and the terms are only the taps.
+//          There, backward-data also takes a padding mode: an item adds its folds (folds.h).
 // Threads  share out (bundle of groups, box of targets, range of channels). Each sum belongs to one
 //          item.
 // Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
@@ -16,6 +17,7 @@
 
 #include "cpu/conv/absent_terms.h"
 #include "cpu/conv/epilogue.h"
+#include "cpu/conv/folds.h"
 #include "cpu/conv/load.h"
 #include "cpu/conv/long_sums.h"
 #include "cpu/conv/passes.h"
@@ -36,6 +38,7 @@ class Panels {
         bundle_(lanewise_ ? 1 : groups_in_bundle(p)),
         order_(lanewise_ || operands_.source().stride[kChannel] == 1 ? StageOrder::kInterleaved
                                                                      : StageOrder::kPlanar),
+        panel_(widest_panel()),
         boxes_(with(operands_.target().size, kChannel, weights(0).size[kOuter])),
         blocks_(with(weights(0).size, kOuter, 1)) {
     choose_boxes();
@@ -46,6 +49,22 @@ class Panels {
     const size_t size = round_up(groups_ * group_panels_size() * sizeof(W), kWorkspaceAlignment);
     const bool reused = positions(boxes_.counts()) > 1;
     return reused && size <= p_.scratch_limit ? size : 0;
+  }
+
+  // Whether an item can add to its sums those of the padding. They must fit where its own do, and
+  // must not take a sum past its share of roundings (long_sums.h).
+  bool can_fold() const {
+    const bool replicates = p_.input.padding.mode == PaddingMode::kReplicate;
+    double repeats = 1;
+    for (int axis : kSpatial) {
+      const Axis& a = stencil_[axis];
+      const int64_t widest = std::max(a.before, overhang(a));
+      if (widest >= a.input || (replicates && widest > boxes_.size[axis])) return false;
+      if (widest) repeats *= replicates ? 1 + widest : 3;
+    }
+    const int64_t run = ceil_div(stencil_.terms_in(blocks_.size), runs_in_block());
+    return blocks_.count() == 1 && largest_stage(1, 2).bytes() <= Memory::kSourceBytes &&
+           run + repeats * runs_in_block() <= kLongestRun + kMaxRuns;
   }
 
   void run(const Context& context) {
@@ -74,6 +93,12 @@ class Panels {
   View weights(int64_t group) const {
     return lanewise_ ? operands_.w : operands_.weights(group, groups_);
   }
+  // Across groups, more lanes share no loads. So planes come a few at a time, in larger pieces.
+  int64_t widest_panel() const {
+    constexpr int64_t kFew = std::min<int64_t>(kPanel, 64 / sizeof(W));
+    const bool has_planes = lanewise_ && operands_.source().stride[kChannel] != 1;
+    return has_planes && p_.groups > 2 * kFew ? kFew : kPanel;
+  }
   static int64_t sum_pitch(int64_t channels) {
     return spread(round_up(channels, kLanes<W>), sizeof(W));
   }
@@ -84,9 +109,9 @@ class Panels {
            (volume(blocks_.total) + 16);
   }
   // The largest that an item loads, given so many channels of a block.
-  StagedSource largest_stage(int64_t channels) const {
+  StagedSource largest_stage(int64_t channels, int64_t straddled = 1) const {
     Index cells = stencil_.cells_in(boxes_.size);
-    for (int axis : kSpatial) cells[axis] += stencil_.phases()[axis] > 1;
+    for (int axis : kSpatial) cells[axis] += stencil_.phases()[axis] > 1 ? straddled : 0;
     if (lanewise_) channels = round_up(boxes_.size[kChannel], kLanes<W>);
     return {stencil_, cells, with(blocks_.size, kChannel, channels), order_, sizeof(W)};
   }
@@ -101,7 +126,7 @@ class Panels {
       return cells() > above && stencil_.halve_positions(boxes_, stencil_.phases());
     };
     const auto fewer_channels = [&](int64_t above) {
-      return boxes_.size[kChannel] > std::max(above, kPanel) && (boxes_.halve(kChannel, kPanel), 1);
+      return boxes_.size[kChannel] > std::max(above, panel_) && (boxes_.halve(kChannel, panel_), 1);
     };
     if (lanewise_)
       while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 128 : 0));
@@ -141,7 +166,7 @@ class Panels {
     return round_up(boxes_.total[kChannel], kLanes<W>) * blocks_.count() * volume(blocks_.size);
   }
   int64_t panel_width(int64_t first) const {
-    return std::min(kPanel, round_up(boxes_.total[kChannel] - first, kLanes<W>));
+    return std::min(panel_, round_up(boxes_.total[kChannel] - first, kLanes<W>));
   }
   W* packed_block(int64_t group, int64_t first, int64_t block) const {
     return packed_ + group * group_panels_size() +
@@ -154,10 +179,10 @@ class Panels {
 
   void pack_all(W* scratch) {
     packed_ = scratch;
-    const int64_t panels = ceil_div(boxes_.total[kChannel], kPanel), blocks = blocks_.count();
+    const int64_t panels = ceil_div(boxes_.total[kChannel], panel_), blocks = blocks_.count();
     parallel_items(
-        groups_ * panels * blocks, 0.5 * kPanel * volume(blocks_.size), [&](int64_t i, std::byte*) {
-          const int64_t group = i / blocks / panels, first = i / blocks % panels * kPanel;
+        groups_ * panels * blocks, 0.5 * panel_ * volume(blocks_.size), [&](int64_t i, std::byte*) {
+          const int64_t group = i / blocks / panels, first = i / blocks % panels * panel_;
           W* panel = packed_block(group, first, i % blocks);
           stencil_.for_each_phase(blocks_[i % blocks], [&](const Box& taps, auto) {
             pack(weights(group), first, taps, panel);
@@ -181,43 +206,64 @@ class Panels {
     if (!overwrites) fill(sums, 0);
     LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
 
+    results.list_lines(box, in_place, memory.prefetches);
+
     const Box cells = stencil_.cells_of(box);
     for (int64_t b = 0, blocks = blocks_.count(); b < blocks; ++b) {
       if (should_stop()) return;
       long_sums.expect(runs_in_block());
-      const Box block = blocks_[b], read = lanewise_ ? block.along(kChannel, first, width) : block;
-      StagedSource stage(stencil_, cells.size, read.size, order_, sizeof(W));
-      stage.load(source, operands_.source_padding, cells, read, memory.source);
-
-      int64_t terms_before = 0;
-      stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
-        const auto [own_cells, own_targets] = stencil_.share_of(box, phase);
-        const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));
-        if (volume(own_cells.size) == 0) return;
-
-        PanelProduct<W> product{
-            .rows = offsets_of(own_cells, stage.cell_stride(), memory.rows),
-            .terms = stage.tap_offsets(taps, memory.terms),
-            .panel = memory.panel,
-            .sum_rows = offsets_of(own_targets, sums.stride, memory.sum_rows).data(),
-            .lanewise = lanewise_};
-        for (int64_t j = 0; j < width; j += kPanel) {
-          product.stage = memory.source + (lanewise_ ? j : 0);
-          product.width = panel_width(first + j);
-          product.sums = static_cast<W*>(sums.data) + j;
-          product.overwrite = b == 0 && overwrites;
-          if (packed_) {
-            product.panel = packed_block(group, first + j, b) + skipped * product.width;
-          } else {
-            pack(weights(group), first + j, taps, memory.panel);
-          }
-          multiply(product);
-        }
+      const Box block = blocks_[b];
+      std::optional<StagedSource> stage;
+      const auto load_stage = [&](const Box& own_cells, const Box& taps) {
+        const Box read = lanewise_ ? taps.along(kChannel, first, width) : taps;
+        stage.emplace(stencil_, own_cells.size, read.size, order_, sizeof(W));
+        stage->load(source, operands_.source_padding, own_cells, read, memory.source);
+      };
+      load_stage(cells, block);
+      add_terms(group, box, block, packed_ ? b : -1, *stage, sums,
+                {.overwrite = b == 0 && overwrites,
+                 .prefetches = b + 1 == blocks ? &memory.prefetches : nullptr},
+                memory);
+      if (!has_folds(p_)) continue;
+      for_each_fold(p_, box, [&](const Fold& fold) {
+        const Box places = stencil_.cells_of(fold.places);
+        if (!stage->holds(places, fold.taps)) load_stage(places, fold.taps);
+        add_terms(group, fold.places, fold.taps, -1, *stage, sums[fold.targets], {}, memory);
       });
     }
     long_sums.finish();
     drop_absent_terms(p_, operands_, group * target.size[kChannel], box, stencil_.phases(), sums);
     results.store(box, sums);
+  }
+
+  // Adds a block's terms to the sums of a box. `packed` is the block's number, or else -1.
+  void add_terms(int64_t group, const Box& box, const Box& block, int64_t packed,
+                 const StagedSource& stage, const View& sums, PanelProduct<W> product,
+                 Memory& memory) const {
+    const int64_t first = box.begin[kChannel], width = round_up(box.size[kChannel], kLanes<W>);
+    const W* const source = memory.source + stage.offset_of(stencil_.cells_of(box).begin);
+    product.panel = memory.panel, product.lanewise = lanewise_;
+    int64_t terms_before = 0;
+    stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
+      const auto [own_cells, own_targets] = stencil_.share_of(box, phase);
+      const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));
+      if (volume(own_cells.size) == 0) return;
+
+      product.rows = offsets_of(own_cells, stage.cell_stride(), memory.rows);
+      product.terms = stage.tap_offsets(taps, memory.terms);
+      product.sum_rows = offsets_of(own_targets, sums.stride, memory.sum_rows).data();
+      for (int64_t j = 0; j < width; j += panel_) {
+        product.stage = source + (lanewise_ ? j : 0);
+        product.width = panel_width(first + j);
+        product.sums = static_cast<W*>(sums.data) + j;
+        if (packed >= 0) {
+          product.panel = packed_block(group, first + j, packed) + skipped * product.width;
+        } else {
+          pack(weights(group), first + j, taps, memory.panel);
+        }
+        multiply(product);
+      }
+    });
   }
 
   // Whether the targets can be their own sums, which saves a copy.
@@ -235,8 +281,9 @@ class Panels {
   const bool lanewise_;
   const int64_t groups_, bundle_;
   const StageOrder order_;
-  Grid boxes_;   // of one group's targets
-  Grid blocks_;  // of the terms
+  const int64_t panel_;  // the width of a whole one
+  Grid boxes_;           // of one group's targets
+  Grid blocks_;          // of the terms
   W* packed_ = nullptr;
 };
 
@@ -245,6 +292,11 @@ class Panels {
 size_t panel_scratch_size(const ConvProblem& p, Across across) {
   return with_wide_type(p.dtype,
                         [&]<class W>() { return Panels<W>(p, {}, across).scratch_size(); });
+}
+
+bool can_fold_across_groups(const ConvProblem& p) {
+  return with_wide_type(p.dtype,
+                        [&]<class W>() { return Panels<W>(p, {}, Across::kGroups).can_fold(); });
 }
 
 void run_panels(const ConvProblem& p, const ConvData& data, const Context& context, Across across) {

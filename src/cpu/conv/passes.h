@@ -16,6 +16,8 @@ enum class Across {
 // Forward and backward-data, across filters or groups.
 size_t panel_scratch_size(const ConvProblem&, Across);
 void run_panels(const ConvProblem&, const ConvData&, const Context&, Across);
+// Whether backward-data can take the problem's padding mode.
+bool can_fold_across_groups(const ConvProblem&);
 
 // Backward-weight, across any of the three.
 size_t weight_scratch_size(const ConvProblem&, Across);

@@ -146,6 +146,9 @@ class Lines {
     // The halo's columns too, lest stale bits there be slow subnormal numbers.
     std::fill_n(memory.sums, phase_stride[kOuter], W{});
     LongSums long_sums(memory.sums, memory.totals, phase_stride[kOuter]);
+    Box targets = stencil_.targets_of(all_cells, {});
+    for (int axis : kSpatial) targets.size[axis] *= std::exchange(targets.step[axis], 1);
+    results_.list_lines(targets, false, memory.prefetches);
 
     for (int64_t b = 0, blocks = blocks_.count(); b < blocks; ++b) {
       if (should_stop()) return;
@@ -161,7 +164,9 @@ class Lines {
       const int grouped = backward ? kChannel : kOuter;
 
       // Rows pile up for as long as the phases have the same terms.
-      LineProduct<W> product{.weight_terms = memory.weight_terms, .sum_rows = memory.sum_rows};
+      LineProduct<W> product{.weight_terms = memory.weight_terms,
+                             .sum_rows = memory.sum_rows,
+                             .prefetches = b + 1 == blocks ? &memory.prefetches : nullptr};
       size_t rows = 0;
       Box reads{};  // the offset of the first term, and the number of taps
       const auto flush = [&] {

@@ -146,6 +146,7 @@ struct ThreadMemory {
   W source[kSourceBytes / sizeof(W) + kLineSlack<W>];
   W panel[kPanelBytes / sizeof(W)];
   int32_t rows[kOffsets], sum_rows[kOffsets], terms[kOffsets], weight_terms[kOffsets];
+  PrefetchQueue prefetches;
 };
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -182,16 +182,20 @@ class DataPass {
     box.size[kChannel] = round_up(box.size[kChannel], kLanes<W>);
     const Points<W> sums = Points<W>::in(memory.sums, box.size);
     DataGuard<W> guard(tiles_, filters_, box, memory);
+    const Results results = results_.part(group, p_.groups);
+    Box targets = tiles_.elements_of(box, target_phase, false);
+    targets.size[kOuter] = ceil_div(box.size[kOuter] * p_.batch, boxes_.total[kOuter]);
+    results.list_lines(targets, false, memory.prefetches);
     for (auto [phase, end] = phases_of(target_phase); phase < end; ++phase) {
-      for (int64_t block = 0; block < blocks_.count(); ++block) {
+      for (int64_t block = 0, blocks = blocks_.count(); block < blocks; ++block) {
         if (should_stop()) return;
+        const bool is_last = phase + 1 == end && block + 1 == blocks;
         add_block(group, box, phase, block, phase == target_phase && block == 0, sums, guard,
-                  memory);
+                  is_last, memory);
       }
       guard.end_phase(phase);
     }
 
-    const Results results = results_.part(group, p_.groups);
     const Offsets refused = guard.refused(results.tensor(), target_phase);
     Repair<W>{tiles_,
               operands_,
@@ -218,7 +222,8 @@ class DataPass {
   }
 
   void add_block(int64_t group, const Box& box, int64_t phase, int64_t block_index, bool overwrite,
-                 const Points<W>& sums, DataGuard<W>& guard, Memory<W>& memory) const {
+                 const Points<W>& sums, DataGuard<W>& guard, bool is_last,
+                 Memory<W>& memory) const {
     const int64_t first = box.begin[kChannel], width = box.size[kChannel];
     const int64_t index = (group * tiles_.phases() + phase) * blocks_.count() + block_index;
     const Box block = blocks_[block_index];
@@ -234,7 +239,8 @@ class DataPass {
 
     const Box rows{{}, with(box.size, kChannel, 1)};
     PanelProduct<W> product{.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data(),
-                            .overwrite = overwrite};
+                            .overwrite = overwrite,
+                            .prefetches = is_last ? &memory.prefetches : nullptr};
     const int64_t depth = tiles_.taps()[kDepth];
     Box terms{{}, with(block.size, kDepth, depth)};
     if (operands_.backward_data) terms.begin[kDepth] = depth - 1, terms.step[kDepth] = -1;

@@ -26,6 +26,7 @@ struct Memory {
   // The guard's figures for each position of the source, halo included, and of the target.
   W pixels[2][kMaxTaps * kPositions + 64], windows[4][kPositions + 16];
   int32_t refused[kPositions], rows[kOffsets], sum_rows[kOffsets], terms[kOffsets];
+  PrefetchQueue prefetches;
 };
 
 // A slice of the channels of one plane of an image, as far as a box of tiles covers it.

@@ -1,0 +1,22 @@
+// Fetching what an epilogue will read and write, while the products keep the core busy. The
+// microkernel asks for a line every other term: a burst of requests would stall it for as long as
+// the loads themselves would.
+#pragma once
+
+#include "cpu/conv/view.h"
+
+namespace pyconv::cpu::PYCONV_ISA {
+
+// The cache lines that are still to be fetched.
+struct PrefetchQueue {
+  static constexpr int64_t kCapacity = 4096;  // more would not stay in the second level
+
+  void clear() { next = end = lines; }
+  // Adds those of a view, as far as there is room.
+  void append(const View&);
+
+  const char **next, **end;
+  const char* lines[kCapacity];
+};
+
+}  // namespace pyconv::cpu::PYCONV_ISA
