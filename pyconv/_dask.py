@@ -23,8 +23,7 @@ from dask.task_spec import Task, TaskRef
 
 from pyconv import _filter, functional
 from pyconv._bindings import arrays, calls
-from pyconv._explain import explain
-from pyconv.functional import Array, Padding, Sizes
+from pyconv.functional import Array, Sizes
 
 
 class Part(NamedTuple):
@@ -221,32 +220,31 @@ def _refuse_eager(name: str, out: Array | None, stream: object = None) -> None:
         raise TypeError(f"{name}: the result for a Dask array is lazy, so it takes no stream")
 
 
-def _each(sizes: Sizes | None, rank: int, default: int = 1) -> list[int]:
-    return [int(size) for size in np.broadcast_to(default if sizes is None else sizes, rank)]
+def _each(sizes: Sizes | None, rank: int) -> list[int]:
+    return [int(size) for size in np.broadcast_to(1 if sizes is None else sizes, rank)]
 
 
-def _pads(padding: Padding, spans: list[int], excess: list[int]) -> list[list[int]]:
-    """Before and after each axis. "same" shares out the `excess` of the windows over the image."""
-    if not isinstance(padding, str):
-        entries: Any = padding if np.iterable(padding) else [padding] * len(spans)
-        return [_each(entry, 2, default=0) for entry in entries]
-    totals = {"valid": [0] * len(spans), "full": [2 * (s - 1) for s in spans], "same": excess}
-    return [[max(total, 0) // 2, (max(total, 0) + 1) // 2] for total in totals[padding]]
+def _planned(
+    function: Callable[..., Any], *operands: Any, **keywords: Any
+) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
+    """Has the core check a whole call, for its result's shape and each spatial axis's padding."""
+    try:
+        function(*operands, **keywords, stream=calls.Planned)
+    except calls.Planned as planned:
+        return planned.args[1][0][1], planned.padding
+    raise AssertionError("the call ran")
 
 
 def _spatial_parts(
-    x: Array, shape: tuple[int, ...], kernel: Sizes, keywords: dict[str, Any], transposed: bool
-) -> dict[int, list[Part]]:
+    x: Array, shape: tuple[int, ...], padding: list[tuple[int, int]], kernel: Sizes,
+    keywords: dict[str, Any], transposed: bool,
+) -> dict[int, list[Part]]:  # fmt: skip
     """For each spatial axis of a convolution or pooling whose result has `shape`."""
     rank, first = x.ndim - 2, 1 if keywords["channels_last"] else 2
     strides, dilations = _each(keywords["stride"], rank), _each(keywords["dilation"], rank)
     spans = [(k - 1) * d + 1 for k, d in zip(_each(kernel, rank), dilations, strict=True)]
-    image, windows = (shape, x.shape) if transposed else (x.shape, shape)
-    excess = [
-        (windows[first + i] - 1) * strides[i] + spans[i] - image[first + i] for i in range(rank)
-    ]
     parts = {}
-    for i, (before, after) in enumerate(_pads(keywords["padding"], spans, excess)):
+    for i, (before, after) in enumerate(padding):
         cut = partial(_window_parts, x.chunks[first + i], shape[first + i], spans[i])
         if not transposed:
             parts[first + i] = cut(before, after, keywords["padding_mode"], down=strides[i])
@@ -277,7 +275,7 @@ def convolve(
     _refuse_eager(function.__name__, out, stream)
     given = {name: keywords.pop(name) for name in ("x", "w", "bias", "scale", "residual")}
     stand_ins = {name: _stand_in(array) for name, array in given.items()}
-    shape = explain(function, **stand_ins, **keywords).output_shape
+    shape, padding = _planned(function, **stand_ins, **keywords)
     x, dtype = given["x"], stand_ins["x"].dtype
     if dtype.kind in "iu":
         dtype = stand_ins["w"].dtype if arrays.is_array(given["w"]) else np.dtype(np.float64)
@@ -286,7 +284,7 @@ def convolve(
 
     transposed, groups = function is functional.conv_transpose, keywords["groups"]
     w, channel = _as_dask(given["w"], dtype), x.ndim - 1 if keywords["channels_last"] else 1
-    parts = _spatial_parts(x, shape, w.shape[2:], keywords, transposed)
+    parts = _spatial_parts(x, shape, padding, w.shape[2:], keywords, transposed)
     parts[0] = _group_parts(x.chunks[0])
     per_group = shape[channel] // groups
     parts[channel] = _group_parts(x.chunks[channel], x.shape[channel] // groups, per_group)
@@ -327,14 +325,14 @@ def pool(
     """`max_pool` or `avg_pool`."""
     _refuse_eager(function.__name__, out, stream)
     stand_in = _stand_in(x)
-    shape = explain(function, stand_in, **keywords).output_shape
+    shape, padding = _planned(function, stand_in, **keywords)
     dtypes = [stand_in.dtype] + [np.dtype(np.int64)] * bool(keywords.get("return_indices"))
     if 0 in shape:
         results = tuple(da.empty(shape, dtype=dtype) for dtype in dtypes)
         return results if len(results) > 1 else results[0]
     if keywords["stride"] is None:
         keywords["stride"] = keywords["kernel_size"]
-    parts = _spatial_parts(x, shape, keywords["kernel_size"], keywords, transposed=False)
+    parts = _spatial_parts(x, shape, padding, keywords["kernel_size"], keywords, transposed=False)
     axes = [parts.get(axis) or _group_parts(x.chunks[axis]) for axis in range(x.ndim)]
     call = partial(_pool_block, function, keywords, [x.shape[axis] for axis in parts])
     operands: dict[str, Operand] = {"x": (x, _reading("inputs", x.ndim))}
@@ -360,11 +358,8 @@ def apply_filter(
     """`_filter.apply`."""
     _refuse_eager("filter", out)
     weights, dtype = f.weights, np.dtype(dtype).newbyteorder("=")
-    try:
-        whole = dataclasses.replace(f, weights=_stand_in(weights))
-        _filter.apply(whole, _stand_in(x), dtype, None, algorithm, calls.Planned)
-    except calls.Planned as planned:
-        _, [(_, shape, _)] = planned.args
+    whole = dataclasses.replace(f, weights=_stand_in(weights))
+    shape, _ = _planned(_filter.apply, whole, _stand_in(x), dtype, None, algorithm)
     if 0 in shape:
         return da.empty(shape, dtype=dtype)
 

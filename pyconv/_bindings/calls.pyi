@@ -1,7 +1,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-class Planned(Exception): ...
+class Planned(Exception):
+    padding: list[tuple[int, int]]
+
 class Shaped(Exception): ...
 class Parsed(Exception): ...
 

@@ -46,6 +46,7 @@ class Planned(Exception):
     """Raised in place of running a call whose `stream` is this class.
 
     Its arguments are the scratch size, and for each output None or (algorithm, shape, reasons).
+    Its `padding` has a (before, after) for each spatial axis of a convolution or a pooling.
     """
 
 
@@ -296,6 +297,7 @@ cdef class Call:
 
     cdef object explanation(self):
         cdef pyconv_tensor layout
+        cdef int64_t before, after
         outputs = [None] * self.output_count
         for index in range(self.output_count):
             if c.pyconv_plan_algorithm(self.plan, index) != NULL:
@@ -304,7 +306,11 @@ cdef class Call:
                     c.pyconv_plan_algorithm(self.plan, index).decode(),
                     tuple(shape_of(&layout)),
                     c.pyconv_plan_reasons(self.plan, index).decode())
-        return Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
+        planned = Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
+        planned.padding = []
+        while c.pyconv_internal_plan_padding(self.plan, len(planned.padding), &before, &after):
+            planned.padding.append((before, after))
+        return planned
 
     cdef tuple run(self, object stream):
         cdef pyconv_tensor layout

@@ -227,6 +227,13 @@ const char* pyconv_internal_input_name(pyconv_op op, int32_t index) {
 
 uint32_t pyconv_internal_shapes_allowed(pyconv_op op) { return kOperations[op].shapes_allowed; }
 
+int32_t pyconv_internal_plan_padding(const pyconv_plan* plan, int32_t axis, int64_t* before,
+                                     int64_t* after) {
+  if (axis >= plan->geometry().rank) return 0;
+  *before = plan->geometry().axes[axis].before, *after = plan->geometry().axes[axis].after;
+  return 1;
+}
+
 pyconv_status pyconv_internal_plan_functor(const char* name, const pyconv_options* options,
                                            const pyconv_tensor* const* inputs, int32_t input_count,
                                            const pyconv_tensor* const* outputs,

@@ -58,6 +58,7 @@ Convolution checked(Plan& plan, const pyconv_options& options, bool transposed, 
     conv.y = {Layout::dense(dtype, conv.geometry.output_shape(x[0], w[0]))};
   }
   if (!has_padding(conv.geometry)) conv.padding = {};
+  plan.set_geometry(conv.geometry);
   return conv;
 }
 

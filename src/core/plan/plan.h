@@ -63,6 +63,7 @@ class Plan {
   // The caller's output as it is. It has no values if the plan is to lay it out.
   const Tensor& given_output(int index) const { return result(index).tensor; }
   void set_choice(int index, const char* algorithm, std::string reasons);
+  void set_geometry(const Geometry& geometry) { geometry_ = geometry; }
 
   // The same for activations, which planners always see as (N, C, *spatial).
   Tensor input_image(int index) const { return input_image(index, dtype_); }
@@ -97,6 +98,8 @@ class Plan {
   const char* name() const { return operation_.name; }
   const Operand& result(int index) const { return operands_[input_count_ + index]; }
   size_t scratch_size() const { return scratch_size_; }
+  // Of a convolution or a pooling; any other has no axes.
+  const Geometry& geometry() const { return geometry_; }
   // `constants`, unless null, replace those of every map-reduce.
   void run(const void* const* inputs, void* const* outputs, const pyconv_execution&,
            const double* constants) const;
@@ -115,6 +118,7 @@ class Plan {
   int input_count_, output_count_;
   Operand operands_[kMaxCallOperands];  // slots: the inputs, then the outputs
 
+  Geometry geometry_;
   std::vector<Step> steps_;
   size_t scratch_size_ = 0;
 };

@@ -354,6 +354,7 @@ void plan_forward(Plan& plan, const pyconv_options& options, PoolOp op) {
     plan.require_floating_point();
   }
   Pooling pool{op, pool_geometry(options, spatial_sizes(x.shape, "x")), plan.order_of(x), x};
+  plan.set_geometry(pool.geometry);
   const Shape shape = pool.geometry.output_shape(x.shape[0], x.shape[1]);
   const auto result = [&](int index, DType dtype) {
     return plan.output_image(index, Layout::dense(dtype, shape, pool.order), kDirect);
