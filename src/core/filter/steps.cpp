@@ -11,6 +11,8 @@
 namespace pyconv {
 namespace {
 
+constexpr int64_t kSlabElements = 1 << 20;
+
 // With the axes in y's order, and those that are not filtered merged where their strides allow.
 FilterProblem simplified(const FilterProblem& given) {
   FilterProblem p = given;
@@ -90,7 +92,8 @@ std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigne
   const DType between = is_integer(whole.y_type) ? whole.y_type : whole.wide;
   int64_t bytes = size_of(between);
   for (const FilterAxis& axis : std::span(whole.axes, whole.rank)) {
-    bytes = checked_mul(bytes, std::max(axis.input, axis.output));
+    const bool is_first = &axis == &whole.axes[whole.passes[0].axis];
+    bytes = checked_mul(bytes, is_first ? axis.output : std::max(axis.input, axis.output));
   }
   bytes = round_up(bytes, kWorkspaceAlignment);
   const size_t reserved = bytes * std::min(std::popcount(breaks), 2);
@@ -125,6 +128,30 @@ std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigne
   return steps;
 }
 
+// The same for one slab of y after another, so that on a CPU the arrays between steps are small.
+// Only the first step has a halo on the axis that is cut.
+std::vector<Step> in_slabs(const Plan& plan, const FilterProblem& whole, unsigned breaks,
+                           FilterPlaces places, const char* name) {
+  const FilterAxis& cut = whole.axes[whole.passes[0].axis];
+  const int64_t fitting = kSlabElements / (whole.outputs() / cut.output);
+  const int64_t least =
+      std::max({fitting, std::min(cut.kernel, cut.output / 4), cut.output / 256, int64_t{1}});
+  const int64_t count =
+      whole.device.type == PYCONV_CPU ? std::max<int64_t>(cut.output / least, 1) : 1;
+  std::vector<Step> steps;
+  FilterProblem slab = whole;
+  for (int64_t first = 0, thickness = ceil_div(cut.output, count); first < cut.output;
+       first += thickness) {
+    FilterAxis& axis = slab.axes[whole.passes[0].axis];
+    axis.output = std::min(thickness, cut.output - first), axis.before = cut.before - first;
+    const std::vector<Step> own = in_steps(plan, slab, breaks, places, name);
+    if (own.empty()) return {};
+    steps.insert(steps.end(), own.begin(), own.end());
+    places.y.offset += thickness * cut.y_stride * int64_t(size_of(whole.y_type));
+  }
+  return steps;
+}
+
 // The arrays between steps count too. On a CPU their pages are new, and all threads share the
 // bandwidth. On a GPU they must only be worth their memory.
 double cost_of(const std::vector<Step>& steps, const Device& device) {
@@ -141,7 +168,7 @@ void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlac
   const Step whole = choose(plan, problem, places, 0, name);
   std::vector steps{whole};
   for (unsigned breaks = 1; 2 * breaks < 1u << problem.pass_count; ++breaks) {
-    const auto others = in_steps(plan, simplified(problem), breaks, places, name);
+    const auto others = in_slabs(plan, simplified(problem), breaks, places, name);
     if (cost_of(others, problem.device) < cost_of(steps, problem.device)) steps = others;
   }
   if (!steps[0].algorithm && name) refuse(name, whole.reasons.c_str());
