@@ -48,7 +48,7 @@ PYCONV_INLINE auto sum_of_lanes(V values) {
 // Loads and widens kLanes<T> elements from any address.
 template <class T>
 PYCONV_INLINE Vector<T> load(const T* source) {
-  if constexpr (sizeof(T) > 2) {
+  if constexpr (std::is_arithmetic_v<T>) {
     Vector<T> values;
     std::memcpy(&values, source, sizeof values);
     return values;
@@ -72,7 +72,7 @@ PYCONV_INLINE Vector<T> load(const T* source) {
 // Narrows and stores kLanes<T> elements at any address.
 template <class T>
 PYCONV_INLINE void store(T* target, Vector<T> values) {
-  if constexpr (sizeof(T) > 2) {
+  if constexpr (std::is_arithmetic_v<T>) {
     std::memcpy(target, &values, sizeof values);
   } else {
     using Words = Lanes<uint32_t, kLanes<T>>;

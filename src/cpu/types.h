@@ -25,7 +25,7 @@ struct BFloat16 {
 
 // Integers are stored and computed unsigned, so that they wrap.
 template <class T>
-using Wide = std::conditional_t<sizeof(T) == 2, float, T>;
+using Wide = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
 
 template <class T>
   requires std::is_arithmetic_v<T>

@@ -54,22 +54,23 @@ struct Correlation {
 
     // Smaller chunks may fit, or fit better tiles, or give threads more to share.
     const fft::Problem whole = p;
-    estimate = fft::estimate(whole);
+    prepared = fft::prepare(whole);
     for (int64_t count = 2, tried = 1; count <= whole.filters && tried < 256; ++count) {
+      const fft::Estimate& estimate = prepared.estimate;
       if (conv.window.taps() <= kFewTaps && std::isfinite(estimate.cost)) break;
       if (whole.filters % count != 0 || count < 2 * tried) continue;
       fft::Problem smaller = whole;
       smaller.groups *= count, smaller.filters /= count, tried = count;
-      const fft::Estimate next = fft::estimate(smaller);
-      if (std::isfinite(estimate.cost) && next.rank() >= estimate.rank()) break;
-      p = smaller, estimate = next, chunks = count;
+      const fft::Prepared next = fft::prepare(smaller);
+      if (std::isfinite(estimate.cost) && next.estimate.rank() >= estimate.rank()) break;
+      p = smaller, prepared = next, chunks = count;
     }
   }
 
   fft::Problem p;
   int spatial[kMaxAxes];  // the tensors' axis for each of its own
   int64_t chunks = 1;
-  fft::Estimate estimate;
+  fft::Prepared prepared;
 };
 
 class Tensors final : public fft::Operands {
@@ -152,14 +153,14 @@ const char* reluctance(const ConvProblem& p) {
                                                                         : 0.23;
   const double terms =
       1.0 * p.batch * p.window.outputs() * p.filters * p.group_channels() * p.window.taps();
-  const fft::Estimate estimate = Correlation(p).estimate;
+  const fft::Estimate estimate = Correlation(p).prepared.estimate;
   const bool wins =
       1.7 * estimate.cost * std::max(4 / estimate.threads, 1.0) < rate * terms / lanes_of(p.dtype);
   return wins ? nullptr : "the transforms would cost about as much as they save";
 }
 
 size_t scratch_size(const ConvProblem& p) {
-  const fft::Estimate estimate = Correlation(p).estimate;
+  const fft::Estimate estimate = Correlation(p).prepared.estimate;
   return std::isfinite(estimate.cost) ? estimate.scratch_size : SIZE_MAX;
 }
 
@@ -176,17 +177,19 @@ bool is_finite(const View& dense) {
   return all;
 }
 
-void run(const ConvProblem& p, const ConvData& data, const Context& context) {
-  const Correlation correlation(p);
+void run(const ConvProblem& p, const Correlation& correlation, const ConvData& data,
+         const Context& context) {
   const Operands operands(p, data);
   if (is_finite(p.pass == Pass::kBackwardWeight ? operands.y : operands.w)) {
-    return fft::correlate(correlation.p, Tensors(p, correlation, data), context.scratch);
+    return correlation.prepared.correlate(Tensors(p, correlation, data), context.scratch);
   }
   // Such a kernel spoils nearly every result, but must not meet the padding.
   ConvProblem again = p;
-  again.scratch_limit = correlation.estimate.scratch_size;
+  again.scratch_limit = correlation.prepared.estimate.scratch_size;
   (kThin.reluctance(p) ? kImplicitGemm : kThin).run(again, data, context);
 }
+
+ConvRun prepare(const ConvProblem& p) { return std::bind_front(run, p, Correlation(p)); }
 
 }  // namespace
 
@@ -194,9 +197,9 @@ const ConvAlgorithm kFft{.name = "fft",
                          .refusal = refusal,
                          .reluctance = reluctance,
                          .scratch_size = scratch_size,
-                         .run = run,
                          .mixes_orders = true,
                          .fuses_input = reads_x,
-                         .fuses_epilogue = always};
+                         .fuses_epilogue = always,
+                         .prepare = prepare};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

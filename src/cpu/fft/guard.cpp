@@ -18,15 +18,10 @@ constexpr uint8_t kNotFinite = kPlus | kMinus | kNaN;
 template <class Run>
 void merge(uint8_t* to, const uint8_t* from, std::span<Run> runs, int64_t count,
            uint8_t bits = 0xff) {
-  using Bytes = Lanes<uint8_t, kVectorBytes>;
-  for (int64_t i = 0; i < count; i += sizeof(Bytes)) {
-    Bytes sum, more;
-    std::memcpy(&sum, to + i, sizeof sum);
-    for (const Run& run : runs) {
-      std::memcpy(&more, from + run.offset + i, sizeof more);
-      sum |= more & bits;
-    }
-    std::memcpy(to + i, &sum, sizeof sum);
+  for (int64_t i = 0; i < count; i += kVectorBytes) {
+    Vector<uint8_t> sum = load(to + i);
+    for (const Run& run : runs) sum |= load(from + run.offset + i) & bits;
+    store(to + i, sum);
   }
 }
 
@@ -49,21 +44,22 @@ class Rules {
   using V = Vector<W>;
 
  public:
-  Rules(const Problem& p, const Kernel<W>& kernel, double error, bool is_finite)
+  Rules(const Problem& p, const Kernel<W>& kernel, double error, bool is_finite, bool has_signs)
       : error_(error),
         least_(error * (1 + (1 + p.truncates) / guard::kFftTolerance<W>)),
         unit_(kernel.unit),
         large_(unit_ / 2 / std::numeric_limits<W>::epsilon()),
-        infinity_(kernel.has_negative ? -INFINITY : INFINITY),
+        infinity_(kernel.has_negative && !has_signs ? -INFINITY : INFINITY),
         rounds_(error < guard::kFftShare * unit_ / 2),
         truncates_(p.truncates),
         is_finite_(is_finite) {
     least_if_whole_ = rounds_      ? 0
                       : unit_ == 0 ? least_
                                    : std::max<W>(least_, 1.001 * (large_ + error));
-    const bool knows_signs =
-        !(kernel.has_positive && kernel.has_negative) && (p.skips_zeros || !kernel.has_zero);
-    unsure_ = !kernel.knows_terms ? kNotFinite : !knows_signs ? kPlus | kMinus : 0;
+    unsure_ = has_signs             ? 0
+              : !kernel.knows_terms ? kNotFinite
+              : !kernel.knows_signs ? kPlus | kMinus
+                                    : 0;
   }
 
   // The S that allows the error.
@@ -127,7 +123,7 @@ PYCONV_INLINE bool top_taps_vouch(const Kernel<W>& kernel, const W* x, Vector<W>
 // Roughly what share of the terms at x a direct sum would pay for, as it skips blank areas.
 template <class W>
 double busy_share(const Kernel<W>& kernel, const W* x) {
-  double busy = 2;
+  double busy = 1;
   for (const auto& tap : kernel.top.last(Kernel<W>::kTopStep)) {
     busy += any(load(x + tap.offset) != 0);
   }
@@ -139,17 +135,16 @@ double busy_share(const Kernel<W>& kernel, const W* x) {
 // Whether the error would surely be too much for the faint part of the tile.
 template <class W>
 bool Tile<W>::is_too_uneven(const Kernel<W>& kernel) const {
-  const bool cancels = has_negative_ || (kernel.has_positive && kernel.has_negative);
-  const double bound = faint_ * (cancels ? 4 * kernel.top_sum : 2 * kernel.sum);
+  const double bound = faint_ * (cancels(kernel) ? 4 * kernel.top_sum : 2 * kernel.sum);
   // A blank area is then lined with a wide band of faint results.
   const bool has_tails = kernel.sum < kernel.largest * p_.channels * t_.taps / 8;
   return largest_ > 0 && kernel.largest > 0 &&
-         (t_.has_faint_edges || (has_blank_ && has_tails && t_.taps > 1000) ||
+         (t_.has_faint_edges || (has_blank_ && !upper_ && has_tails && t_.taps > 1000) ||
           least_error(kernel) > guard::kFftTolerance<W> * bound);
 }
 
 template <class W>
-auto Tile<W>::judge(const Kernel<W>& kernel, double error, double budget) -> Verdict {
+auto Tile<W>::judge(Kernel<W>& kernel, double error, double budget) -> Verdict {
   if (!(4 * error / guard::kFftTolerance<W> < std::numeric_limits<W>::max()))
     return Verdict::kTooCostly;
   if (kernel.unit != 0 && !has_fractions_) {
@@ -159,7 +154,7 @@ auto Tile<W>::judge(const Kernel<W>& kernel, double error, double budget) -> Ver
   }
   const bool needs_kinds = has_kinds_ || !is_finite_ || (kernel.unit != 0 && *has_fractions_);
   if (!needs_kinds && check(kernel, error, budget) == Verdict::kSound) return Verdict::kSound;
-  if (!has_kinds_) find_kinds(kernel);
+  if (!has_kinds_) find_kinds(kernel), find_signs(kernel);
   return check(kernel, error, budget);
 }
 
@@ -213,6 +208,30 @@ void Tile<W>::find_kinds(const Kernel<W>& kernel) {
   if (follows_runs) kinds = kinds_in_runs;
 }
 
+// Where the kinds of x leave open what becomes of NaN and infinity, puts those of the terms in
+// their place. A NaN among the terms counts as both infinities.
+template <class W>
+void Tile<W>::find_signs(Kernel<W>& kernel) {
+  if (is_finite_ || p_.channels * p_.filters > 1) return;
+  const auto has_infinity = [&] {
+    return team_.peak<W>(t_.pitch, [from = x](int64_t i) {
+      return math::absolute(load(from + i)) == W(INFINITY) ? splat(W(1)) : 0;
+    });
+  };
+  if (kernel.knows_terms && (kernel.knows_signs || !has_infinity())) return;
+  const W* const counts = count_terms(kernel);
+  if (!counts) return;
+  has_signs_ = true;
+  team_.share(t_.last_result + 1, 0.3, [&](int64_t begin, int64_t end) {
+    uint8_t* __restrict const to = kinds;
+    const W *const all = counts, *const excess = counts + t_.pitch;
+    for (int64_t i = begin; i < end; ++i) {
+      to[i] = (to[i] & ~kNotFinite) | (all[i] + excess[i] > W(0.5)) * kPlus |
+              (all[i] - excess[i] > W(0.5)) * kMinus;
+    }
+  });
+}
+
 // Until the kinds are known it stops at the first doubt. It gives up once bounds and direct sums
 // would take more nanoseconds than the budget.
 template <class W>
@@ -222,7 +241,9 @@ auto Tile<W>::check(const Kernel<W>& kernel, double error, double budget) -> Ver
   std::atomic<int64_t> all_work = 0;
   std::atomic<bool> has_doubts = false;
   team_.share(vectors_, 5, [&](int64_t begin, int64_t end) {
-    const Rules<W> rules(p_, kernel, error, is_finite_);
+    const Rules<W> rules(p_, kernel, error, is_finite_, has_signs_);
+    // Without cancellation a result is its own S, and the largest taps can show no more.
+    const bool tries_top = cancels(kernel) || !is_finite_;
     int64_t work = 0;
     for_each_vector(begin, end, [&, results = y, flags = doubts](int64_t at, int64_t left) {
       Vector<W> values = load(results + at), need = splat(rules.least());
@@ -233,13 +254,15 @@ auto Tile<W>::check(const Kernel<W>& kernel, double error, double budget) -> Ver
         store(results + at, values);
       }
       need = math::absolute(values) < need ? need : 0;
+      // The upper band has an error of its own, so it must have far more than is needed.
+      if (upper_) need = math::absolute(load(upper_ + at)) < 64 * need ? need : 0;
       if (left < kWidth) {
         const auto is_result = lane_numbers<W>() < Word<W>(left);
         need = is_result ? need : 0, guesses = is_result ? guesses : 0;
       }
       flags[at / kWidth] = false;
       if (!any(Mask<W>(need) | guesses)) return true;
-      if (!top_taps_vouch(kernel, x + at, need, guesses, work)) {
+      if (!tries_top || !top_taps_vouch(kernel, x + at, need, guesses, work)) {
         flags[at / kWidth] = has_doubts = true;
         work += int64_t(terms * busy_share(kernel, x + at));
       } else if (work < 4096) {
@@ -255,7 +278,7 @@ auto Tile<W>::check(const Kernel<W>& kernel, double error, double budget) -> Ver
 
 #define PYCONV_INSTANTIATE(W)                                   \
   template bool Tile<W>::is_too_uneven(const Kernel<W>&) const; \
-  template Tile<W>::Verdict Tile<W>::judge(const Kernel<W>&, double, double);
+  template Tile<W>::Verdict Tile<W>::judge(Kernel<W>&, double, double);
 PYCONV_INSTANTIATE(float)
 PYCONV_INSTANTIATE(double)
 

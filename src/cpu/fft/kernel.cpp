@@ -78,16 +78,17 @@ const Transform<double>& Tables<W>::widened(Team team) {
 template <class W>
 Kernel<W>::Kernel(const Problem& p, const Tiling& t, Arena& arena) {
   const size_t count = p.channels * t.taps, all = p.channels * t.pitch;
+  const bool is_lone = p.channels * p.filters == 1;
   const size_t most_runs =
-      p.channels * p.filters > 1
-          ? 0
-          : std::min<size_t>(kMostRuns, 2 * count / p.axes[p.rank - 1].kernel + 32);
+      is_lone ? std::min<size_t>(kMostRuns, 2 * count / p.axes[p.rank - 1].kernel + 32) : 0;
   taps = arena.take<W>(count);
   top = {arena.take<Tap>(top_count(p, t)), top_count(p, t)};
   runs = {arena.take<Run>(most_runs), most_runs};
   narrow = {arena.take<W>(all)};
   high = {arena.take<double>(all)};
   low = {arena.take<double>(sizeof(W) == 8 ? all : 0)};
+  signs = {arena.take<W>(is_lone * all)};
+  terms = {arena.take<W>(is_lone * all)};
 }
 
 template <class W>
@@ -134,6 +135,7 @@ void Kernel<W>::prepare(const Problem& p, const Tiling& t, const Tables<W>& tabl
   runs = runs.first(found <= runs.size() ? found : 0);
   std::ranges::sort(runs, {}, &Run::length);
   knows_terms = !has_zero || !p.skips_zeros || !runs.empty();
+  knows_signs = !(has_positive && has_negative) && (p.skips_zeros || !has_zero);
 
   transform_taps(p, t, tables.offsets, taps, tables.narrow, team, narrow, [](W w) { return w; });
 }
@@ -152,6 +154,18 @@ void Kernel<W>::widen(const Problem& p, const Tiling& t, Tables<W>& tables, Team
       make(high, [=](double tap) { return nearest_multiple(tap, step); });
       make(low, [=](double tap) { return tap - nearest_multiple(tap, step); });
     }
+  });
+}
+
+template <class W>
+void Kernel<W>::transform_signs(const Problem& p, const Tiling& t, const Tables<W>& tables,
+                                Team team) {
+  const auto make = [&](Spectra<W>& spectra, auto part) {
+    transform_taps(p, t, tables.offsets, taps, tables.narrow, team, spectra, part);
+  };
+  std::call_once(signing, [&] {
+    make(signs, [](W tap) { return W((tap > 0) - (tap < 0)); });
+    make(terms, [skips = p.skips_zeros](W tap) { return W(tap != 0 || !skips); });
   });
 }
 

@@ -82,6 +82,7 @@ struct Kernel {
   // Once `taps` has been loaded.
   void prepare(const Problem&, const Tiling&, const Tables<W>&, Team);
   void widen(const Problem&, const Tiling&, Tables<W>&, Team);
+  void transform_signs(const Problem&, const Tiling&, const Tables<W>&, Team);
 
   W* taps;
   double sum = 0, largest = 0, top_sum = 0;  // of magnitudes
@@ -90,12 +91,15 @@ struct Kernel {
   std::span<Tap> top;       // some large taps, from the largest down, in whole steps
   std::span<Run> runs;      // from the shortest up; only of a lone kernel with zeros, and few runs
   bool knows_terms = true;  // whether the terms are all taps, or those of the runs
+  bool knows_signs = true;  // whether all its terms have one sign, which is not zero
 
   // All are divided by half the length. Of floats, `high` is the whole in double.
   Spectra<W> narrow;
   Spectra<double> high, low;
   double high_unit = 0;
-  std::once_flag widening;
+  // Only of a lone kernel: each tap's sign, and 1 if it is a term.
+  Spectra<W> signs, terms;
+  std::once_flag widening, signing;
 };
 
 }  // namespace pyconv::cpu::PYCONV_ISA::fft

@@ -13,6 +13,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 
 #include "core/plan/context.h"
 #include "core/tensor/window.h"
@@ -61,7 +62,12 @@ struct Estimate {
   double rank() const { return cost * (1 + 0.5 / threads); }
 };
 
-Estimate estimate(const Problem&);
-void correlate(const Problem&, const Operands&, std::byte* scratch);
+// A problem whose tiles have been chosen.
+struct Prepared {
+  Estimate estimate;
+  std::function<void(const Operands&, std::byte* scratch)> correlate;
+};
+
+Prepared prepare(const Problem&);
 
 }  // namespace pyconv::cpu::PYCONV_ISA::fft

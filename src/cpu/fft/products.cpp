@@ -67,10 +67,21 @@ double correlate(const Problem& p, const Tiling& t, const Transform<T>& transfor
 template <class W>
 double Tile<W>::narrow_product(const Kernel<W>& kernel) {
   if (largest_ == 0 || kernel.largest == 0) return team_.zero(y, t_.length), 0;
-  if (!is_in_range<W>(largest_, kernel.largest)) return INFINITY;
-  if (!has_narrow_) transform_channels(p_, t_, tables_.narrow, team_, narrow, largest_);
+  // Huge values, such as a fill, are scaled down for the transforms.
+  const W scale =
+      largest_ < 1 || is_in_range<W>(largest_, 1) ? 1 : std::ldexp(W(1), std::ilogb(largest_) - 1);
+  if (!is_in_range<W>(largest_ / scale, kernel.largest)) return INFINITY;
+  const auto multiply = [&](W* values, int64_t count, W by) {
+    if (by != 1) team_.map(values, values, count, [=](W value) { return value * by; });
+  };
+  if (!has_narrow_) {
+    multiply(narrow.data, p_.channels * t_.pitch, 1 / scale);
+    transform_channels(p_, t_, tables_.narrow, team_, narrow, largest_ / scale);
+  }
   has_narrow_ = true;
-  return correlate<W>(p_, t_, tables_.narrow, team_, y, {{narrow, kernel.narrow}});
+  const double error = correlate<W>(p_, t_, tables_.narrow, team_, y, {{narrow, kernel.narrow}});
+  multiply(y, t_.length, scale);
+  return error * scale;
 }
 
 template <class W>
@@ -115,7 +126,24 @@ double Tile<W>::wide_product(Kernel<W>& kernel) {
   }
 }
 
+template <class W>
+const W* Tile<W>::count_terms(Kernel<W>& kernel) {
+  kernel.transform_signs(p_, t_, tables_, team_);
+  W* const counts = reinterpret_cast<W*>(wide_y);
+  const auto count = [&](W* into, const Spectra<W>& weights, auto part) {
+    Spectra<W> marks{into};
+    team_.map(x, into, t_.pitch, part);
+    transform_channels(p_, t_, tables_.narrow, team_, marks, 1);
+    return correlate<W>(p_, t_, tables_.narrow, team_, into, {{marks, weights}});
+  };
+  const double error = count(counts, kernel.terms, [](W v) { return v - v != 0 ? W(1) : W(0); }) +
+                       count(counts + t_.pitch, kernel.signs,
+                             [](W v) { return W((v == INFINITY) - (v == -INFINITY)); });
+  return error < guard::kFftShare / 2 ? counts : nullptr;
+}
+
 #define PYCONV_INSTANTIATE(W)                                   \
+  template const W* Tile<W>::count_terms(Kernel<W>&);           \
   template double Tile<W>::narrow_product(const Kernel<W>&);    \
   template double Tile<W>::least_error(const Kernel<W>&) const; \
   template double Tile<W>::wide_product(Kernel<W>&);

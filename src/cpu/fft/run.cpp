@@ -7,8 +7,7 @@ namespace pyconv::cpu::PYCONV_ISA::fft {
 namespace {
 
 template <class W>
-void run(const Problem& p, const Operands& operands, std::byte* scratch) {
-  const Tiling t = choose_tiling(p);
+void run(const Problem& p, const Tiling& t, const Operands& operands, std::byte* scratch) {
   Tables<W>& tables = build<Tables<W>>(scratch, t);
   tables.prepare(p, t, {true});
   const size_t kernel_bytes = measure<Kernel<W>>(p, t), slot_bytes = measure<TileMemory<W>>(p, t);
@@ -53,8 +52,9 @@ void run(const Problem& p, const Operands& operands, std::byte* scratch) {
 
 }  // namespace
 
-void correlate(const Problem& p, const Operands& operands, std::byte* scratch) {
-  (p.element_bytes == 4 ? run<float> : run<double>)(p, operands, scratch);
+Prepared prepare(const Problem& p) {
+  const Tiling t = choose_tiling(p);
+  return {t.estimate, std::bind_front(p.element_bytes == 4 ? run<float> : run<double>, p, t)};
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA::fft

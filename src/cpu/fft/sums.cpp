@@ -1,4 +1,6 @@
 // The terms that a tile adds up directly: those of its outliers, and of its doubtful results.
+#include <utility>
+
 #include "cpu/fft/tile.h"
 #include "cpu/shuffle.h"
 
@@ -6,52 +8,60 @@ namespace pyconv::cpu::PYCONV_ISA::fft {
 namespace {
 
 // How many terms are added one after another, before their sum joins a larger one.
-constexpr int64_t kRun = 64;
+constexpr int64_t kRun = 64, kRowsInARun = 16;
 
 // A vector of results, summed pairwise.
 template <class W>
 struct Window {
   // Over some rows of the kernel, which count on through its channels.
   Vector<W> sum_rows(int64_t begin, int64_t end) const {
-    if (end - begin > 1 && (end - begin) * width > kRun) {
+    if (end - begin > kRowsInARun) {
       const int64_t middle = (begin + end) / 2;
       return sum_rows(begin, middle) + sum_rows(middle, end);
     }
     Vector<W> sum{};
     for (int64_t first = begin * width; first < end * width; first += width) {
       const int64_t channel = first < t.taps ? 0 : first / t.taps;
-      sum +=
-          sum_row(x + channel * t.pitch + offsets[first - channel * t.taps], taps + first, width);
+      const int64_t place = origin + channel * t.pitch + offsets[first - channel * t.taps];
+      sum += sum_row(place, taps + first, width);
     }
     return sum;
   }
 
-  Vector<W> sum_row(const W* inputs, const W* weights, int64_t count) const {
+  // Most doubts arise at the edge of a blank area, so this leaves out the taps that meet only
+  // zeros.
+  PYCONV_INLINE Vector<W> sum_row(uint64_t place, const W* weights, int64_t count) const {
+    constexpr int64_t kWidth = kLanes<W>;
+    const int64_t first = place / kWidth, last = (place + count + kWidth - 2) / kWidth;
+    const int64_t begin =
+        std::max<int64_t>((first + blanks[first].onwards - 1) * kWidth + 1 - place, 0);
+    const int64_t end =
+        std::min<int64_t>((last - blanks[last].backwards + 1) * kWidth - place, count);
+    return begin < end ? sum_taps(place + begin, weights + begin, end - begin) : Vector<W>{};
+  }
+
+  Vector<W> sum_taps(int64_t place, const W* weights, int64_t count) const {
     if (count > 4 * kRun) {
       const int64_t half = round_up(count / 2, kRun);
-      return sum_row(inputs, weights, half) + sum_row(inputs + half, weights + half, count - half);
+      return sum_row(place, weights, half) + sum_row(place + half, weights + half, count - half);
     }
     Vector<W> sums[4] = {};
-    for (int64_t i = 0; i < count; i += kLanes<W>) {
-      const int64_t n = std::min<int64_t>(kLanes<W>, count - i);
-      // Most doubts arise at the edge of a blank area.
-      if (is_finite && !any(Mask<W>(load(inputs + i)) | Mask<W>(load(inputs + i + n - 1))))
-        continue;
-#pragma GCC unroll 16
-      for (int j = 0; j < kLanes<W>; ++j) {
-        if (j == n) break;
-        if (!skips_zeros || weights[i + j] != 0)
-          sums[j % 4] += weights[i + j] * load(inputs + i + j);
-      }
-    }
+    const auto add = [&, inputs = x + place](int64_t i, Vector<W>& sum) {
+      if (!skips_zeros || weights[i] != 0) sum += weights[i] * load(inputs + i);
+    };
+    int64_t i = 0;
+    for (; i + 4 <= count; i += 4)
+      add(i, sums[0]), add(i + 1, sums[1]), add(i + 2, sums[2]), add(i + 3, sums[3]);
+    for (; i < count; ++i) add(i, sums[0]);
     return (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
 
   const Tiling& t;
   const W *x, *taps;
   const int32_t* offsets;
-  int64_t width;
-  bool skips_zeros, is_finite;  // of the weights
+  const Blanks* blanks;
+  int64_t origin, width;
+  bool skips_zeros;
 };
 
 }  // namespace
@@ -67,15 +77,18 @@ bool Tile<W>::set_aside(W threshold) {
     return std::isinf(threshold) ? value - value != 0 : math::absolute(value) > threshold;
   };
   int64_t count = outlier_count_;
-  for (int64_t i = 0; i < all; i += kWidth) {
+  for (int64_t i = 0; i < all;) {
+    Mask<W> found{};
+    for (const int64_t end = std::min(i + 1024, all); i < end; i += kWidth)
+      found -= is_outlier(load(x + i));
+    if ((count += sum_of_lanes(found)) > most) return false;
+  }
+  for (int64_t i = 0; outlier_count_ < count; i += kWidth) {
     if (!any(is_outlier(load(x + i)))) continue;
     for (int64_t place = i; place < i + kWidth; ++place) {
-      if (!is_outlier(x[place])) continue;
-      if (count == most) return false;
-      outliers[count++] = {place, x[place]};
+      if (is_outlier(x[place])) outliers[outlier_count_++] = {place, std::exchange(x[place], 0)};
     }
   }
-  while (outlier_count_ < count) x[outliers[outlier_count_++].place] = 0;
   return true;
 }
 
@@ -114,17 +127,35 @@ void Tile<W>::add_outliers(const Kernel<W>& kernel) {
   }
 }
 
+template <class W>
+void Tile<W>::find_blanks() {
+  const int64_t count = (p_.channels * t_.pitch + t_.overrun) / kWidth;
+  for (int64_t i = 0, run = 0; i < count; ++i) {
+    run = any(load(x + i * kWidth) != 0) ? 0 : run + 1;
+    blanks[i].backwards = std::min<int64_t>(run, UINT16_MAX);
+  }
+  blanks[count] = {};
+  for (int64_t i = count - 1, run = 0; i >= 0; --i) {
+    run = blanks[i].backwards ? run + 1 : 0;
+    blanks[i].onwards = std::min<int64_t>(run, UINT16_MAX);
+  }
+}
+
 // Makes the doubtful vectors of y, or all.
 template <class W>
 void Tile<W>::sum_directly(const Kernel<W>& kernel, bool all) {
   const int64_t width = p_.axes[p_.rank - 1].kernel, terms = p_.channels * t_.taps;
   const bool is_finite = std::isfinite(kernel.sum);
   const bool skips_zeros = p_.skips_zeros && kernel.has_zero && !(is_finite && is_finite_);
+  if (is_finite) {
+    find_blanks();
+  } else {  // even a zero counts under such weights
+    std::fill_n(blanks, (p_.channels * t_.pitch + t_.overrun) / kWidth + 1, Blanks{});
+  }
   team_.share(vectors_, std::min(terms * kTermCost, 1e5), [&](int64_t begin, int64_t end) {
     for_each_vector(begin, end, [&](int64_t at, int64_t) {
       if (!all && !doubts[at / kWidth]) return true;
-      const Window<W> window{t_,    x + at,      kernel.taps, tables_.offsets,
-                             width, skips_zeros, is_finite};
+      const Window<W> window{t_, x, kernel.taps, tables_.offsets, blanks, at, width, skips_zeros};
       store(y + at, window.sum_rows(0, terms / width));
       return !should_stop();
     });

@@ -120,7 +120,7 @@ void Tile<W>::make_in_bands(Kernel<W>& kernel, W threshold) {
   team_.map(x, x, all, [=](W v) { return std::abs(v) > threshold ? v : 0; });
   for (W* const band : {x, this->lower_band}) {
     Tile tile(*this, p_, t_, tables_, outputs_);
-    tile.x = band;
+    tile.x = band, tile.upper_ = band == x ? nullptr : x;
     tile.survey(kernel, false), tile.make_results(kernel);
     // The upper band's results wait where its values were.
     team_.share(t_.length, 0.3, [&](int64_t a, int64_t b) {

@@ -10,7 +10,8 @@
 //   3. A result stands if a lower bound of its S allows that error. The result itself is one, and
 //      so is a sum over the largest taps. Whole numbers are rounded to their exact values.
 //   4. If one does not, a byte mask finds what kinds of value each window holds. That settles the
-//      empty windows, and those with NaN or infinity (guard.cpp).
+//      empty windows, and those with NaN or infinity (guard.cpp). If those may meet weights of
+//      either sign, or zeros, two more transforms count their terms.
 //   5. If many are left, the tile is transformed again with about 20 or 29 more bits.
 //      A tile whose values are very uneven starts so.
 //   6. The rest are summed directly (sums.cpp).
@@ -24,6 +25,11 @@
 #include "cpu/fft/kernel.h"
 
 namespace pyconv::cpu::PYCONV_ISA::fft {
+
+// How many vectors in a row are all zeros, from one onwards and backwards; or fewer.
+struct Blanks {
+  uint16_t onwards, backwards;
+};
 
 template <class W>
 struct TileMemory {
@@ -41,6 +47,7 @@ struct TileMemory {
     narrow = {arena.take<W>(all)};
     y = is_lone ? narrow.data : arena.take<W>(t.pitch);
     doubts = arena.take<bool>(t.length / kLanes<W>);
+    blanks = arena.take<Blanks>((all + t.overrun) / kLanes<W> + 1);
     outliers = arena.take<Outlier>(std::min(kMostOutliers, all));
     kinds = arena.take<uint8_t>(t.pitch + t.overrun + kVectorBytes);
     kinds_in_runs = arena.take<uint8_t>(is_lone ? t.pitch + kVectorBytes : 0);
@@ -51,7 +58,8 @@ struct TileMemory {
   }
 
   W *x, *y, *lower_band;
-  bool* doubts;  // for each vector of y, whether it must be summed directly
+  bool* doubts;    // for each vector of y, whether it must be summed directly
+  Blanks* blanks;  // for each vector of x
   Outlier* outliers;
   uint8_t *kinds, *kinds_in_runs;
   Spectra<W> narrow;
@@ -69,7 +77,7 @@ class Tile : TileMemory<W> {
 
  private:
   using Memory = TileMemory<W>;
-  using Memory::doubts, Memory::outliers, Memory::kinds, Memory::kinds_in_runs;
+  using Memory::doubts, Memory::blanks, Memory::outliers, Memory::kinds, Memory::kinds_in_runs;
   using Memory::x, Memory::y, Memory::narrow, Memory::high, Memory::low, Memory::wide_y;
   static constexpr int kWidth = kLanes<W>;
   // In nanoseconds, for a vector of terms.
@@ -87,17 +95,25 @@ class Tile : TileMemory<W> {
   double wide_product(Kernel<W>&);
   // About the least that the first can return.
   double least_error(const Kernel<W>&) const;
+  // For each result, how many of its terms are not finite; and after a pitch, how many more of
+  // those are +inf than -inf. Null if the counts would not be exact.
+  const W* count_terms(Kernel<W>&);
 
   // guard.cpp
   enum class Verdict { kSound, kDoubtful, kTooCostly };
+  bool cancels(const Kernel<W>& w) const {
+    return has_negative_ || (w.has_positive && w.has_negative);
+  }
   bool is_too_uneven(const Kernel<W>&) const;
-  Verdict judge(const Kernel<W>&, double error, double budget);
+  Verdict judge(Kernel<W>&, double error, double budget);
   Verdict check(const Kernel<W>&, double error, double budget);
   void find_kinds(const Kernel<W>&);
+  void find_signs(Kernel<W>&);
 
   // sums.cpp
   bool set_aside(W threshold);
   void add_outliers(const Kernel<W>&);
+  void find_blanks();
   void sum_directly(const Kernel<W>&, bool all);
 
   // Calls visit(offset, how many results the row has from there) for those of y's vectors that hold
@@ -136,8 +152,10 @@ class Tile : TileMemory<W> {
   bool has_negative_ = false, has_zero_ = false,
        has_blank_ = false;  // by the sample; a blank window
   int64_t outlier_count_ = 0;
+  const W* upper_ = nullptr;  // if it is a lower band, the results of the upper
   // What is worked out when a kernel first needs it.
   bool has_narrow_ = false, has_wide_ = false, has_kinds_ = false;
+  bool has_signs_ = false;  // the infinite kinds are those of the terms, and not of x
   std::optional<bool> has_fractions_;
 };
 

@@ -168,6 +168,4 @@ Tiling choose_tiling(const Problem& p) {
   return p.element_bytes == 4 ? Planner<float>(p).best() : Planner<double>(p).best();
 }
 
-Estimate estimate(const Problem& p) { return choose_tiling(p).estimate; }
-
 }  // namespace pyconv::cpu::PYCONV_ISA::fft

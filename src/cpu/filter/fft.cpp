@@ -105,15 +105,13 @@ class Filter final : public fft::Operands {
   FilterData data_;
 };
 
-void run(const FilterProblem& p, const FilterData& data, const Context& context) {
-  const Filter filter(p, data);
-  fft::correlate(filter.problem(), filter, context.scratch);
-}
-
 PreparedFilter prepare(const FilterProblem& p) {
-  const fft::Estimate estimate = fft::estimate(Filter(p).problem());
+  const fft::Prepared prepared = fft::prepare(Filter(p).problem());
+  const fft::Estimate& estimate = prepared.estimate;
   return {estimate.cost, std::isinf(estimate.cost) ? SIZE_MAX : estimate.scratch_size,
-          std::bind_front(run, p)};
+          [=](const FilterData& data, const Context& context) {
+            prepared.correlate(Filter(p, data), context.scratch);
+          }};
 }
 
 }  // namespace
