@@ -309,7 +309,7 @@ def _filtered(
 
 
 def _weights(x: Operand, kernel: Operand, dtype: DType, fill: complex) -> Array:
-    """Integers stay so only if float64 might round their sums, as int64 arithmetic is slow."""
+    """Integers stay so only if x's type leaves room for sums that float64 would round."""
     is_usable = type(kernel.array) is type(x.array) and not is_whole(dtype)
     if is_usable or arrays.is_dask(kernel.array):
         return kernel.array
@@ -318,10 +318,7 @@ def _weights(x: Operand, kernel: Operand, dtype: DType, fill: complex) -> Array:
         return given
     weights = given.astype(FLOAT64)
     limit = 2.0**51 / max(float(np.abs(weights).sum()), 1)
-    largest = largest_whole(x.dtype)
-    if largest > limit and isinstance(x.array, np.ndarray):
-        largest = max(int(x.array.max()), -int(x.array.min()))
-    if max(largest, abs(fill), 1) > limit:
+    if max(largest_whole(x.dtype), abs(fill), 1) > limit:
         return given
     return weights.astype(weights_type([weights], x.dtype, dtype, fill), copy=False)
 

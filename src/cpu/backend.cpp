@@ -7,8 +7,8 @@ namespace pyconv::cpu::PYCONV_ISA {
 const Backend& backend() {
   static constexpr const ConvAlgorithm* kAlgorithms[] = {
       &kAmx, &kFft, &kScatter, &kDepthwise, &kThin, &kWinograd, &kImplicitGemm, &kDirect};
-  static constexpr const FilterAlgorithm* kFilters[] = {&kTiledFilter, &kPolyphaseFilter,
-                                                        &kFftFilter, &kDirectFilter};
+  static constexpr const FilterAlgorithm* kFilters[] = {
+      &kTiledFilter, &kPolyphaseFilter, &kFftFilter, &kAsFloatFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),
                                 patches,     map_reduce_scratch_size,
                                 map_reduce,  enter,

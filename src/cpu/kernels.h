@@ -15,6 +15,7 @@ void map_reduce(const MapReduce&, void* const* operands, size_t scratch_size, co
 extern const ConvAlgorithm kAmx, kFft, kScatter, kDepthwise, kThin, kWinograd, kImplicitGemm,
     kDirect;
 extern const NormKernel kNorm;
-extern const FilterAlgorithm kTiledFilter, kPolyphaseFilter, kFftFilter, kDirectFilter;
+extern const FilterAlgorithm kTiledFilter, kPolyphaseFilter, kFftFilter, kAsFloatFilter,
+    kDirectFilter;
 
 }  // namespace pyconv::cpu::PYCONV_ISA

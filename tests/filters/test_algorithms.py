@@ -6,9 +6,18 @@ import numpy as np
 import pytest
 
 import pyconv
+from pyconv._bindings import calls
 from pyconv._filter import Filter, apply
 from support import host, put, seeded
-from support.filters import KINDS, check_bound, check_random_filter, oracle, random_filter, results
+from support.filters import (
+    KINDS,
+    PAD_MODES,
+    check_bound,
+    check_random_filter,
+    oracle,
+    random_filter,
+    results,
+)
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the oracle's, on NaN
@@ -82,6 +91,48 @@ def test_images_of_many_tiles(kind, shape, sizes, device, rng):
     check_bound(rng, f, rng.random(shape, np.float32), np.dtype("f4"), device)
 
 
+@pytest.mark.parametrize("kind", ["mean", "max", "min"])
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "int16", "float32", "float64"])
+def test_boxes_too_long_for_a_halo(kind, dtype, device):
+    rng, dtype = seeded((kind, dtype)), np.dtype(dtype)
+    for shape, axes, sizes in [
+        ((150, 170), (0, 1), (int(rng.integers(200, 257)), int(rng.integers(30, 90)))),
+        ((2, 40, 50, 3), (1, 2), (int(rng.integers(257, 300)), 2)),
+        ((50, 12, 30), (2, 0, 1), (3, int(rng.integers(60, 120)), 5)),
+    ]:
+        before = tuple(int(rng.integers(size)) for size in sizes)
+        modes = tuple(map(str, rng.choice(list(PAD_MODES), len(axes))))
+        f = Filter(kind, axes, sizes, before, modes, padding_value=float(rng.choice([0, 3])))
+        if dtype.kind == "f":
+            x = rng.standard_normal(shape).astype(dtype)
+            x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, 1e12
+            assert "tiled" in check_bound(rng, f, x, dtype, device)
+            continue
+        # Windows that hold nothing but the largest value test the division.
+        x = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype)
+        x[..., : shape[-1] // 2] = np.iinfo(dtype).max
+        expected = oracle(f, x, dtype)
+        for name, y in results(rng, f, x, shape, dtype, device):
+            np.testing.assert_array_equal(y, expected, f"{name} {f}", strict=True)
+
+
+@pytest.mark.parametrize("kind", ["separable", "mean"])
+def test_wide_windows_need_no_array_of_the_full_size(kind, rng):
+    """A product of three lines has the product of their results."""
+    lines, size = [rng.random(length) for length in (250, 160, 120)], 101
+    taps = rng.random((1, size)) if kind == "separable" else None
+    one = Filter(kind, (0,), (size,), (40,), ("symmetric",), taps)
+    weights = None if taps is None else np.tile(taps, 3)
+    f = Filter(kind, (0, 1, 2), one.sizes * 3, one.before * 3, one.modes * 3, weights)
+    x = np.einsum("i,j,k", *lines)[::-1]
+    with pytest.raises(calls.Planned) as planned:
+        apply(f, x, x.dtype, stream=calls.Planned)
+    assert planned.value.args[0] < 0.6 * x.nbytes
+    lines[0] = lines[0][::-1]
+    expected = np.einsum("i,j,k", *(oracle(one, line, x.dtype).astype(float) for line in lines))
+    np.testing.assert_allclose(apply(f, x, x.dtype, np.empty(x.shape)[::-1]), expected, 1e-13)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("shape", [(30000,), (9000, 200)])
 def test_a_long_mean_of_equal_terms_stays_accurate(dtype, shape):
@@ -96,15 +147,29 @@ def test_a_mean_of_fill_values_does_not_overflow(device):
     np.testing.assert_allclose(host(apply(f, put(x, device), x.dtype)), x, rtol=1e-6)
 
 
+@pytest.mark.parametrize("largest", [1000, 2**45, 2**62])
+@pytest.mark.parametrize("size", [3, 21])
+def test_64_bit_integers_with_one_large_value(size, largest, device, rng):
+    for operand in range(2):
+        x, w = arrays = rng.integers(-99, 99, (70, 90)), rng.integers(-9, 9, (size, size))
+        arrays[operand][-1, -2] = -largest - 1
+        windows = np.lib.stride_tricks.sliding_window_view(x, w.shape)
+        expected = np.einsum("ijkl,kl", windows, w)
+        f = Filter("correlate", (0, 1), w.shape, (0, 0), ("zeros",) * 2, w, 0, expected.shape)
+        for name, y in results(rng, f, x, expected.shape, x.dtype, device):
+            np.testing.assert_array_equal(y, expected, name, strict=True)
+
+
 def test_64_bit_integers_stay_exact(device):
     x, w = np.array([2**60 + 1, -3, 2**61 + 5]), np.array([1, 2, -1])
     f = Filter("correlate", (0,), (3,), (2,), ("zeros",), w, output_size=(5,), flip=True)
     assert host(apply(f, put(x, device), x.dtype)).tolist() == np.convolve(x, w).tolist()
 
 
-def test_results_do_not_depend_on_the_thread_count(rng):
+@pytest.mark.parametrize("size", [21, 201])
+def test_results_do_not_depend_on_the_thread_count(size, rng):
     x = rng.standard_normal((600, 700), np.float32)
-    f = Filter("mean", (0, 1), (21, 21), (10, 10), ("symmetric",) * 2)
+    f = Filter("mean", (0, 1), (size, size), (10, 10), ("symmetric",) * 2)
     count, found = pyconv.get_num_threads(), []
     try:
         for threads in (1, 5):

@@ -1,20 +1,29 @@
 #include "cpu/filter/load.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/filter/epilogue.h"
 
 namespace pyconv::cpu::PYCONV_ISA::filter {
 namespace {
 
-// Calls visit(offset in the source, offset in the target). The compiler turns the contiguous loop
+// A loop of a copy, with its steps in the source and in the target.
+struct Loop {
+  int64_t count = 1, from = 0, to = 0;
+
+  // Whether this one is too short to be the innermost, and the other would be better.
+  bool yields_to(const Loop& other) const { return count < std::min<int64_t>(other.count, 6); }
+};
+
+// Calls visit(offset in the source, offset in the target). The compiler turns the contiguous loops
 // into vectors.
 template <class Visit>
-PYCONV_INLINE void along_row(int64_t count, int64_t from, int64_t to, Visit visit) {
-  if (from == 1 && to == 1) {
-    for (int64_t i = 0; i < count; ++i) visit(i, i);
+PYCONV_INLINE void along_row(Loop row, Visit visit) {
+  if (row.from == 1 && row.to == 1) {
+    for (int64_t i = 0; i < row.count; ++i) visit(i, i);
   } else {
-    for (int64_t i = 0; i < count; ++i) visit(i * from, i * to);
+    for (int64_t i = 0; i < row.count; ++i) visit(i * row.from, i * row.to);
   }
 }
 
@@ -49,11 +58,12 @@ PYCONV_INLINE Run run_at(const FilterAxis& a, int64_t position) {
   return {first, -1, next == first - 1 && a.mode != PaddingMode::kCircular ? first + 1 : 1};
 }
 
-// A tile of integers has the type of x and y.
+// A tile of integers has the type of x and y, or a wider one.
 template <class W, class Body>
 void with_type(DType type, Body body) {
   if constexpr (std::is_integral_v<W>) {
-    body.template operator()<W>();
+    if (size_of(type) == 1) return body.template operator()<uint8_t>();
+    body.template operator()<std::conditional_t<sizeof(W) == 4, uint16_t, W>>();
   } else {
     with_filter_type<Float16, BFloat16>(type, body);
   }
@@ -73,39 +83,53 @@ class Loader {
     }
   }
 
-  // A null x stands for the constant.
-  void load(int axis, const T* x, W* tile) const {
+  // A null x stands for the constant. The runs of a row are worked out once for all these `rows`.
+  void load(int axis, const T* x, W* tile, Loop rows = {}) const {
     const FilterAxis& a = p_.axes[axis];
-    const int64_t stride = r_.stride[axis];
     for (int64_t i = 0, size = r_.size[axis]; i < size;) {
       const Run run = x ? run_at(a, r_.begin[axis] + i) : Run{-1, 0, size};
       const T* const source = run.first < 0 ? nullptr : x + run.first * a.x_stride;
-      const int64_t count = std::min(run.length, size - i), step = run.direction * a.x_stride;
-      W* const target = tile + i * stride;
-      if (axis < row_axis_) {
-        for (int64_t j = 0; j < count; ++j) load(axis + 1, source + j * step, target + j * stride);
-      } else if (cell_ == 1) {
-        copy(source, step, target, stride, count);
+      const Loop loop{std::min(run.length, size - i), run.direction * a.x_stride, r_.stride[axis]};
+      W* const target = tile + i * loop.to;
+      if (axis == row_axis_) {
+        copy(source, target, rows, loop);
+      } else if (axis == row_axis_ - 1) {
+        load(axis + 1, source, target, loop);
       } else {
-        const int64_t from = p_.axes[p_.rank - 1].x_stride, to = r_.stride[p_.rank - 1];
-        const int64_t cells = run.direction == 1 ? count : 1;
-        for (int64_t j = 0; j < count; j += cells) {
-          copy(source + j * step, from, target + j * stride, to, cells * cell_);
-        }
+        for (int64_t j = 0; j < loop.count; ++j)
+          load(axis + 1, source + j * loop.from, target + j * loop.to);
       }
-      i += count;
+      i += loop.count;
     }
   }
 
  private:
-  PYCONV_INLINE void copy(const T* x, int64_t from, W* __restrict tile, int64_t to,
-                          int64_t count) const {
-    if (!x) {
-      const W value = p_.padding_value;
-      return along_row(count, 1, to, [&](int64_t, int64_t t) { tile[t] = value; });
+  void copy(const T* x, W* tile, Loop rows, Loop cells) const {
+    Loop inner{cell_, p_.axes[p_.rank - 1].x_stride, r_.stride[p_.rank - 1]};
+    if (cell_ == 1) {
+      inner = std::exchange(cells, {});
+    } else if (!x || cells.from == cell_ * inner.from) {
+      inner.count *= std::exchange(cells.count, 1);
     }
-    x += cell_offset_;
-    along_row(count, from, to, [&](int64_t s, int64_t t) { tile[t] = value_of<W>(x[s]); });
+    if (inner.yields_to(cells)) std::swap(inner, cells);
+    if (inner.yields_to(rows)) std::swap(inner, rows);
+    const W constant = p_.padding_value;
+    for (int64_t i = 0; i < rows.count; ++i) {
+      for (int64_t j = 0; j < cells.count; ++j) {
+        W* __restrict const to = tile + i * rows.to + j * cells.to;
+        if (!x) {
+          along_row({inner.count, 1, inner.to}, [&](int64_t, int64_t t) { to[t] = constant; });
+          continue;
+        }
+        const T* const from = x + cell_offset_ + i * rows.from + j * cells.from;
+        const auto move = [&](int64_t s, int64_t t) { to[t] = value_of<W>(from[s]); };
+        if (inner.from == -1 && inner.to == 1) {
+          for (int64_t k = 0; k < inner.count; ++k) move(-k, k);
+        } else {
+          along_row(inner, move);
+        }
+      }
+    }
   }
 
   const FilterProblem& p_;
@@ -125,26 +149,34 @@ PYCONV_INLINE T stored(W value) {
 }
 
 template <class T, class W>
-void store_rows(const FilterProblem& p, const Region& r, int axis, T* __restrict y, const W* tile) {
-  const int64_t length = run_length(p, r, axis, &FilterAxis::y_stride);
-  if (length == 0) {
-    for (int64_t i = 0; i < r.size[axis]; ++i) {
-      store_rows(p, r, axis + 1, y + i * p.axes[axis].y_stride, tile + i * r.stride[axis]);
+void store_plane(const FilterProblem& p, T* __restrict y, const W* tile, Loop rows, Loop row) {
+  if (row.yields_to(rows)) std::swap(row, rows);
+  const auto store_each = [&](auto result) {
+    for (int64_t i = 0; i < rows.count; ++i, tile += rows.from, y += rows.to) {
+      along_row(row, [&](int64_t s, int64_t t) { y[t] = result(tile[s], y + t); });
     }
-    return;
-  }
+  };
   [[maybe_unused]] const W nudge = nudge_of(p);
-  const int64_t from = r.stride[p.rank - 1], to = p.axes[p.rank - 1].y_stride;
   if constexpr (std::is_integral_v<W>) {
-    along_row(length, from, to, [&](int64_t s, int64_t t) { y[t] = tile[s]; });
+    store_each([](W value, T*) { return T(value); });
   } else if (const FilterEpilogue e = p.epilogue; !e.is_plain()) {
-    along_row(length, from, to,
-              [&](int64_t s, int64_t t) { y[t] = stored<T>(finished(e, tile[s] * nudge, y + t)); });
-  } else if constexpr (Whole<T>) {
-    along_row(length, from, to, [&](int64_t s, int64_t t) { y[t] = stored<T>(tile[s] * nudge); });
+    store_each([=](W value, T* old) { return stored<T>(finished(e, value * nudge, old)); });
   } else {
-    along_row(length, from, to, [&](int64_t s, int64_t t) { y[t] = stored<T>(tile[s]); });
+    store_each([=](W value, T*) { return stored<T>(Whole<T> ? value * nudge : value); });
   }
+}
+
+template <class T, class W>
+void store_rows(const FilterProblem& p, const Region& r, int axis, T* y, const W* tile) {
+  const auto row_from = [&](int first) {
+    return Loop{run_length(p, r, first, &FilterAxis::y_stride), r.stride[p.rank - 1],
+                p.axes[p.rank - 1].y_stride};
+  };
+  const Loop loop{r.size[axis], r.stride[axis], p.axes[axis].y_stride};
+  if (const Loop row = row_from(axis); row.count) return store_plane(p, y, tile, {}, row);
+  if (const Loop row = row_from(axis + 1); row.count) return store_plane(p, y, tile, loop, row);
+  for (int64_t i = 0; i < loop.count; ++i)
+    store_rows(p, r, axis + 1, y + i * loop.to, tile + i * loop.from);
 }
 
 template <class T, class W>
@@ -194,5 +226,6 @@ PYCONV_INSTANTIATE(double)
 PYCONV_INSTANTIATE(uint8_t)
 PYCONV_INSTANTIATE(uint16_t)
 PYCONV_INSTANTIATE(int16_t)
+PYCONV_INSTANTIATE(uint32_t)
 
 }  // namespace pyconv::cpu::PYCONV_ISA::filter

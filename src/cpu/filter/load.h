@@ -1,5 +1,5 @@
 // The filters' loader and epilogue: copies between a box of x, w or y and a thread's own tile of
-// float or double, or of the small integers that x and y both hold. They deal with strides, types
+// float or double, or of integers if x and y both hold small ones. They deal with strides, types
 // and padding, so that a main loop need not.
 #pragma once
 

@@ -14,7 +14,17 @@ struct Taps {
   const int32_t* columns;  // the offset of each one's first tap
   const W* weights;        // [column][tap]
   int64_t count, height = 1, pitch = 0;
-  W divisor = 1;  // of the result
+  int64_t mean_of = 1;  // how many terms a mean's result has in all
+};
+
+// How a long box slides down its axis, a block of rows at a time. The windows of a block of results
+// share their middle, which is made from the totals of some blocks of inputs. Each adds a suffix of
+// the rows that trail that middle, and a prefix of the block that leads it.
+struct Blocks {
+  int64_t window, rows;
+
+  int64_t trailing() const { return rows + window % rows; }
+  int64_t totals() const { return window / rows - 1; }
 };
 
 template <class W, FilterOp kOp>
@@ -25,6 +35,12 @@ struct Reduce {
   // A box of `size` taps, `pitch` apart, down such rows. It takes three operations a result at any
   // size (van Herk, Gil and Werman), and as it subtracts nothing, NaN and rounding stay local.
   static void box_down(W* tile, int64_t rows, int64_t length, int64_t size, int64_t pitch);
+
+  // One block of a sliding box: the first trailing rows become its results. Then the total of the
+  // leading rows replaces the oldest in the ring of totals. With no trailing rows it does only
+  // that.
+  static void box_step(W* trailing, const W* leading, W* totals, int64_t oldest, const Blocks&,
+                       int64_t length, int64_t pitch);
 
   // A box of `size` taps, `step` apart, along one row. Each round makes boxes four times as long
   // from those of the round before. `spare` has room for `length` results.

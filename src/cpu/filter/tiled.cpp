@@ -1,5 +1,6 @@
 // Filters a tile at a time. A tile is loaded with its halo, every pass shrinks it in place while it
 // stays in the cache, and what is left is stored. So memory is read once and written once.
+// The halo of a long box would outgrow the tile, so such a box slides down its axis (reduce.h).
 //
 // Layout   any strides and types. Vectors run along the tile's rows (tiling.h), and what they
 //          compute in a halo that a pass has used up is never stored.
@@ -59,9 +60,8 @@ void truncate_row(const FilterProblem& p, W* row, int64_t length) {
 template <class W, FilterOp kOp>
 class Tile {
  public:
-  Tile(const Tiling& tiling, const FilterData& data, int64_t index, Memory<W>& memory)
-      : p_(tiling.p), data_(data), row_axis_(tiling.row_axis), memory_(memory) {
-    results_ = tile_of(p_, tiling.size, index);
+  Tile(const Tiling& tiling, const FilterData& data, const Region& results, Memory<W>& memory)
+      : p_(tiling.p), data_(data), row_axis_(tiling.row_axis), memory_(memory), results_(results) {
     held_ = tiling.layout(results_.size);
     results_.stride = held_.stride;
     for (int i = 0; i < p_.rank; ++i) held_.begin[i] = p_.axes[i].source(results_.begin[i], 0);
@@ -75,7 +75,35 @@ class Tile {
       held_.size = results_.size;
       apply_kernel(kernel, 0);
     }
-    for (int i = 0; i < p_.pass_count; ++i) {
+    finish(0);
+  }
+
+  // If it `follows` the block before it, the totals that they share are still in the memory.
+  void slide(const Blocks& blocks, bool follows) {
+    const int axis = p_.passes[0].axis;
+    const int64_t pitch = held_.stride[axis], index = results_.begin[axis] / blocks.rows;
+    W *const leading = memory_.tile + blocks.trailing() * pitch, *const totals =
+                                                                     leading + blocks.rows * pitch;
+    const auto load_rows = [&](int64_t first, int64_t count, W* to) {
+      Region rows = held_;
+      rows.begin[axis] += first, rows.size[axis] = count;
+      load_input(p_, data_.x, rows, to);
+    };
+    load_rows(0, blocks.trailing(), memory_.tile);
+    for (int64_t t = follows ? 0 : -blocks.totals(); t <= 0; ++t) {
+      load_rows(blocks.window + t * blocks.rows, blocks.rows, leading);
+      Reduce<W, kOp>::box_step(t == 0 ? memory_.tile : nullptr, leading, totals,
+                               floor_mod(index + t, blocks.totals()), blocks, span(axis + 1),
+                               pitch);
+    }
+    held_.size[axis] = results_.size[axis];
+    finish(1);
+  }
+
+ private:
+  // Makes the passes from this one on, and stores the results.
+  void finish(int pass) {
+    for (int i = pass; i < p_.pass_count; ++i) {
       const auto [axis, first_weight] = p_.passes[i];
       if (i > 0) truncate(), pad_again(axis);
       held_.size[axis] = results_.size[axis];
@@ -91,7 +119,6 @@ class Tile {
     store_results(p_, data_.y, results_, memory_.tile);
   }
 
- private:
   // The elements from the first to the last that the axes from `first` on now hold.
   [[gnu::noinline]] int64_t span(int first) const {
     int64_t length = 1;
@@ -107,10 +134,8 @@ class Tile {
 
   // Between passes, values go through y's type.
   void truncate() const {
-    const bool selects = kOp == FilterOp::kMax || kOp == FilterOp::kMin;
-    if (!is_integer(p_.y_type)) return;
-    if (selects && p_.x_type == p_.y_type && p_.padding_value == 0) return;
     if constexpr (std::is_floating_point_v<W>) {
+      if (!truncates(p_)) return;
       for_each_run(row_axis_, [&](W* row, int64_t length) { truncate_row(p_, row, length); });
     }
   }
@@ -180,31 +205,65 @@ class Tile {
   Region results_, held_;
 };
 
+template <class W>
+Memory<W>& cleared(std::byte* bytes, const Tiling& tiling) {
+  // The gaps between rows are computed too, and subnormal leftovers there would be slow.
+  if (std::is_floating_point_v<W>) std::memset(bytes, 0, tiling.bytes() + kVectorBytes);
+  return *reinterpret_cast<Memory<W>*>(bytes);
+}
+
+// To start anywhere a box must first load a whole window, so each thread takes few, long runs of
+// blocks. The totals are the same wherever it starts.
 template <class W, FilterOp kOp>
-void run_tiles(const Tiling& tiling, const FilterData& data) {
+void run_blocks(const Tiling& tiling, const FilterData& data) {
+  const FilterProblem& p = tiling.p;
+  const int axis = p.passes[0].axis;
+  const int64_t count = tiling.count(), rows = tiling.blocks.rows;
+  const int64_t along = ceil_div(p.axes[axis].output, rows), threads = pyconv_get_num_threads();
+  const int64_t runs =
+      threads * std::clamp<int64_t>(count / (8 * threads * tiling.blocks.totals()), 1, 4);
+  Sizes strip = tiling.size;
+  strip[axis] = p.axes[axis].output;
+  parallel_for(runs, tiling.tile_cost * count / runs,
+               [&](int64_t begin, int64_t end, std::byte* bytes) {
+                 Memory<W>& memory = cleared<W>(bytes, tiling);
+                 for (int64_t first = begin * count / runs, i = first;
+                      i < end * count / runs && !should_stop(); ++i) {
+                   Region block = tile_of(p, strip, i / along);
+                   block.begin[axis] = i % along * rows;
+                   block.size[axis] = std::min(rows, block.size[axis] - block.begin[axis]);
+                   Tile<W, kOp>(tiling, data, block, memory)
+                       .slide(tiling.blocks, i > first && i % along > 0);
+                 }
+               });
+}
+
+template <class W, FilterOp kOp>
+void run_tiles(const Tiling& tiling, const FilterData& data, const Context&) {
+  if constexpr (kOp != FilterOp::kCorrelate) {
+    if (tiling.slides()) return run_blocks<W, kOp>(tiling, data);
+  }
   parallel_for(tiling.count(), tiling.tile_cost, [&](int64_t begin, int64_t end, std::byte* bytes) {
-    Memory<W>& memory = *reinterpret_cast<Memory<W>*>(bytes);
-    // The gaps between rows are computed too, and subnormal leftovers there would be slow.
-    if (std::is_floating_point_v<W>) std::memset(bytes, 0, tiling.bytes() + kVectorBytes);
-    for (int64_t i = begin; i < end; ++i) Tile<W, kOp>(tiling, data, i, memory).make();
+    Memory<W>& memory = cleared<W>(bytes, tiling);
+    for (int64_t i = begin; i < end; ++i) {
+      Tile<W, kOp>(tiling, data, tile_of(tiling.p, tiling.size, i), memory).make();
+    }
   });
 }
 
-template <class W>
-void run_as(const Tiling& tiling, const FilterData& data) {
-  using enum FilterOp;
-  if constexpr (std::is_floating_point_v<W>) {
-    if (tiling.p.op == kCorrelate) return run_tiles<W, kCorrelate>(tiling, data);
-    if (tiling.p.op == kMean) return run_tiles<W, kMean>(tiling, data);
+template <FilterOp kOp>
+auto runner_for(DType type) {
+  if constexpr (kOp >= FilterOp::kMax) {
+    if (type == DType::kUInt8) return run_tiles<uint8_t, kOp>;
+    if (type == DType::kInt16) return run_tiles<int16_t, kOp>;
   }
-  tiling.p.op == kMax ? run_tiles<W, kMax>(tiling, data) : run_tiles<W, kMin>(tiling, data);
-}
-
-void run(const Tiling& tiling, const FilterData& data, const Context&) {
-  if (tiling.type == DType::kUInt8) return run_as<uint8_t>(tiling, data);
-  if (tiling.type == DType::kUInt16) return run_as<uint16_t>(tiling, data);
-  if (tiling.type == DType::kInt16) return run_as<int16_t>(tiling, data);
-  tiling.type == DType::kFloat64 ? run_as<double>(tiling, data) : run_as<float>(tiling, data);
+  if constexpr (kOp == FilterOp::kMean) {
+    if (type == DType::kUInt32) return run_tiles<uint32_t, kOp>;
+  }
+  if constexpr (kOp != FilterOp::kCorrelate) {
+    if (type == DType::kUInt16) return run_tiles<uint16_t, kOp>;
+  }
+  return type == DType::kFloat64 ? run_tiles<double, kOp> : run_tiles<float, kOp>;
 }
 
 const char* refusal(const FilterProblem& p) {
@@ -212,12 +271,16 @@ const char* refusal(const FilterProblem& p) {
   if (p.resamples()) return "it does not resample";
   if (longest_sum(p) > kDoubleTerms) return "the sums are too long to stay accurate";
   if (p.pass_count == 0 && p.taps() > kMostTaps) return "the footprint has too many taps";
-  return Tiling(p).bytes() > kLargestTileBytes ? "a window does not fit a tile" : nullptr;
+  return Tiling::choose(p).bytes() > kLargestTileBytes ? "a window does not fit a tile" : nullptr;
 }
 
 PreparedFilter prepare(const FilterProblem& p) {
-  const Tiling tiling(p);
-  return {tiling.count() * tiling.tile_cost, 0, std::bind_front(run, tiling)};
+  using enum FilterOp;
+  constexpr std::array kRunners{runner_for<kCorrelate>, runner_for<kMean>, runner_for<kMax>,
+                                runner_for<kMin>};
+  const Tiling tiling = Tiling::choose(p);
+  return {tiling.count() * tiling.tile_cost, 0,
+          std::bind_front(kRunners[int(p.op)](tiling.type), tiling)};
 }
 
 }  // namespace

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 
 namespace pyconv::cpu::PYCONV_ISA::filter {
 namespace {
 
-constexpr int64_t kShortRow = 128, kCachedBytes = 640 << 10;
+constexpr int64_t kShortRow = 128, kCachedBytes = 640 << 10, kShortestSlide = 16;
 
 // In nanoseconds, on one core of an Ice Lake Xeon.
 constexpr double kPerTile = 400, kPerRow = 50, kPerMovedByte = 0.08, kPerPassVector = 0.8,
@@ -19,24 +20,46 @@ double volume(const Sizes& size, int first, int last) {
 }
 
 // A mean adds its terms one by one down the rows, but as a tree along them, which rounds little.
-int64_t terms_down(const FilterProblem& p, int row_axis) {
+int64_t terms_down(const FilterProblem& p, const Blocks& blocks, int row_axis) {
   int64_t terms = 0;
-  for (int i = 0; p.op == FilterOp::kMean && i < row_axis; ++i) terms += p.axes[i].kernel;
+  for (int i = 0; p.op == FilterOp::kMean && i < row_axis; ++i) {
+    const bool slides = blocks.rows > 0 && i == p.passes[0].axis;
+    terms += slides ? 2 * blocks.trailing() + blocks.totals() : p.axes[i].kernel;
+  }
   return terms;
 }
 
-// The extremes of small integers stay in their own type, so that a vector holds more of them.
-DType tile_type(const FilterProblem& p) {
-  const auto holds_padding = [&](double lowest, double highest) {
-    return p.padding_value == std::clamp(std::trunc(p.padding_value), lowest, highest);
+// Small integers stay integers, so that a vector holds more of them, or no sum needs a double.
+// Their extremes keep their type, and their sums take one twice as wide.
+DType tile_type(const FilterProblem& p, const Blocks& blocks) {
+  const auto holds = [&](DType type, double lowest, double highest) {
+    return p.x_type == type && p.y_type == type &&
+           p.padding_value == std::clamp(std::trunc(p.padding_value), lowest, highest);
   };
-  if (p.op >= FilterOp::kMax && p.x_type == p.y_type && (!p.has_w || p.w_type == DType::kBool)) {
-    if (p.x_type == DType::kBool && holds_padding(0, 1)) return DType::kUInt8;
-    if (p.x_type == DType::kUInt8 && holds_padding(0, UINT8_MAX)) return p.x_type;
-    if (p.x_type == DType::kUInt16 && holds_padding(0, UINT16_MAX)) return p.x_type;
-    if (p.x_type == DType::kInt16 && holds_padding(INT16_MIN, INT16_MAX)) return p.x_type;
+  const bool has_bytes = holds(DType::kUInt8, 0, UINT8_MAX);
+  const bool has_words = holds(DType::kUInt16, 0, UINT16_MAX);
+  if (p.op >= FilterOp::kMax && (!p.has_w || p.w_type == DType::kBool)) {
+    if (has_bytes || holds(DType::kBool, 0, 1)) return DType::kUInt8;
+    if (has_words || holds(DType::kInt16, INT16_MIN, INT16_MAX)) return p.x_type;
   }
-  return longest_sum(p) + terms_down(p, p.rank - 1) > kFloatTerms ? DType::kFloat64 : p.wide;
+  if (p.op == FilterOp::kMean) {
+    const int64_t widest = std::ranges::max(std::span(p.axes, p.rank), {}, &Axis::kernel).kernel;
+    if (has_bytes && widest <= 1 << 8) return DType::kUInt16;
+    if ((has_bytes || has_words) && widest <= 1 << 16) return DType::kUInt32;
+  }
+  const int64_t terms = longest_sum(p) + terms_down(p, blocks, p.rank - 1);
+  return terms > kFloatTerms ? DType::kFloat64 : p.wide;
+}
+
+// Blocks of about the root of the window take the least memory, and the least work for each result.
+Blocks blocks_for(int64_t window) {
+  const auto overhead = [](const Blocks& b) { return (3.0 * b.trailing() + b.totals()) / b.rows; };
+  const int64_t root = std::sqrt(window);
+  Blocks best{window, root};
+  for (Blocks b{window, root * 2 / 3 + 1}; b.rows <= root * 4 / 3; ++b.rows) {
+    if (overhead(b) < overhead(best)) best = b;
+  }
+  return best;
 }
 
 }  // namespace
@@ -48,17 +71,41 @@ int64_t longest_sum(const FilterProblem& p) {
   return terms;
 }
 
+bool truncates(const FilterProblem& p) {
+  const bool selects = p.op >= FilterOp::kMax && p.x_type == p.y_type && p.padding_value == 0;
+  return is_integer(p.y_type) && !selects;
+}
+
+Tiling Tiling::choose(const FilterProblem& given) {
+  FilterProblem p = given;
+  if (p.op == FilterOp::kCorrelate || p.pass_count == 0) return Tiling(p, {});
+  // Boxes commute unless they truncate, and the outer ones leave less for the inner.
+  if (!truncates(p) || (p.op != FilterOp::kMean && size_of(tile_type(p, {})) <= 2)) {
+    std::sort(p.passes, p.passes + p.pass_count, [](auto a, auto b) { return a.axis < b.axis; });
+  }
+  Tiling plain(p, {});
+  const int axis = p.passes[0].axis;
+  const bool is_outermost =
+      std::all_of(p.axes, p.axes + axis, [](auto& a) { return a.kernel == 1; });
+  if (!is_outermost || axis == p.rank - 1 || p.axes[axis].kernel < kShortestSlide) return plain;
+  Tiling sliding(p, blocks_for(p.axes[axis].kernel));
+  return sliding.weigh() < plain.weigh() ? sliding : plain;
+}
+
 // Halves a tile again and again, each time along the axis that frees the most memory for its cost,
 // and keeps the best size on the way.
-Tiling::Tiling(const FilterProblem& p) : p(p), type(tile_type(p)) {
-  for (int i = 0; i < p.rank; ++i) size[i] = p.axes[i].w_step ? 1 : p.axes[i].output;
+Tiling::Tiling(const FilterProblem& p, Blocks blocks)
+    : p(p), blocks(blocks), type(tile_type(p, blocks)) {
+  const int first = slides() ? p.passes[0].axis + 1 : 0;  // of the axes that are free
+  for (int i = 0; i < p.rank; ++i) size[i] = p.axes[i].w_step || i < first ? 1 : p.axes[i].output;
+  if (slides()) size[first - 1] = blocks.rows;
   Sizes best = size;
   for (double least = weigh(); tile_cost > 20 * kPerTile || std::isinf(least);) {
     const Sizes whole = size;
     const double cost = tile_cost * count(), held = bytes();
     Sizes next = whole;
     double lowest_price = INFINITY;
-    for (int i = 0; i < p.rank; ++i) {
+    for (int i = first; i < p.rank; ++i) {
       if (whole[i] == 1) continue;
       size = whole;
       size[i] = round_up(ceil_div(whole[i], 2), whole[i] < 64 ? 1 : 16);
@@ -97,6 +144,8 @@ Region Tiling::layout(const Sizes& results) const {
   Region tile{};
   for (int64_t i = p.rank - 1, stride = 1; i >= 0; --i) {
     tile.size[i] = results[i] + p.axes[i].kernel - 1;
+    if (slides() && i == p.passes[0].axis)
+      tile.size[i] = blocks.trailing() + blocks.rows + blocks.totals();
     // An odd number of cache lines spreads a column over all the sets of a cache.
     tile.stride[i] = i < row_axis ? (ceil_div(stride, line) | 1) * line : stride;
     stride = std::min(1.0 * tile.stride[i] * tile.size[i], 0x1p50);
@@ -110,9 +159,10 @@ int64_t Tiling::bytes_of(const Region& tile) const {
 
 double Tiling::weigh() {
   double row_length = 1;
-  for (row_axis = p.rank - 1; row_axis > 0; --row_axis) {
+  const int sliding = slides() ? p.passes[0].axis : -1;
+  for (row_axis = p.rank - 1; row_axis > sliding + 1; --row_axis) {
     row_length *= size[row_axis] + p.axes[row_axis].kernel - 1;
-    if (row_length >= kShortRow && terms_down(p, row_axis) <= kDoubleTerms) break;
+    if (row_length >= kShortRow && terms_down(p, blocks, row_axis) <= kDoubleTerms) break;
   }
   const Region tile = layout(size);
 
@@ -125,6 +175,8 @@ double Tiling::weigh() {
   };
   double vectors = 0;
   Sizes held = tile.size;
+  if (slides()) held[sliding] -= blocks.totals();
+  const double loading = moving(held, p.x_type);
   for (int i = 0; i < p.pass_count; ++i) {
     const int axis = p.passes[i].axis;
     const double kernel = p.axes[axis].kernel;
@@ -140,12 +192,13 @@ double Tiling::weigh() {
         std::ceil(volume(held, 0, p.rank) / lanes) * (kPerPassVector + kPerTapVector * p.taps());
   }
   const int64_t bytes = bytes_of(tile);
-  const double work = moving(tile.size, p.x_type) + moving(size, p.y_type) + vectors;
+  const double work = loading + moving(size, p.y_type) + vectors;
   tile_cost =
       kPerTile + kPerListedTap * longest_sum(p) +
       work * std::max(std::sqrt(1.0 * std::min(bytes, kLargestTileBytes) / kCachedBytes), 1.0);
-  // The second term is the wait for the last tiles, with 16 threads.
-  return bytes > kLargestTileBytes ? INFINITY : tile_cost * (count() + 8);
+  // With 16 threads, each waits for the last tiles, or first loads a window of rows.
+  const double idle = slides() ? 4.0 * blocks.totals() : 8;
+  return bytes > kLargestTileBytes ? INFINITY : tile_cost * (count() + idle);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA::filter

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/filter/load.h"
+#include "cpu/filter/reduce.h"
 
 namespace pyconv::cpu::PYCONV_ISA::filter {
 
@@ -16,15 +17,21 @@ int64_t count_tiles(const FilterProblem&, const Sizes& size);
 Region tile_of(const FilterProblem&, const Sizes& size, int64_t index);
 
 // The tiles of tiled.cpp, and their layout in a thread's memory.
-struct Tiling {
-  explicit Tiling(const FilterProblem&);
+class Tiling {
+ public:
+  // The cheapest. If no window fits, it has more bytes than kLargestTileBytes.
+  static Tiling choose(const FilterProblem&);
 
-  // The inputs that so many results read, with their strides in the tile. It begins at zero.
+  // The inputs that a tile with so many results holds, with their strides. It begins at zero.
   Region layout(const Sizes& results) const;
   int64_t bytes() const { return bytes_of(layout(size)); }
   int64_t count() const { return count_tiles(p, size); }
+  bool slides() const { return blocks.rows > 0; }
 
   FilterProblem p;
+  // If the first pass is a box that slides, a tile is one of its blocks, and has no halo on its
+  // axis.
+  Blocks blocks;
   DType type;    // of a tile's elements
   Sizes size{};  // of the results of a whole tile
   // The axes from this one on make a row, which is dense and starts on a whole vector.
@@ -32,10 +39,14 @@ struct Tiling {
   double tile_cost;  // in nanoseconds
 
  private:
+  Tiling(const FilterProblem&, Blocks);
   int64_t bytes_of(const Region& tile) const;
   // Sets the row axis and the cost from the size, and returns a score: the lower, the better.
   double weigh();
 };
+
+// Whether a value changes on its way through y's type, between passes.
+bool truncates(const FilterProblem&);
 
 // The most roundings on the way to one result of a correlation.
 int64_t longest_sum(const FilterProblem&);
