@@ -158,6 +158,9 @@ def test_64_bit_integers_with_one_large_value(size, largest, device, rng):
         f = Filter("correlate", (0, 1), w.shape, (0, 0), ("zeros",) * 2, w, 0, expected.shape)
         for name, y in results(rng, f, x, expected.shape, x.dtype, device):
             np.testing.assert_array_equal(y, expected, name, strict=True)
+    with pytest.raises(calls.Planned) as planned:
+        apply(f, x, x.dtype, stream=calls.Planned)
+    assert planned.value.args[1][0][0] == "as_float"
 
 
 def test_64_bit_integers_stay_exact(device):
