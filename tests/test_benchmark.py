@@ -56,3 +56,8 @@ def test_the_filter_benchmark_runs():
 def test_the_search_runs():
     table = run_python(BENCHMARKS / "search.py", "--device=cpu", "--count=3")
     assert "\n3 steps: geometric mean" in table
+
+
+def test_the_cost_model_can_be_refitted(tmp_path):
+    report = run_python(BENCHMARKS / "fit_costs.py", tmp_path / "times.jsonl", "--count=8")
+    assert report.splitlines()[1].startswith("new prices: on ")

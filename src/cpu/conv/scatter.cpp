@@ -11,13 +11,14 @@
 // Threads  share out (group, box of targets, band of phases). Each sum belongs to one item.
 // Limits   backward-data only. No scratch: an item packs the weights that it needs.
 // Wins     when y is much smaller than x because the kernel nearly spans it, and at long strides.
-#include <cmath>
+#include "cpu/conv/scatter.h"
+
 #include <numeric>
 
+#include "cpu/conv/costs.h"
 #include "cpu/conv/epilogue.h"
 #include "cpu/conv/load.h"
 #include "cpu/conv/long_sums.h"
-#include "cpu/conv/passes.h"
 #include "cpu/kernels.h"
 #include "cpu/strided.h"
 
@@ -46,22 +47,10 @@ struct Band {
   }
 };
 
-// The taps with which some output may reach the input, and the outputs that may with some `taps`.
-Range<int64_t> reaching_taps(const Axis& a) {
-  const int64_t travel = (a.output - 1) * a.stride;
-  return steps_inside(travel - a.before, a.dilation, a.kernel, a.input + travel);
-}
+// The outputs that may reach the input with some taps.
 Range<int64_t> reaching_outputs(const Axis& a, int64_t first_tap, int64_t taps) {
   return steps_inside(a.source(0, first_tap + taps - 1), a.stride, a.output,
                       a.input + (taps - 1) * a.dilation);
-}
-
-// Whether the sums are planes. If not, their channels come last.
-bool is_planar(const ConvProblem& p) {
-  const Axis& width = p.window.width();
-  const int64_t row = width.dilation == 1 ? width.kernel : 1, lanes = lanes_of(p.dtype);
-  if (p.group_channels() < lanes) return row > p.group_channels() || p.group_channels() == 1;
-  return row >= 2 * lanes && p.w_order == Order::kChannelsFirst;
 }
 
 template <class W>
@@ -72,7 +61,7 @@ class Scatter {
         operands_(p, data),
         results_(p, operands_),
         stencil_(p),
-        planar_(is_planar(p)),
+        planar_(scatter::is_planar(p)),
         boxes_(operands_.x.part(kChannel, 0, p.groups).size),
         bands_(with(kOnes, kWidth, p.window.width().stride)) {
     choose_items();
@@ -192,7 +181,7 @@ class Scatter {
         a.input = size[axis] = band.closed(a.before + a.input) - band.closed(a.before);
         a.before = band.closed(a.before), a.kernel = band.closed(a.kernel), a.stride = band.count;
       }
-      const Range<int64_t> reaching = reaching_taps(a);
+      const Range<int64_t> reaching = scatter::reaching_taps(a);
       taps = taps.along(axis, reaching.begin, reaching.size());
     }
     if (size[kWidth] == 0) return;
@@ -342,38 +331,6 @@ const char* refusal(const ConvProblem& p) {
              : "it makes only the input gradient of conv, and the result of conv_transpose";
 }
 
-// Compares two estimates of one group's work, in multiply-adds of whole vectors. Their constants
-// are fitted to the times of 600 random layers with AVX2.
-const char* reluctance(const ConvProblem& p) {
-  const double lanes = lanes_of(p.dtype), channels = p.group_channels(),
-               filters = p.group_filters();
-  double cells = p.batch, phases = 1, taps = 1;
-  for (const Axis& a : p.window.axes) {
-    cells *= 1.0 * a.input / std::min(a.stride, a.input);
-    phases *= std::min(a.stride, a.kernel);
-    taps *= reaching_taps(a).size();
-  }
-  const bool fills_lanes = is_willing(kDepthwise, p) || is_willing(kThin, p);
-  const double vectors = fills_lanes ? 1.25 * channels / lanes : std::ceil(channels / lanes);
-  const double gathered =
-      vectors * ((cells + 30) * p.window.taps() * filters + phases * (1000 + 13 * cells));
-
-  // The additions run in vectors as far as channels, or taps, lie side by side.
-  const Axis& width = p.window.width();
-  const double side_by_side = !is_planar(p) ? channels : width.dilation == 1 ? width.kernel : 1;
-  const double addition = 11 + 10 * lanes / side_by_side;
-  const double outputs = 1.0 * p.batch * p.window.outputs();
-  const double scattered =
-      std::ceil(taps * channels / lanes) * (outputs * (filters + addition) + 12 * filters) + 10e3;
-  // It stores a group at a time, where the depthwise algorithm stores whole vectors of them.
-  const bool stores_singly = p.x_order == Order::kChannelsLast && is_willing(kDepthwise, p);
-  const double stores = stores_singly ? 20.0 * p.batch * p.window.inputs() : 0;
-  if (p.window.taps() == 1 || scattered + stores > 0.8 * gathered) {
-    return "adding up its columns would cost about as much as it saves";
-  }
-  return is_willing(kWinograd, p) ? "winograd needs fewer multiplications" : nullptr;
-}
-
 void run(const ConvProblem& p, const ConvData& data, const Context&) {
   with_wide_type(p.dtype, [&]<class W>() { Scatter<W>(p, data).run(); });
 }
@@ -382,7 +339,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context&) {
 
 const ConvAlgorithm kScatter{.name = "scatter",
                              .refusal = refusal,
-                             .reluctance = reluctance,
+                             .reluctance = by_cost<Method::kScatter>,
                              .run = run,
                              .mixes_orders = true,
                              .fuses_input = reads_x,

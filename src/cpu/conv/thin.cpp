@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "cpu/conv/absent_terms.h"
+#include "cpu/conv/costs.h"
 #include "cpu/conv/epilogue.h"
 #include "cpu/conv/load.h"
 #include "cpu/conv/long_sums.h"
@@ -244,24 +245,6 @@ const char* refusal(const ConvProblem& p) {
   return fits ? nullptr : "the product of the strides is above 512";
 }
 
-const char* reluctance(const ConvProblem& p) {
-  const bool backward = p.pass == Pass::kBackwardData;
-  const int64_t made = backward ? p.group_channels() : p.group_filters();
-  if (2 * made > lanes_of(p.dtype)) return "a group makes enough channels to fill a vector";
-  if (p.pass != Pass::kBackwardWeight) {
-    const int64_t line = backward ? p.window.inputs() : p.window.outputs();
-    return line >= lanes_of(p.dtype) ? nullptr : "the image is too small to fill a vector";
-  }
-  // In steps of the implicit product, which takes one for each column. The depthwise algorithm
-  // takes one for all the groups that lie side by side, and its loads cost as much as six taps.
-  const bool shares = p.x_order == Order::kChannelsLast && !kDepthwise.refusal(p);
-  const double others = shares ? std::min(1.0, (1 + 6.0 / p.window.taps()) / p.groups) : 1;
-  const int64_t width = p.window.width().output;
-  const double steps =
-      made * (1.25 * (width / lanes_of(p.dtype)) + 3 * (width % lanes_of(p.dtype)));
-  return steps < others * width ? nullptr : "too much of a row is left over from whole vectors";
-}
-
 size_t scratch_size(const ConvProblem& p) {
   return p.pass == Pass::kBackwardWeight ? weight_scratch_size(p, Across::kWidth) : 0;
 }
@@ -275,7 +258,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 
 const ConvAlgorithm kThin{.name = "thin",
                           .refusal = refusal,
-                          .reluctance = reluctance,
+                          .reluctance = by_cost<Method::kThin>,
                           .scratch_size = scratch_size,
                           .run = run,
                           .mixes_orders = true,

@@ -3,9 +3,9 @@
 // Limits   at most 5 taps a phase. A transform spreads rounding errors over its tile, so a guard
 //          (data_guard.h, weight_guard.h) hands what they would spoil to an ordinary product.
 // Wins     on dense data, when there are enough channels and tiles to pay for the transforms.
-#include <cmath>
 #include <numeric>
 
+#include "cpu/conv/costs.h"
 #include "cpu/conv/passes.h"
 #include "cpu/conv/winograd/data_guard.h"
 #include "cpu/kernels.h"
@@ -28,41 +28,29 @@ const char* refusal(const ConvProblem& p) {
   return nullptr;
 }
 
-// Compares two estimates of the work, in cycles of a core that does two vector multiply-adds in
-// each.
+// The guard of a weight gradient weighs the elements of one image that every tap meets, against all
+// of the other (weight_guard.h). This is the better of the two ratios.
+double core_ratio(const Window& window) {
+  double of_x = 1, of_y = 1;
+  for (const Axis& a : window.axes) {
+    const Range<int64_t> y{a.outputs_inside(0).begin, a.outputs_inside(a.kernel - 1).end};
+    const Range<int64_t> x{std::max<int64_t>(a.source(-1, a.kernel - 1) + 1, 0),
+                           std::min(a.source(a.output, 0), a.input)};
+    of_x *= 1.0 * x.size() / a.stride / a.output;
+    of_y *= 1.0 * y.size() * a.stride / a.input;
+  }
+  return std::max(of_x, of_y);
+}
+
 const char* reluctance(const ConvProblem& p) {
   if (p.pass == Pass::kBackwardWeight && !winograd::weight_scratch_size(p)) {
     return "its guard needs more scratch than workspace_mb allows";
   }
+  if (p.pass == Pass::kBackwardWeight && core_ratio(p.window) < 0.45) {
+    return "so much of the image is border that its guard would refuse the pass";
+  }
   if (p.window.taps() > winograd::kMaxKernel) return "its guard takes at most 1024 taps";
-  const winograd::Tiles tiles(p);
-  const bool backward = p.pass == Pass::kBackwardData;
-  const int64_t lanes = lanes_of(p.dtype);
-  const double channels = ceil_div(p.group_channels(), lanes),
-               filters = ceil_div(p.group_filters(), lanes);
-  const double weights = backward ? channels * p.group_filters() : filters * p.group_channels();
-  const double direct = 0.5 * weights * p.window.taps() * p.batch * p.window.outputs();
-
-  // Planes that are read with gaps, or written with them, are copied element by element.
-  const Axis& width = p.window.width();
-  const auto per_point = [&](Order order, int64_t step, bool written) {
-    return 9 + (order == Order::kChannelsLast ? 0 : step > 2 - written ? 1.25 * lanes : 2);
-  };
-  // Backward-weight transforms each image again for every block of the other's channels.
-  const double block =
-      0.75 * std::sqrt(winograd::Memory<float>::kSize * lanes / kLanes<float> / tiles.points());
-  const auto repeats = [&](int64_t others) {
-    return p.pass == Pass::kBackwardWeight ? std::max(1.0, others / block) : 1.0;
-  };
-  const double transforms = channels * repeats(p.group_filters()) *
-                                per_point(p.x_order, width.stride * width.dilation, backward) +
-                            filters * repeats(p.group_channels()) *
-                                per_point(p.y_order, width.dilation, p.pass == Pass::kForward);
-  const double terms = weights * tiles.taps()[kDepth];
-  const double fast = tiles.phases() * tiles.points() *
-                      (volume(tiles.total()) * (0.52 * terms + transforms) + 12 * terms);
-  // A small gain is not worth the larger rounding error.
-  return fast < 0.9 * direct ? nullptr : "the transforms would cost about as much as they save";
+  return reluctance_by_cost(Method::kWinograd, p);
 }
 
 size_t scratch_size(const ConvProblem& p) {
