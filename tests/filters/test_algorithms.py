@@ -141,6 +141,20 @@ def test_a_long_mean_of_equal_terms_stays_accurate(dtype, shape):
     np.testing.assert_allclose(y, x, rtol=1e-13 if dtype == "float64" else 2e-5)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "float32", "float64"])
+@pytest.mark.parametrize("size", [65, 130, 1031, 9999, 700_001])
+def test_long_boxes_along_a_line(size, dtype, rng):
+    x = rng.integers(0, 200, 3 * size + 1000).astype(dtype)
+    x[rng.integers(len(x))] = 255
+    f = Filter("mean", (0,), (size,), (0,), ("zeros",), output_size=(len(x) - size + 1,))
+    sums = np.cumsum(np.r_[0, x], dtype=float)
+    means = ((sums[size:] - sums[:-size]) / size).astype(dtype)
+    np.testing.assert_allclose(apply(f, x, x.dtype), means, 1e-13 if dtype == "float64" else 2e-5)
+    peaks = np.cumsum(np.r_[0, x == 255])
+    found = apply(replace(f, kind="max"), x, x.dtype)
+    np.testing.assert_array_equal(found == 255, peaks[size:] > peaks[:-size])
+
+
 def test_a_mean_of_fill_values_does_not_overflow(device):
     x = np.full((40, 200), np.finfo("f4").min)
     f = Filter("mean", (0, 1), (5, 13), (2, 6), ("symmetric",) * 2)

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "cpu/masks.h"
+#include "cpu/shuffle.h"
 
 #define PYCONV_UNROLLED _Pragma("GCC unroll 16")
 
@@ -67,21 +68,27 @@ struct Quotient {
   W divisor;
 };
 
-// Integers are multiplied by a reciprocal, in lanes twice as wide. It is exact if they are sums of
-// at most 2^n terms below 2^n, where n is half of W's bits.
+// Integers are multiplied by a reciprocal. If it is rounded up, or down with the sum raised by one,
+// whichever is nearer, the quotient of any sum is exact (Robison).
 template <std::integral W>
 struct Quotient<kMean, W> {
-  using Pair = std::conditional_t<sizeof(W) == 2, uint32_t, uint64_t>;
-  static constexpr int kBits = 8 * sizeof(W), kShift = kBits * 3 / 2;
+  using Product = std::conditional_t<sizeof(W) == 2, uint32_t, uint64_t>;
+  static constexpr int kBits = 8 * sizeof(W);
 
-  explicit Quotient(int64_t size)
-      : reciprocal(size > 1 ? ((Pair{1} << kShift) - 1) / size + 1 : 0) {}
-  PYCONV_INLINE Vector<W> operator()(Vector<W> sum) const {
-    if (reciprocal == 0) return sum;
-    const auto even = Vector<Pair>(sum) & W(-1), odd = Vector<Pair>(sum) >> kBits;
-    return Vector<W>(even * reciprocal >> kShift | odd * reciprocal >> kShift << kBits);
+  explicit Quotient(int64_t size) : shift(std::bit_width(uint64_t(size)) - 1) {
+    const Product one = Product{1} << (kBits + shift), below = (one - 1) / Product(size);
+    raise = one - below * size <= Product{1} << shift;
+    reciprocal = below + !raise;
   }
-  Pair reciprocal;
+  PYCONV_INLINE Vector<W> operator()(Vector<W> sum) const {
+    if (shift == 0) return sum;
+    W lanes[kLanes<W>];
+    store(lanes, sum + raise);
+#pragma GCC unroll 1  // so that it becomes one instruction
+    for (W& lane : lanes) lane = Product{lane} * reciprocal >> kBits;
+    return load(lanes) >> shift;
+  }
+  W shift, raise, reciprocal;
 };
 
 // Calls body.operator()<vectors>(first element) on strips that cover a row.
@@ -151,6 +158,73 @@ PYCONV_INLINE void make_block(W* target, const W* source, const Taps<W>& taps,
   }
   PYCONV_UNROLLED for (int i = 0; i < kR * kV; ++i) {
     store(target + i / kV * pitch + i % kV * kLanes<W>, quotient(results[i / kV][i % kV]));
+  }
+}
+
+// Each lane becomes the fold of those up to it, or if kIsBackward, of those from it on.
+template <FilterOp kOp, class W, bool kIsBackward, int kDistance = 1>
+PYCONV_INLINE Vector<W> scan_lanes(Vector<W> v) {
+  if constexpr (kDistance < kLanes<W>) {
+    const Vector<W> none = identity<kOp, W>();
+    const Vector<W> moved = kIsBackward
+                                ? shuffle(v, none, [](int i) { return i + kDistance; })
+                                : shuffle(none, v, [](int i) { return i + kLanes<W> - kDistance; });
+    return scan_lanes<kOp, W, kIsBackward, 2 * kDistance>(fold<kOp>(v, moved, W(1)));
+  }
+  return v;
+}
+
+// The running fold along a row, a vector at a time. It calls emit(offset, the folds there).
+template <FilterOp kOp, class W, bool kIsBackward, class Emit>
+struct Scan {
+  static constexpr int64_t kStep = kIsBackward ? -kLanes<W> : kLanes<W>, kRun = 64;
+
+  // Goes on from `before`, and returns the fold of just these vectors in every lane.
+  PYCONV_INLINE Vector<W> over(int64_t at, int64_t vectors,
+                               Vector<W> before = identity<kOp, W>()) const {
+    if (vectors > kRun) return in_halves(at, vectors, before);
+    const auto [x, weight, emit] = *this;  // which no store can then change
+    Vector<W> total = identity<kOp, W>();
+    for (; vectors > 0; --vectors, at += kStep) {
+      const Vector<W> own =
+          scan_lanes<kOp, W, kIsBackward>(kOp == kMean ? load(x + at) * weight : load(x + at));
+      const Vector<W> last = shuffle(own, own, [](int) { return kIsBackward ? 0 : kLanes<W> - 1; });
+      emit(at, fold<kOp>(before, own, W(1)));
+      before = fold<kOp>(before, last, W(1)), total = fold<kOp>(total, last, W(1));
+    }
+    return total;
+  }
+
+  // So that a long sum rounds little.
+  [[gnu::noinline]] Vector<W> in_halves(int64_t at, int64_t vectors, Vector<W> before) const {
+    const int64_t half = vectors / 2;
+    const Vector<W> first = over(at, half, before);
+    return fold<kOp>(first, over(at + half * kStep, vectors - half, fold<kOp>(before, first, W(1))),
+                     W(1));
+  }
+
+  const W* x;
+  W weight;
+  Emit emit;
+};
+
+// A window is a suffix of one group of size - 1 elements, and a prefix of the next. Each scan runs
+// on into a group whose turn comes later.
+template <FilterOp kOp, class W>
+void box_by_scans(W* row, int64_t length, int64_t size, W* suffixes) {
+  const int64_t group = size - 1;
+  const W weight = mean_weight<W>(size);
+  const auto keep = [=](int64_t at, Vector<W> suffix) { store(suffixes + at, suffix); };
+  const auto finish = [=, quotient = Quotient<kOp, W>(size)](int64_t at, Vector<W> prefix) {
+    store(row + at, quotient(fold<kOp>(load(suffixes + at), prefix, W(1))));
+  };
+  const Scan<kOp, W, true, decltype(keep)> backward{row, weight, keep};
+  const Scan<kOp, W, false, decltype(finish)> forward{row + group, weight, finish};
+  for (int64_t end = round_up(length, group); end > 0; end -= group) {
+    backward.over(end - kLanes<W>, ceil_div(group, kLanes<W>));
+  }
+  for (int64_t first = 0; first < length; first += group) {
+    forward.over(first, ceil_div(std::min(group, length - first), kLanes<W>));
   }
 }
 
@@ -258,6 +332,10 @@ template <class W, FilterOp kOp>
 
 template <class W, FilterOp kOp>
 void Reduce<W, kOp>::box_along(W* row, int64_t length, int64_t size, int64_t step, W* spare) {
+  // Scans make more comparisons than rounds do, and each of floats takes two instructions.
+  constexpr int64_t kLongBox = (kOp != kMean && std::is_floating_point_v<W> ? 24 : 3) * kLanes<W>;
+  if (step == 1 && size > std::max(kLongBox, 2 * kShortBox))
+    return box_by_scans<kOp>(row, length, size, spare);
   int32_t columns[kShortBox + 1];
   W weights[kShortBox + 1];
   int64_t count = 0;

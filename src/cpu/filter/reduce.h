@@ -42,8 +42,9 @@ struct Reduce {
   static void box_step(W* trailing, const W* leading, W* totals, int64_t oldest, const Blocks&,
                        int64_t length, int64_t pitch);
 
-  // A box of `size` taps, `step` apart, along one row. Each round makes boxes four times as long
-  // from those of the round before. `spare` has room for `length` results.
+  // A box of `size` taps, `step` apart, along one row. A long box of neighbours is made as above,
+  // from prefixes and suffixes. For any other, each round makes boxes four times as long from those
+  // of the round before. `spare` is as long as the row, and both have a vector's room on each side.
   static void box_along(W* row, int64_t length, int64_t size, int64_t step, W* spare);
 };
 

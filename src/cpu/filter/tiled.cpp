@@ -5,11 +5,14 @@
 // Layout   any strides and types. Vectors run along the tile's rows (tiling.h), and what they
 //          compute in a halo that a pass has used up is never stored.
 // Threads  share out the tiles.
-// Limits   a window must fit a tile, and a sum has at most kDoubleTerms terms. No scratch.
+// Limits   a window must fit a tile, and a sum has at most kDoubleTerms terms. Only a box of
+//          some 100,000 taps along a row takes scratch.
 // Wins     on separable filters, boxes and footprints, and on dense kernels too small for an FFT.
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
+#include "core/elementwise/math.h"
 #include "core/filter/epilogue.h"
 #include "cpu/filter/reduce.h"
 #include "cpu/filter/tiling.h"
@@ -22,13 +25,38 @@ namespace {
 
 template <class W>
 struct Memory {
-  static constexpr int64_t kSlack = 1024;  // that the last vectors of a tile may reach
+  static constexpr int64_t kSlack = 4096;  // bytes that vectors may reach on each side of a tile
 
-  W tile[kLargestTileBytes / sizeof(W) + kSlack], spare[kLargestTileBytes / sizeof(W) + kSlack];
-  W weights[kMostTaps];
-  int32_t columns[kMostTaps];
+  static constexpr size_t size_for(int64_t tile_bytes) {
+    return 2 * round_up(tile_bytes, kSlack) + 3 * kSlack +
+           kMostTaps * (sizeof(W) + sizeof(int32_t));
+  }
+
+  Memory(std::byte* bytes, const Tiling& tiling) {
+    const int64_t pitch = round_up(tiling.bytes(), kSlack) + kSlack;
+    tile = reinterpret_cast<W*>(bytes + kSlack);
+    spare = tile + pitch / sizeof(W), weights = spare + pitch / sizeof(W);
+    columns = reinterpret_cast<int32_t*>(weights + kMostTaps);
+    // The gaps between rows are computed too, and subnormal leftovers there would be slow.
+    if (std::is_floating_point_v<W>) std::memset(tile, 0, tiling.bytes() + kVectorBytes);
+  }
+
+  W *tile, *spare, *weights;
+  int32_t* columns;
 };
-static_assert(sizeof(Memory<double>) <= kTileBytes);
+static_assert(Memory<double>::size_for(kLargestTileBytes) <= kTileBytes);
+
+// Tiles that are too large for a thread's own memory have slots in the scratch.
+struct Slots {
+  explicit Slots(const Tiling& tiling) : size(Memory<double>::size_for(tiling.bytes())) {
+    if (size <= kTileBytes) return;
+    count =
+        std::clamp<int64_t>(tiling.p.scratch_limit / size, 1, std::min<int64_t>(tiling.count(), 8));
+  }
+
+  size_t size;
+  int64_t count = 0;
+};
 
 // Calls visit(offset) for each index of the axes from `first` up to `last`.
 template <class Visit>
@@ -50,17 +78,18 @@ void truncate_row(const FilterProblem& p, W* row, int64_t length) {
   const W nudge = nudge_of(p);
   for (int64_t i = 0; i < length; i += kLanes<W>) {
     const Vector<W> value = load(row + i) * nudge;
-    const auto is_huge = value >= kLimit || value <= -kLimit;
-    auto whole = __builtin_convertvector(is_huge || value != value ? 0 : value, Mask<W>);
+    const auto fits = math::absolute(value) < kLimit;
+    auto whole = __builtin_convertvector(fits ? value : 0, Mask<W>);
     whole = code == PYCONV_BOOL ? (whole != 0) & 1 : ((whole & mask) ^ sign) - sign;
-    store(row + i, is_huge ? value : __builtin_convertvector(whole, Vector<W>));
+    const Vector<W> small = __builtin_convertvector(whole, Vector<W>);
+    store(row + i, math::absolute(value) >= kLimit ? value : small);
   }
 }
 
 template <class W, FilterOp kOp>
 class Tile {
  public:
-  Tile(const Tiling& tiling, const FilterData& data, const Region& results, Memory<W>& memory)
+  Tile(const Tiling& tiling, const FilterData& data, const Region& results, Memory<W> memory)
       : p_(tiling.p), data_(data), row_axis_(tiling.row_axis), memory_(memory), results_(results) {
     held_ = tiling.layout(results_.size);
     results_.stride = held_.stride;
@@ -201,16 +230,9 @@ class Tile {
   const FilterProblem& p_;
   const FilterData& data_;
   const int row_axis_;
-  Memory<W>& memory_;
+  const Memory<W> memory_;
   Region results_, held_;
 };
-
-template <class W>
-Memory<W>& cleared(std::byte* bytes, const Tiling& tiling) {
-  // The gaps between rows are computed too, and subnormal leftovers there would be slow.
-  if (std::is_floating_point_v<W>) std::memset(bytes, 0, tiling.bytes() + kVectorBytes);
-  return *reinterpret_cast<Memory<W>*>(bytes);
-}
 
 // To start anywhere a box must first load a whole window, so each thread takes few, long runs of
 // blocks. The totals are the same wherever it starts.
@@ -224,30 +246,38 @@ void run_blocks(const Tiling& tiling, const FilterData& data) {
       threads * std::clamp<int64_t>(count / (8 * threads * tiling.blocks.totals()), 1, 4);
   Sizes strip = tiling.size;
   strip[axis] = p.axes[axis].output;
-  parallel_for(runs, tiling.tile_cost * count / runs,
-               [&](int64_t begin, int64_t end, std::byte* bytes) {
-                 Memory<W>& memory = cleared<W>(bytes, tiling);
-                 for (int64_t first = begin * count / runs, i = first;
-                      i < end * count / runs && !should_stop(); ++i) {
-                   Region block = tile_of(p, strip, i / along);
-                   block.begin[axis] = i % along * rows;
-                   block.size[axis] = std::min(rows, block.size[axis] - block.begin[axis]);
-                   Tile<W, kOp>(tiling, data, block, memory)
-                       .slide(tiling.blocks, i > first && i % along > 0);
-                 }
-               });
+  const auto slide = [&](int64_t begin, int64_t end, std::byte* bytes) {
+    const Memory<W> memory(bytes, tiling);
+    const int64_t first = begin * count / runs, last = end * count / runs;
+    for (int64_t i = first; i < last && !should_stop(); ++i) {
+      Region block = tile_of(p, strip, i / along);
+      block.begin[axis] = i % along * rows;
+      block.size[axis] = std::min(rows, block.size[axis] - block.begin[axis]);
+      Tile<W, kOp>(tiling, data, block, memory).slide(tiling.blocks, i > first && i % along > 0);
+    }
+  };
+  parallel_for(runs, tiling.tile_cost * count / runs, slide);
 }
 
 template <class W, FilterOp kOp>
-void run_tiles(const Tiling& tiling, const FilterData& data, const Context&) {
+void run_tiles(const Tiling& tiling, const FilterData& data, const Context& context) {
   if constexpr (kOp != FilterOp::kCorrelate) {
     if (tiling.slides()) return run_blocks<W, kOp>(tiling, data);
   }
-  parallel_for(tiling.count(), tiling.tile_cost, [&](int64_t begin, int64_t end, std::byte* bytes) {
-    Memory<W>& memory = cleared<W>(bytes, tiling);
+  const auto make = [&](int64_t begin, int64_t end, std::byte* bytes) {
+    const Memory<W> memory(bytes, tiling);
     for (int64_t i = begin; i < end; ++i) {
       Tile<W, kOp>(tiling, data, tile_of(tiling.p, tiling.size, i), memory).make();
     }
+  };
+  const int64_t count = tiling.count();
+  const Slots slots(tiling);
+  if (slots.count == 0) return parallel_for(count, tiling.tile_cost, make);
+  // A thread keeps its slot until no tile is left, so that spare slots are never touched.
+  std::atomic<int64_t> next = 0;
+  parallel_for(slots.count, tiling.tile_cost * count, [&](int64_t slot, int64_t, std::byte*) {
+    for (int64_t i; (i = next++) < count && !should_stop();)
+      make(i, i + 1, context.scratch + slot * slots.size);
   });
 }
 
@@ -271,7 +301,7 @@ const char* refusal(const FilterProblem& p) {
   if (p.resamples()) return "it does not resample";
   if (longest_sum(p) > kDoubleTerms) return "the sums are too long to stay accurate";
   if (p.pass_count == 0 && p.taps() > kMostTaps) return "the footprint has too many taps";
-  return Tiling::choose(p).bytes() > kLargestTileBytes ? "a window does not fit a tile" : nullptr;
+  return Tiling::choose(p).fits() ? nullptr : "a window does not fit a tile";
 }
 
 PreparedFilter prepare(const FilterProblem& p) {
@@ -279,7 +309,8 @@ PreparedFilter prepare(const FilterProblem& p) {
   constexpr std::array kRunners{runner_for<kCorrelate>, runner_for<kMean>, runner_for<kMax>,
                                 runner_for<kMin>};
   const Tiling tiling = Tiling::choose(p);
-  return {tiling.count() * tiling.tile_cost, 0,
+  const Slots slots(tiling);
+  return {tiling.count() * tiling.tile_cost, slots.count * slots.size,
           std::bind_front(kRunners[int(p.op)](tiling.type), tiling)};
 }
 

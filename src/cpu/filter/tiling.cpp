@@ -19,7 +19,7 @@ double volume(const Sizes& size, int first, int last) {
   return elements;
 }
 
-// A mean adds its terms one by one down the rows, but as a tree along them, which rounds little.
+// A mean adds its terms one by one down the rows, but in vectors and trees along them.
 int64_t terms_down(const FilterProblem& p, const Blocks& blocks, int row_axis) {
   int64_t terms = 0;
   for (int i = 0; p.op == FilterOp::kMean && i < row_axis; ++i) {
@@ -47,7 +47,9 @@ DType tile_type(const FilterProblem& p, const Blocks& blocks) {
     if (has_bytes && widest <= 1 << 8) return DType::kUInt16;
     if ((has_bytes || has_words) && widest <= 1 << 16) return DType::kUInt32;
   }
-  const int64_t terms = longest_sum(p) + terms_down(p, blocks, p.rank - 1);
+  const int64_t along =
+      std::min<int64_t>(p.axes[p.rank - 1].kernel / 4, 100) * (p.op == FilterOp::kMean);
+  const int64_t terms = longest_sum(p) + terms_down(p, blocks, p.rank - 1) + along;
   return terms > kFloatTerms ? DType::kFloat64 : p.wide;
 }
 
@@ -83,19 +85,28 @@ Tiling Tiling::choose(const FilterProblem& given) {
   if (!truncates(p) || (p.op != FilterOp::kMean && size_of(tile_type(p, {})) <= 2)) {
     std::sort(p.passes, p.passes + p.pass_count, [](auto a, auto b) { return a.axis < b.axis; });
   }
-  Tiling plain(p, {});
+  Tiling best(p, {});
+  const auto consider = [&](Tiling other) {
+    if (other.weigh() < best.weigh()) best = other;
+  };
   const int axis = p.passes[0].axis;
+  const int64_t window = p.axes[axis].kernel;
   const bool is_outermost =
       std::all_of(p.axes, p.axes + axis, [](auto& a) { return a.kernel == 1; });
-  if (!is_outermost || axis == p.rank - 1 || p.axes[axis].kernel < kShortestSlide) return plain;
-  Tiling sliding(p, blocks_for(p.axes[axis].kernel));
-  return sliding.weigh() < plain.weigh() ? sliding : plain;
+  if (is_outermost && axis < p.rank - 1 && window >= kShortestSlide)
+    consider({p, blocks_for(window)});
+  // A box that would fill much of a thread's memory may have tiles in the scratch.
+  const double bytes = 1.0 * window * size_of(best.type);
+  if (p.pass_count == 1 && 3 * bytes > kLargestTileBytes) {
+    consider({p, {}, int64_t(std::min({4 * bytes, p.scratch_limit / 3.0, 0x1p29}))});
+  }
+  return best;
 }
 
 // Halves a tile again and again, each time along the axis that frees the most memory for its cost,
 // and keeps the best size on the way.
-Tiling::Tiling(const FilterProblem& p, Blocks blocks)
-    : p(p), blocks(blocks), type(tile_type(p, blocks)) {
+Tiling::Tiling(const FilterProblem& p, Blocks blocks, int64_t most_bytes)
+    : p(p), blocks(blocks), type(tile_type(p, blocks)), most_bytes_(most_bytes) {
   const int first = slides() ? p.passes[0].axis + 1 : 0;  // of the axes that are free
   for (int i = 0; i < p.rank; ++i) size[i] = p.axes[i].w_step || i < first ? 1 : p.axes[i].output;
   if (slides()) size[first - 1] = blocks.rows;
@@ -182,7 +193,7 @@ double Tiling::weigh() {
     const double kernel = p.axes[axis].kernel;
     const double taps = p.op == FilterOp::kCorrelate ? kernel
                         : axis < row_axis            ? 6
-                                                     : 3 * std::log2(kernel);
+                                                     : 3 * std::min(std::log2(kernel), 7.0);
     if (axis <= row_axis) held[axis] = size[axis];
     vectors += volume(held, 0, p.rank) / lanes * (kPerPassVector + kPerTapVector * taps);
   }
@@ -198,7 +209,7 @@ double Tiling::weigh() {
       work * std::max(std::sqrt(1.0 * std::min(bytes, kLargestTileBytes) / kCachedBytes), 1.0);
   // With 16 threads, each waits for the last tiles, or first loads a window of rows.
   const double idle = slides() ? 4.0 * blocks.totals() : 8;
-  return bytes > kLargestTileBytes ? INFINITY : tile_cost * (count() + idle);
+  return bytes > most_bytes_ ? INFINITY : tile_cost * (count() + idle);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA::filter

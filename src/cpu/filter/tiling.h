@@ -6,7 +6,8 @@
 
 namespace pyconv::cpu::PYCONV_ISA::filter {
 
-// The most that a tile may take with its halo, and the most taps that it can list.
+// The most that a tile in a thread's own memory may take with its halo, and the most taps that it
+// can list.
 inline constexpr int64_t kLargestTileBytes = 1792 << 10, kMostTaps = 1 << 14;
 
 // Sums of so many terms, added one by one, keep the error bound.
@@ -19,13 +20,14 @@ Region tile_of(const FilterProblem&, const Sizes& size, int64_t index);
 // The tiles of tiled.cpp, and their layout in a thread's memory.
 class Tiling {
  public:
-  // The cheapest. If no window fits, it has more bytes than kLargestTileBytes.
+  // The cheapest, which may not fit.
   static Tiling choose(const FilterProblem&);
 
   // The inputs that a tile with so many results holds, with their strides. It begins at zero.
   Region layout(const Sizes& results) const;
   int64_t bytes() const { return bytes_of(layout(size)); }
   int64_t count() const { return count_tiles(p, size); }
+  bool fits() const { return bytes() <= most_bytes_; }
   bool slides() const { return blocks.rows > 0; }
 
   FilterProblem p;
@@ -39,10 +41,12 @@ class Tiling {
   double tile_cost;  // in nanoseconds
 
  private:
-  Tiling(const FilterProblem&, Blocks);
+  Tiling(const FilterProblem&, Blocks, int64_t most_bytes = kLargestTileBytes);
   int64_t bytes_of(const Region& tile) const;
   // Sets the row axis and the cost from the size, and returns a score: the lower, the better.
   double weigh();
+
+  int64_t most_bytes_;
 };
 
 // Whether a value changes on its way through y's type, between passes.
