@@ -432,7 +432,7 @@ def convolution(
         bint channels_last, stride, padding, dilation, groups, output_padding, output_size,
         precision, workspace_mb, algorithm, padding_mode="zeros", padding_value=None,
         activation=None, /):
-    cdef int count = 1 if op in (c.PYCONV_CONV, c.PYCONV_CONV_TRANSPOSE) else 3
+    cdef int count = 1 if wanted == 1 and op in (c.PYCONV_CONV, c.PYCONV_CONV_TRANSPOSE) else 3
     cdef Call call = new_call(op)
     cdef pyconv_options* options = &call.options
     cdef bint is_done = False

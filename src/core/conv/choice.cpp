@@ -37,17 +37,27 @@ ConvChoice consider(const ConvAlgorithm& algorithm, const ConvProblem& problem) 
   ConvProblem plain = p;
   plain.input = {};
   plain.epilogue = {.has_bias = p.epilogue.has_bias, .accumulate = p.epilogue.accumulate};
+  plain.x_pitch = plain.y_pitch = 0;
   if ((choice.refusal = algorithm.refusal(plain))) return choice;
   const auto leaves = [&](bool is_plain, bool (*fuses)(const ConvProblem&)) {
     return !is_plain && !(fuses && fuses(p));
   };
+  const bool has_pitches = p.x_pitch || p.y_pitch;
+  if ((choice.leaves_pitches = leaves(!has_pitches, algorithm.takes_pitches))) {
+    p.x_pitch = p.y_pitch = 0;
+  }
   if ((choice.leaves_input = leaves(p.input.is_plain(), algorithm.fuses_input))) p.input = {};
   if ((choice.leaves_epilogue = leaves(p.epilogue.is_plain(), algorithm.fuses_epilogue))) {
     p.epilogue = {};
   }
-  if (!p.input.is_plain() || !p.epilogue.is_plain()) choice.refusal = algorithm.refusal(p);
+  if (!p.input.is_plain() || !p.epilogue.is_plain() || has_pitches)
+    choice.refusal = algorithm.refusal(p);
   if (choice.refusal) return choice;
 
+  if (p.moment_samples && choice.is_complete() && algorithm.moment_parts) {
+    choice.moment_parts = algorithm.moment_parts(p);
+  }
+  if (!choice.moment_parts) p.moment_samples = 0;
   choice.scratch_size = algorithm.scratch_size ? algorithm.scratch_size(p) : 0;
   if (choice.scratch_size > p.scratch_limit) {
     choice.refusal = "it needs more scratch than workspace_mb allows";

@@ -13,12 +13,15 @@ struct ConvChoice {
   const ConvAlgorithm* algorithm;
   ConvProblem problem;
   // What it leaves to the planner, and `problem` therefore lacks.
-  bool leaves_input = false, leaves_epilogue = false, leaves_order = false;
+  bool leaves_input = false, leaves_epilogue = false, leaves_order = false, leaves_pitches = false;
   size_t scratch_size = 0;
+  int64_t moment_parts = 0;
   const char* refusal = nullptr;
   ConvRun prepared;
 
-  bool is_complete() const { return !leaves_input && !leaves_epilogue && !leaves_order; }
+  bool is_complete() const {
+    return !leaves_input && !leaves_epilogue && !leaves_order && !leaves_pitches;
+  }
   void run(const ConvData& data, const Context& context) const {
     prepared ? prepared(data, context) : algorithm->run(problem, data, context);
   }

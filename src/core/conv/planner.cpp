@@ -6,7 +6,9 @@
 #include <set>
 
 #include "core/generic/planner.h"
+#include "core/norm/moments.h"
 #include "core/plan/table.h"
+#include "core/tensor/pitch.h"
 
 namespace pyconv {
 namespace {
@@ -69,22 +71,46 @@ bool is_converted(DType image, DType weights) {
 
 // ---- Ways to run a pass ----
 
+int64_t image_pitch(Layout image, Order order) {
+  image.move_axis(1, image.rank() - 1);
+  return order == Order::kChannelsLast ? pitch_of(image, image.rank() - 1) : 0;
+}
+
 // Whether the kernels can take every operand where it is.
 bool is_in_place(const Convolution& conv, const ConvProblem& p) {
-  const auto is_ready = [&](const Tensor& tensor, Order order) {
-    return !tensor.has_values() || (tensor.dtype == conv.dtype && tensor.is_dense(order));
+  const auto is_ready = [&](const Tensor& tensor, Order order, int64_t pitch = 0) {
+    return !tensor.has_values() ||
+           (tensor.dtype == conv.dtype && (pitch || tensor.is_dense(order)));
   };
-  return conv.geometry.fits_window() && is_ready(conv.x, p.x_order) &&
-         is_ready(conv.y, p.y_order) && is_ready(conv.w, p.w_order) &&
+  const Tensor& residual = conv.residual;
+  return conv.geometry.fits_window() && is_ready(conv.x, p.x_order, p.x_pitch) &&
+         is_ready(conv.y, p.y_order, p.y_pitch) && is_ready(conv.w, p.w_order) &&
          is_ready(conv.scale, p.x_order) && is_ready(conv.bias, p.x_order) &&
-         is_ready(conv.residual, p.pass == Pass::kForward ? p.y_order : p.x_order);
+         (!residual.has_values() ||
+          (residual.dtype == conv.dtype && residual.same_places(conv.result())));
+}
+
+// A forward call's output 1 is the moments of the batch, and its output 2 those of each sample.
+int moments_output(const Plan& plan) { return plan.wants(1) ? 1 : 2; }
+
+Tensor add_moments(Plan& plan, const Convolution& conv, int64_t parts) {
+  const Shape& shape = conv.result().shape;
+  const Tensor& moments =
+      plan.output(moments_output(plan), moments_layout(parts, conv.moment_samples, shape[1]),
+                  plan.result(0).algorithm);
+  require(parts == 0 || (moments.aligned && moments.is_dense(Order::kChannelsFirst)),
+          "the moments must be dense, and aligned to 16 bytes");
+  return moments;
 }
 
 void add_launch(Plan& plan, const Convolution& conv, const ConvChoice& choice, Place dbias = {}) {
+  const Place moments =
+      choice.moment_parts ? add_moments(plan, conv, choice.moment_parts) : Place{};
   const Place x = conv.x, y = conv.y, w = conv.w, scale = conv.scale, bias = conv.bias,
               residual = conv.residual;
   plan.add_step(choice.scratch_size, [=](Addresses at, const Context& context) {
-    choice.run({at[x], at[y], at[w], {at[scale], at[bias], at[residual]}, at[dbias]}, context);
+    choice.run({at[x], at[y], at[w], {at[scale], at[bias], at[residual]}, at[dbias], at[moments]},
+               context);
   });
 }
 
@@ -152,6 +178,7 @@ Convolution cropped(Convolution conv, const Block& block) {
   axis.before = axis.after = 0;
   axis.output = outputs.size();
   axis.kernel = taps.size();
+  conv.moment_samples = 0;
   conv.y = conv.y.slice(2, outputs.begin, outputs.size());
   conv.w = conv.w.slice(2, taps.begin, taps.size());
   if (conv.residual.has_values())
@@ -205,8 +232,12 @@ std::optional<ConvChoice> add_pass(Plan& plan, int output, Convolution conv,
 
   std::optional<StagedConv> staged;
   ConvProblem problem = conv.problem(plan);
+  problem.x_pitch = image_pitch(conv.x, problem.x_order);
+  problem.y_pitch = image_pitch(conv.y, problem.y_order);
+  problem.moment_samples = conv.moment_samples;
   // An algorithm that refuses these as they are may still take them staged.
-  const bool has_other_form = is_complex(conv.dtype) || !conv.padding.is_zeros();
+  const bool has_other_form =
+      is_complex(conv.dtype) || !conv.padding.is_zeros() || problem.x_pitch || problem.y_pitch;
   if (is_in_place(conv, problem) &&
       (!has_other_form || can_run(backend, problem, conv.algorithm))) {
     std::string reasons;
@@ -219,14 +250,15 @@ std::optional<ConvChoice> add_pass(Plan& plan, int output, Convolution conv,
       return choice;
     }
 
-    if (choice.leaves_input && !choice.leaves_epilogue && !choice.leaves_order) {
+    const bool is_dense = !problem.x_pitch && !problem.y_pitch;
+    if (is_dense && choice.leaves_input && !choice.leaves_epilogue && !choice.leaves_order) {
       if (std::vector<StagedConv> strips = stage_border(plan, conv); !strips.empty()) {
         add_launch(plan, conv,
                    choose_algorithm(backend, choice.problem, choice.algorithm->name, reasons));
         for (StagedConv& strip : strips) plan.add_step(strip.scratch_size, std::move(strip.step));
         return {};
       }
-    } else if (!choice.leaves_input && !choice.leaves_epilogue) {
+    } else if (is_dense && !choice.leaves_input && !choice.leaves_epilogue) {
       // It was chosen in spite of the change of order, so it keeps the pass.
       Convolution reordered = conv;
       reordered.algorithm = choice.algorithm->name;
@@ -274,7 +306,13 @@ void plan_forward(Plan& plan, const pyconv_options& options, bool transposed) {
   require(!conv.result().accumulate ||
               (!conv.residual.has_values() && !conv.activation && !converts_out),
           "accumulate is for backward operations; give out as the residual instead");
-  add_pass(plan, 0, conv);
+  require(!plan.wants(1) || !plan.wants(2),
+          "the moments of both the batch and each sample are asked for; ask for one kind");
+  conv.moment_samples = plan.wants(1) ? 1 : plan.wants(2) ? shape[0] : 0;
+  const std::optional<ConvChoice> choice = add_pass(plan, 0, conv);
+  if ((plan.wants(1) || plan.wants(2)) && !(choice && choice->moment_parts)) {
+    add_moments(plan, conv, 0);
+  }
 }
 
 void plan_backward(Plan& plan, const pyconv_options& options, bool transposed) {

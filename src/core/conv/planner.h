@@ -24,6 +24,7 @@ struct Convolution {
   Activation activation;
   const char* algorithm;  // if one is forced
   bool allow_tf32;
+  int64_t moment_samples;  // as in a ConvProblem, but only a single launch may make them
 
   // The operand that a pass writes.
   Tensor& result_of(Pass role) {

@@ -45,8 +45,8 @@ PYCONV_INLINE Point<int64_t> locate(int64_t offset, Order order, int64_t channel
   return {outer, channel, position};
 }
 
-// No size is zero, and every tensor is dense. Where a tensor is dense in both orders, it is said
-// to have the order of the others.
+// No size is zero, and every tensor is dense unless it has a pitch. Where a tensor is dense in both
+// orders, it is said to have the order of the others.
 struct ConvProblem {
   Pass pass;
   DType dtype;
@@ -66,14 +66,19 @@ struct ConvProblem {
   // Of backward-weight: the pass that the same algorithm has just run on a problem otherwise equal,
   // whose scratch is still as it was left. The two may share a packed copy of the gradient.
   std::optional<Pass> preceded_by;
+  // Zero, or else that of a channels-last image (core/tensor/pitch.h). See `takes_pitches`.
+  int64_t x_pitch, y_pitch;
+  // If not zero, it also makes the moments of its result, for this many samples. See
+  // `moment_parts`.
+  int64_t moment_samples;
 
   PYCONV_INLINE int64_t group_channels() const { return channels / groups; }
   PYCONV_INLINE int64_t group_filters() const { return filters / groups; }
   PYCONV_INLINE Strides x_strides() const {
-    return Strides::of(x_order, channels, window.inputs());
+    return Strides::of(x_order, x_pitch ? x_pitch : channels, window.inputs());
   }
   PYCONV_INLINE Strides y_strides() const {
-    return Strides::of(y_order, filters, window.outputs());
+    return Strides::of(y_order, y_pitch ? y_pitch : filters, window.outputs());
   }
   PYCONV_INLINE Strides w_strides() const {
     return Strides::of(w_order, group_channels(), window.taps());
@@ -85,6 +90,7 @@ struct ConvData {
   void *x, *y, *w;
   EpilogueData epilogue;
   void* dbias;  // accumulated if w is
+  void* moments;
 };
 
 using ConvRun = std::function<void(const ConvData&, const Context&)>;
@@ -115,6 +121,11 @@ struct ConvAlgorithm {
   ConvRun (*prepare)(const ConvProblem&);
   // Optional. Whether it can make the bias gradient too, of a problem that asks for that.
   bool (*fuses_dbias)(const ConvProblem&);
+  // Optional. Whether it takes the problem's pitches. If not, the planner makes dense copies.
+  bool (*takes_pitches)(const ConvProblem&);
+  // Optional. In how many parts it would make the moments (core/norm/moments.h) that a problem asks
+  // for; zero if it cannot.
+  int64_t (*moment_parts)(const ConvProblem&);
 };
 
 }  // namespace pyconv

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "core/norm/moments.h"
+#include "core/tensor/pitch.h"
+
 namespace pyconv {
 namespace {
 
@@ -70,6 +73,21 @@ class Planner {
   void write_if_wanted(Normalization::Operand operand, int index) {
     if (plan_.wants(index)) write(operand, index);
   }
+  void read_moments(int index) {
+    require(!model().is_per_pixel() && !model().frozen,
+            "moments are given, but they serve only a batch, group or instance norm in training");
+    const Tensor& moments = plan_.input(index, DType::kFloat32);
+    const int64_t samples = model().kind == NormKind::kBatch ? 1 : x_.shape[0];
+    const Layout layout =
+        moments_layout(moments.rank() ? moments.shape[0] : 0, samples, x_.shape[first_]);
+    require(moments.shape == layout.shape, "moments has shape ", moments.shape, "; it must be ",
+            layout.shape);
+    const int64_t size = layout.shape.elements();
+    if (size > 0 && size <= INT32_MAX && moments.aligned && moments.same_places(layout) &&
+        wide_type(x_.dtype) == layout.dtype) {
+      moments_ = moments;
+    }
+  }
   void forget(Normalization::Operand operand) { norm_.tensors[operand] = {}; }
 
   void add_steps() {
@@ -82,22 +100,39 @@ class Planner {
     for (int i = 0; i < kOperands; ++i) {
       const Tensor& tensor = norm_.tensors[i];
       if (!tensor.has_values()) continue;
-      if (tensor.accumulate || !tensor.is_dense(Order::kChannelsFirst)) {
+      const int64_t pitch = kernel->takes_pitches ? take_pitch(problem, i) : 0;
+      if (tensor.accumulate || !(pitch || tensor.is_dense(Order::kChannelsFirst))) {
         return add_staged_norm(plan_, norm_);
       }
-      problem.aligned &= tensor.aligned || !Normalization::is_like_x(i);
+      problem.aligned &= (tensor.aligned && pitch * size_of(tensor.dtype) % 16 == 0) ||
+                         !Normalization::is_like_x(i);
       places[i] = tensor;
     }
+    const Place moments = moments_;
+    if (moments_.has_values()) problem.moment_parts = moments_.shape[0];
     const size_t scratch_size = kernel->scratch_size(problem, plan_.scratch_limit());
     if (scratch_size > plan_.scratch_limit()) return add_staged_norm(plan_, norm_);
     plan_.add_step(scratch_size, [=](Addresses at, const Context& context) {
       void* addresses[kOperands];
       for (int i = 0; i < kOperands; ++i) addresses[i] = at[places[i]];
-      kernel->run(problem, Normalization::data(addresses), scratch_size, context);
+      NormData data = Normalization::data(addresses);
+      data.moments = at[moments];
+      kernel->run(problem, data, scratch_size, context);
     });
   }
 
  private:
+  // Gives the problem the operand's pitch, if it has one and may, and returns that.
+  int64_t take_pitch(NormProblem& p, int operand) const {
+    if (p.is_per_pixel() || p.order != Order::kChannelsLast) return 0;
+    if (operand != kX && operand != kY && operand != kDy) return 0;
+    int first = rank_;
+    while (first > 0 && (norm_.roles[first - 1] == kGroups || norm_.roles[first - 1] == kChannels))
+      --first;
+    int64_t& pitch = operand == kX ? p.x_pitch : operand == kY ? p.y_pitch : p.dy_pitch;
+    return pitch = pitch_of(norm_.tensors[operand], first);
+  }
+
   // Of batch, group and instance norm.
   void find_channel_sets(const pyconv_options& options) {
     const int rank = x_.rank(), least = options.norm == PYCONV_NORM_INSTANCE ? 3 : 2;
@@ -211,6 +246,7 @@ class Planner {
   Plan& plan_;
   const Tensor& x_;
   Normalization norm_;
+  Tensor moments_;
   int first_, end_;     // x's channel axes
   int64_t groups_ = 0;  // unless it is a group or instance norm
   Layout like_x_;       // dense, in the order that the kernel takes
@@ -257,6 +293,7 @@ void plan_norm(Plan& plan, const pyconv_options& options) {
   planner.read_if_given(kWeight, 1);
   planner.read_if_given(kBias, 2);
   planner.read_if_given(kResidual, 3);
+  if (plan.has_input(6)) planner.read_moments(6);
   planner.write(kY, 0);
   planner.write_if_wanted(kMean, 1);
   planner.write_if_wanted(kRstd, 2);

@@ -18,7 +18,8 @@ enum class NormKind : uint8_t {
   kRms     // as kLayer, but the mean is taken to be zero
 };
 
-// No size is zero. x and all that is shaped like it are dense (batch, channels, pixels) in `order`.
+// No size is zero. x and all that is shaped like it are (batch, channels, pixels) in `order`, and
+// dense unless they have a pitch.
 struct NormProblem {
   NormKind kind;
   bool backward;
@@ -36,6 +37,10 @@ struct NormProblem {
   bool frozen;
   bool wants_parameter_gradients;
   bool aligned;  // every tensor shaped like x starts on a multiple of 16 bytes
+  // Zero, or else that of a channels-last tensor (core/tensor/pitch.h). See `takes_pitches`.
+  int64_t x_pitch, y_pitch, dy_pitch;
+  // Of x's moments (moments.h), if they are given. A kernel may use them in place of its own sums.
+  int64_t moment_parts;
 
   PYCONV_INLINE bool is_per_pixel() const { return kind >= NormKind::kLayer; }
   PYCONV_INLINE int64_t sets() const {
@@ -61,6 +66,7 @@ struct NormData {
   void *running_mean, *running_var;
   const void* dy;
   void *dx, *dweight, *dbias, *dresidual;
+  const void* moments;
 };
 
 struct NormKernel {
@@ -68,6 +74,7 @@ struct NormKernel {
   size_t (*scratch_size)(const NormProblem&, size_t limit);
   // `scratch_size` is what the function above returned.
   void (*run)(const NormProblem&, const NormData&, size_t scratch_size, const Context&);
+  bool takes_pitches;  // of a kBatch or kGroup
 };
 
 }  // namespace pyconv

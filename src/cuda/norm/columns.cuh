@@ -37,7 +37,7 @@ struct ColumnWalk : Place {
   };
 
   const Columns& c;
-  int64_t pack, origin, rows;
+  int64_t pack, origin, rows, rows_before;  // the last are those of earlier matrices
 
   PYCONV_DEVICE ColumnWalk(const Columns& c, int64_t strip) : Place{c.lanes, c.row_lanes}, c(c) {
     const int inner = c.is_planar ? row_lanes : lanes;
@@ -45,7 +45,8 @@ struct ColumnWalk : Place {
     if (c.is_planar) std::swap(lane, row_lane);
     pack = strip * lanes + lane;
     rows = pack < c.packs && row_lane < row_lanes ? c.rows : 0;
-    origin = pack * kSize + pack * kSize / c.columns * (c.rows - 1) * c.columns;
+    const int64_t matrix = pack * kSize / c.columns;
+    origin = pack * kSize + matrix * (c.rows - 1) * c.columns, rows_before = matrix * c.rows;
   }
 
   PYCONV_DEVICE Step step(int64_t index) const {
@@ -62,23 +63,24 @@ struct ColumnWalk : Place {
     return step;
   }
   PYCONV_DEVICE int64_t row(const Step& step, int i) const { return step.row + i * row_lanes; }
-  PYCONV_DEVICE int64_t offset(const Step& step, int i) const {
-    return step.offset + i * (row_lanes * c.columns);
+  // `gap` elements follow each row of a tensor with a pitch.
+  PYCONV_DEVICE int64_t offset(const Step& step, int i, int64_t gap = 0) const {
+    return step.offset + (rows_before + step.row) * gap + i * (row_lanes * (c.columns + gap));
   }
 
   // Zeros where there is no such row, or no `data`.
-  PYCONV_DEVICE Batch load(const void* data, const Step& step) const {
+  PYCONV_DEVICE Batch load(const void* data, const Step& step, int64_t gap = 0) const {
     Batch batch;
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      batch.packs[i] = load_if<T, kSize>(data && i < step.size, data, offset(step, i));
+      batch.packs[i] = load_if<T, kSize>(data && i < step.size, data, offset(step, i, gap));
     return batch;
   }
 
   // Adds a step of x to the moments of each column.
-  PYCONV_DEVICE void add(Moments<Wide<T>> (&moments)[kSize], const Call& a,
-                         const Step& step) const {
-    const Batch x = load(a.x, step);
+  PYCONV_DEVICE void add(Moments<Wide<T>> (&moments)[kSize], const Call& a, const Step& step,
+                         int64_t gap = 0) const {
+    const Batch x = load(a.x, step, gap);
     add_rows<kBatch>(moments, step.size, a.centres,
                      [&](int i, int j) { return x[i][j] * Wide<T>(a.scale); });
   }

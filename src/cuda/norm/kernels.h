@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "core/norm/moments.h"
 #include "core/norm/problem.h"
 
 namespace pyconv::cuda::norm {
@@ -23,7 +24,8 @@ struct Call : NormData {
         activation(p.activation),
         eps(p.eps),
         inverse_size(1.0 / p.set_size()),
-        scale(std::ldexp(0.25, -(std::bit_width(uint64_t(p.set_size())) + 1) / 2)),
+        scale(p.moment_parts ? kMomentScale
+                             : std::ldexp(0.25, -(std::bit_width(uint64_t(p.set_size())) + 1) / 2)),
         inverse_scale(1 / scale),
         variance_factor(inverse_size / scale / scale),
         wide_parameters(p.parameter_type != p.dtype),
@@ -37,6 +39,8 @@ struct Call : NormData {
   double scale, inverse_scale, variance_factor;
   bool wide_parameters, wide_running, centres, frozen;
 };
+
+inline bool has_pitches(const NormProblem& p) { return p.x_pitch || p.y_pitch || p.dy_pitch; }
 
 // The bytes of a number that is computed with.
 inline size_t wide_size(DType dtype) { return dtype == DType::kFloat64 ? 8 : 4; }

@@ -24,6 +24,7 @@ struct Arguments : Call {
   void* set_means;
   int strips, splits;
   int64_t steps;
+  int64_t x_gap, y_gap, dy_gap;  // see ColumnWalk
 };
 
 // A slot is a column of the strip, or a whole plane. The first threads look after one each.
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
   Moments<Wide<T>> moments[kSize] = {};
 #pragma unroll 1
   for (int64_t index = block.last_step(a); index >= 0; index -= a.splits)
-    block.add(moments, a, block.step(index));
+    block.add(moments, a, block.step(index), a.x_gap);
   block.store_sums(a, moments, [](auto total) { return total; });
 }
 
@@ -107,11 +108,12 @@ __global__ void __launch_bounds__(kThreads, kForwardBlocks)
 #pragma unroll 1
   for (int64_t index = block.split; index < a.steps; index += a.splits) {
     const auto step = block.step(index);
-    const auto x = block.load(a.x, step), residual = block.load(a.residual, step);
+    const auto x = block.load(a.x, step, a.x_gap), residual = block.load(a.residual, step);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (i >= step.size) break;
-      store_y(a, block.offset(step, i), residual[i], [&](int j) { return affine[j](x[i][j]); });
+      store_y(a, block.offset(step, i, a.y_gap), residual[i],
+              [&](int j) { return affine[j](x[i][j]); });
     }
   }
 }
@@ -121,8 +123,8 @@ template <class T, int kSize, class Coefficients, class Use>
 PYCONV_DEVICE void for_each_gradient(const Arguments& a, const Block<T, kSize>& block,
                                      int64_t index, const Coefficients (&affine)[kSize], Use use) {
   const auto step = block.step(index);
-  const auto dy = block.load(a.dy, step), x = block.load(a.x, step);
-  const auto source = block.load(slope_source(a), step);
+  const auto dy = block.load(a.dy, step, a.dy_gap), x = block.load(a.x, step, a.x_gap);
+  const auto source = block.load(slope_source(a), step, a.y_gap);
 #pragma unroll
   for (int i = 0; i < kBatch; ++i) {
     if (i >= step.size) break;
@@ -199,7 +201,7 @@ class Tiling {
     if (p.order == Order::kChannelsLast) {
       const int64_t pixels = p.pixels * (p.batch / samples), whole = 16 / size_of(p.dtype);
       folds = whole / std::gcd(whole, p.channels);
-      if (pixels % folds != 0 || !p.aligned || pixels < 64 * folds) folds = 1;
+      if (pixels % folds != 0 || !p.aligned || pixels < 64 * folds || has_pitches(p)) folds = 1;
       c_ = {pixels / folds, folds * p.channels};
       pack_size = norm::pack_size(p, c_.columns);
     } else if (is_batch && p.pixels < std::min<int64_t>(4 * p.batch, 1024) &&
@@ -235,12 +237,15 @@ class Tiling {
   // planner cut a problem whose slots an int cannot count.
   size_t scratch_size() const {
     if (is_too_large_) return SIZE_MAX / 4;
+    if (p_.moment_parts) return sets_size_;
     return needs_scratch() ? sets_size_ + partials_.splits * split_size_ : 0;
   }
 
   Arguments arguments(const NormData& data, std::byte* scratch) const {
     Arguments a{{p_, data}, c_, partials_, scratch, int(c_.strips()), partials_.splits, c_.steps()};
     a.partials.data = scratch + sets_size_;
+    const auto gap = [&](int64_t pitch) { return pitch ? pitch - p_.channels : 0; };
+    a.x_gap = gap(p_.x_pitch), a.y_gap = gap(p_.y_pitch), a.dy_gap = gap(p_.dy_pitch);
     if (!p_.backward && !p_.frozen) {
       if (!a.mean) a.mean = scratch;
       if (!a.rstd) a.rstd = scratch + p_.sets() * wide_size(p_.dtype);
@@ -286,6 +291,17 @@ class Tiling {
   bool is_too_large_;
 };
 
+Partials given_partials(const NormProblem& p, const NormData& data) {
+  const bool is_batch = p.kind == NormKind::kBatch;
+  return {.data = const_cast<void*>(data.moments),
+          .splits = int(p.moment_parts),
+          .samples = is_batch ? 1 : int(p.batch),
+          .folds = 1,
+          .channels = p.channels,
+          .repeats = 1,
+          .group_channels = is_batch ? 1 : p.channels / p.groups};
+}
+
 void run(const NormProblem& p, const NormData& data, size_t scratch_size, const Context& context) {
   const Tiling tiling(p, scratch_size);
   Arguments a = tiling.arguments(data, context.scratch);
@@ -294,7 +310,11 @@ void run(const NormProblem& p, const NormData& data, size_t scratch_size, const 
   };
   with_pack(p.dtype, tiling.pack_size, [&]<class T, int kSize>() {
     if (!p.backward) {
-      if (!p.frozen) start(sum_moments<T, kSize>), merge_moments(p, a, a.partials, context);
+      if (p.moment_parts) {
+        merge_moments(p, a, given_partials(p, data), context);
+      } else if (!p.frozen) {
+        start(sum_moments<T, kSize>), merge_moments(p, a, a.partials, context);
+      }
       a.splits = tiling.splits(kForwardBlocks);
       return start(write_y<T, kSize>);
     }
@@ -307,7 +327,7 @@ void run(const NormProblem& p, const NormData& data, size_t scratch_size, const 
       start(sum_gradients<T, kSize>);
       merge_gradients(p, a, a.partials, needs_set_means ? a.set_means : nullptr, context);
     }
-    if (writes_first) a.dy = data.dresidual, a.activation = {};
+    if (writes_first) a.dy = data.dresidual, a.dy_gap = 0, a.activation = {};
     a.dresidual = writes_first ? nullptr : data.dresidual;
     a.splits = tiling.splits(kBackwardBlocks);
     if (a.dx) start(write_dx<T, kSize>);

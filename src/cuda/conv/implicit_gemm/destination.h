@@ -8,6 +8,16 @@
 
 namespace pyconv::cuda::implicit {
 
+// For the moments of the result (core/norm/moments.h). A part is one phase of a sample's tile.
+struct MomentArguments {
+  void* data;  // or null
+  int samples, channels;
+  Divisor<int> sample_rows;  // all of them, if there is one sample
+  int sample_tiles;          // the most that one meets
+  int tile_slots;            // the moments in all of a tile's parts, for every sample
+  Box<int> phases;           // that the tiles differ in
+};
+
 // A row of the product is a pixel of the result after space-to-depth, and a column a channel.
 struct Destination {
   void* data;
@@ -26,6 +36,7 @@ struct Destination {
 
   Margins margins;
   ImageTerms terms;
+  MomentArguments moments;
 };
 
 }  // namespace pyconv::cuda::implicit

@@ -81,6 +81,7 @@ struct ImageTerms {
     size = box_of<int>(p.window, forward ? &Axis::output : &Axis::input);
     channels = forward ? p.filters : p.channels;
     group_channels = channels / p.groups;
+    if (const int64_t pitch = forward ? p.y_pitch : p.x_pitch) channels = pitch;
     channels_last = (forward ? p.y_order : p.x_order) == Order::kChannelsLast;
     depth = forward ? p.group_channels() : p.group_filters();
     packs = ceil_div<int64_t>(depth * size_of(p.dtype), 16);

@@ -22,6 +22,7 @@ bool has_rows_of_y(const ConvProblem& p) {
 ConvProblem exchange(ConvProblem p) {
   std::swap(p.channels, p.filters);
   std::swap(p.x_order, p.y_order);
+  std::swap(p.x_pitch, p.y_pitch);
   for (Axis& a : p.window.axes) a = flipped(a);
   if (p.preceded_by) p.preceded_by = Pass::kForward;
   return p;
@@ -68,6 +69,19 @@ class Job {
     if (exchanged_ || !is_ready(false)) return false;
     const Pieces all = pieces();
     return all.count() == 1 && lay_out(all.largest()).y_sum_rows > 0;
+  }
+
+  int64_t moment_parts() const {
+    const Pieces all = pieces();
+    const SpaceToDepth columns = lowering_.columns(p_);
+    // The results must take the epilogue's usual path, and a warp's 16 columns be of one phase.
+    const bool is_usual =
+        columns.channels_last && p_.aligned && p_.epilogue.activation.kind <= Activation::kRelu &&
+        columns.channels % (columns.phases.volume() == 1 ? lowering_.chunk : 16) == 0;
+    if (!is_usual || all.count() > 1 || has_margins(given_)) return 0;
+    const Piece whole = all.largest();
+    return int64_t{kernel(whole, lay_out(whole).splits)->moment_tiles(p_.moment_samples)} *
+           whole_.phases().volume() * columns.phases.volume();
   }
 
   ConvRun prepare() const {
@@ -309,7 +323,8 @@ class Job {
                                                 : Hazard::kWeights,
             .has_margins = bool(margins),
             .margins = margins,
-            .terms = terms};
+            .terms = terms,
+            .moments = {data.moments, int(p_.moment_samples)}};
   }
 
   WeightOperands operands(const Piece& piece, const ConvData& data, const Scratch& scratch,
@@ -366,7 +381,15 @@ bool packs_little(const ConvProblem& p) {
          narrow == (p.pass == Pass::kForward ? p.channels : p.filters);
 }
 
+bool takes_pitches(const ConvProblem& p) {
+  return p.groups == 1 && p.input.is_plain() &&
+         (p.x_pitch | p.y_pitch) * size_of(p.dtype) % 16 == 0 &&
+         !refusal_for_size(p.window, std::max(p.channels, p.x_pitch),
+                           std::max(p.filters, p.y_pitch));
+}
+
 const char* reluctance(const ConvProblem& p) {
+  if (p.x_pitch || p.y_pitch || p.moment_samples) return nullptr;  // cuBLAS would need another pass
   const bool is_product =
       p.window.is_identity() && p.groups == 1 && p.epilogue.is_plain() && !p.epilogue.has_bias;
   // cuBLAS has no 3xTF32, but a narrow layer is bound by memory anyway.
@@ -404,7 +427,9 @@ constexpr ConvAlgorithm algorithm(const char* name) {
               },
           .fuses_epilogue = fuses_any_epilogue,
           .prepare = [](const ConvProblem& p) { return Job(p, kFamily(p)).prepare(); },
-          .fuses_dbias = [](const ConvProblem& p) { return Job(p, kFamily(p)).fuses_dbias(); }};
+          .fuses_dbias = [](const ConvProblem& p) { return Job(p, kFamily(p)).fuses_dbias(); },
+          .takes_pitches = takes_pitches,
+          .moment_parts = [](const ConvProblem& p) { return Job(p, kFamily(p)).moment_parts(); }};
 }
 
 }  // namespace

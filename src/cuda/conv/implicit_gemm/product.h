@@ -105,6 +105,10 @@ class Kernel {
   // The partial sums of a channels-last y that each split of a weight product can make.
   int y_sum_rows = 0;
 
+  // For an image's moments over this many samples: the most tiles that one meets, or 0 if the
+  // kernel cannot make them.
+  virtual int moment_tiles(int64_t /*samples*/) const { return 0; }
+
   // Only the one for the product's pass may be called. Packed `weights` are (parts, groups,
   // columns, taps, channels).
   virtual void make_image(const ImagePiece&, const void* /*weights*/, const Destination&,

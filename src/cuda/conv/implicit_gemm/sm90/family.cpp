@@ -67,6 +67,12 @@ class ImageKernel final : public Kernel {
     }
   }
 
+  int moment_tiles(int64_t samples) const override {
+    const int64_t rows = sample_rows(samples);
+    if (rows < tiling_.pixels) return 0;
+    return ceil_div(rows, tiling_.pixels) + (samples > 1 && rows % tiling_.pixels != 0);
+  }
+
   void make_image(const ImagePiece& source, const void* weights, const Destination& result,
                   void* partials, const Context& context) const override {
     const Product& p = p_;
@@ -112,6 +118,12 @@ class ImageKernel final : public Kernel {
     a.result.grid = a.patches.grid;
     a.result.rows = p.batch * a.result.grid.volume();
     a.result.in_chunks &= keeps_chunks(p, t);
+    if (MomentArguments& m = a.result.moments; m.data) {
+      m.channels = p.groups * result.depth_map.channels;
+      m.sample_rows = sample_rows(m.samples), m.sample_tiles = moment_tiles(m.samples);
+      m.tile_slots = a.phase_count * p.groups * p.columns * m.samples;
+      m.phases = a.phases;
+    }
     const ImageLauncher launch = size == 2 ? kLaunchImage16Bit : kLaunchImage32Bit;
     launch(p.math, t.pixels, blocks * splits, a, context);
     if (splits == 1) return;
@@ -120,6 +132,9 @@ class ImageKernel final : public Kernel {
   }
 
  private:
+  int64_t sample_rows(int64_t samples) const {
+    return p_.rows() / p_.pixels(p_.window.width()) * tiling_.line / samples;
+  }
   int64_t per_row_tile() const { return tiling_.column_tiles * p_.groups * p_.phases().volume(); }
 
   RowTiles weight_map(const void* weights) const {

@@ -7,6 +7,7 @@
 
 #include "cuda/conv/implicit_gemm/margins.cuh"
 #include "cuda/conv/implicit_gemm/repair.cuh"
+#include "cuda/conv/implicit_gemm/sm90/image_moments.cuh"
 #include "cuda/conv/implicit_gemm/sm90/pipeline.cuh"
 
 namespace pyconv::cuda::implicit {
@@ -32,9 +33,10 @@ class WarpgroupEpilogue {
       columns_[c] = column_line<T>(to, group, first_column + c, affines_[c]);
   }
 
-  // `memory` is room for a repair.
+  // `memory` is room for a repair. find_tile() gives the WorkTile again, which spares registers.
+  template <class FindTile>
   PYCONV_DEVICE void store(const Destination& to, Sums& sums, int first_column,
-                           TotalsMemory<float, Sums>& memory, int barrier) {
+                           TotalsMemory<float, Sums>& memory, int barrier, FindTile find_tile) {
     const int columns = to.depth_map.count() - first_column;
     const bool is_suspect = may_be_spoilt(to.hazard, sums, columns);
     if (ptx::sync_or(barrier, ptx::kWarpgroup, is_suspect || to.has_margins)) [[unlikely]] {
@@ -54,11 +56,20 @@ class WarpgroupEpilogue {
         [[unlikely]] {
       return store_any(to, sums, barrier);
     }
+    Results<T, kPixels> results;
     if (has_residual) [[unlikely]] {
-      return to.channels_last ? store_usual<Form::kLastChunks, true>(to, sums, barrier)
-                              : store_usual<Form::kFirstChunks, true>(to, sums, barrier);
+      to.channels_last ? store_usual<Form::kLastChunks, true>(to, sums, results, barrier)
+                       : store_usual<Form::kFirstChunks, true>(to, sums, results, barrier);
+    } else {
+      with_form(to, [&]<Form kForm>() { store_usual<kForm, false>(to, sums, results, barrier); });
     }
-    with_form(to, [&]<Form kForm>() { store_usual<kForm, false>(to, sums, barrier); });
+    if (to.moments.data) [[unlikely]] {
+      const auto tile = find_tile();
+      const int column = thread() / 32 * 16;
+      TileMoments<T, kPixels>(results, rows_, columns_[column])
+          .store(to, tile.phase, tile.group, tile.first_row, first_column + column);
+      sync(barrier);
+    }
   }
 
   // Of this thread's sum i.
@@ -106,7 +117,8 @@ class WarpgroupEpilogue {
 
   // Each part's residual is fetched into registers while the part before it is stored.
   template <Form kForm, bool kHasResidual>
-  PYCONV_DEVICE void store_usual(const Destination& to, const Sums& sums, int barrier) {
+  PYCONV_DEVICE void store_usual(const Destination& to, const Sums& sums,
+                                 Results<T, kPixels>& results, int barrier) {
     constexpr bool kChannelsLast = is_channels_last(kForm);
     const Affine<T> affines[] = {affines_[column_of(0)], affines_[column_of(2)]};
     const float least = to.epilogue.activation ? 0 : -INFINITY;
@@ -132,7 +144,7 @@ class WarpgroupEpilogue {
         sync(barrier);
         add_staged<kChannelsLast>(values);
       }
-      stage<kChannelsLast>(values, least);
+      stage<kChannelsLast>(values, least, results + first / 4);
       sync(barrier);
       staging_.template move<Transfer::kStore, kForm>(to, rows_ + first, columns_);
       if (!kHasResidual || first + kRows == kPixels) sync(barrier);
@@ -196,9 +208,9 @@ class WarpgroupEpilogue {
     }
   }
 
-  // Rounds the values, and raises any that is below `least`.
+  // Rounds the values, and raises any that is below `least`. `kept`, unless null, gets them too.
   template <bool kChannelsLast>
-  PYCONV_DEVICE void stage(const Values& values, float least) {
+  PYCONV_DEVICE void stage(const Values& values, float least, Pack<T, 2>* kept = nullptr) {
     if constexpr (sizeof(T) == 2) {
 #pragma unroll
       for (int i = 0; i < kRows / 2; i += 8) {
@@ -207,8 +219,13 @@ class WarpgroupEpilogue {
         for (uint32_t& pair : pack.words)
           pair = ptx::max_nan(T{}, pair, ptx::to_pair(T{}, least, least));
         ptx::store_matrices<kChannelsLast>(matrix_line<kChannelsLast>(i), pack.words);
+#pragma unroll
+        for (int j = 0; kept && j < 4; ++j) kept[i / 2 + j] = {{pack.words[j]}};
       }
     } else {
+#pragma unroll
+      for (int i = 0; kept && i < kRows / 2; ++i)
+        kept[i / 2].words[i % 2] = ptx::max_nan(values[i], least);
       using Run = Pack<float, kChannelsLast ? 1 : 2>;
 #pragma unroll
       for (int i = 0; i < kRows / 2; i += Run::kWords) {

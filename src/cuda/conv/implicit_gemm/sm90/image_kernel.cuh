@@ -192,7 +192,8 @@ class Consumer {
       }
       PYCONV_ROLLED for (int i = 0; i < a_.finished_splits; ++i)
           add_partials(sums, index * a_.finished_splits + i);
-      epilogue().store(to, sums, first_column, memory, kOwnBarrier + index_);
+      epilogue().store(to, sums, first_column, memory, kOwnBarrier + index_,
+                       [&] { return WorkTile(a_, __shfl_sync(~0u, index, 0), kPixels); });
     }
   }
 
