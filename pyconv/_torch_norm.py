@@ -1,7 +1,7 @@
 """The norms as PyTorch operators, and their gradient, for `pyconv.torch` and the compiler."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import compress
 from operator import itemgetter
 from typing import Any
@@ -31,23 +31,32 @@ def _options(settings: str) -> tuple[Any, ...]:
     return _KINDS[keywords["kind"]], forward, (*shared, is_frozen), is_frozen
 
 
-def _norm(
-    x: Tensor, residual: _Optional, weight: _Optional, bias: _Optional, settings: str,
-    *running: Tensor,
+def run_norm(
+    out: tuple[Tensor] | None, x: Tensor, residual: _Optional, weight: _Optional, bias: _Optional,
+    moments: _Optional, settings: str, running_mean: _Optional = None,
+    running_var: _Optional = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """`moments` are the partial statistics of x that a convolution made."""
     kind, options, _, is_frozen = _options(settings)
-    inputs = (x, weight, bias, residual, *running) if is_frozen else (x, weight, bias, residual)
-    moving = running if running and not is_frozen else None
-    options += (moving,)
-    y, mean, rstd = calls.norm(kind, inputs, True, None, None, False, *options)
+    running = running_mean, running_var
+    inputs = x, weight, bias, residual, *(running if is_frozen else (None, None)), moments
+    options += (None if is_frozen or running_mean is None else running,)
+    y, mean, rstd = calls.norm(kind, inputs, True, out, None, False, *options)
     return (
-        strided_like(x, y),
+        y if out else strided_like(x, y),
         rstd.new_empty(0) if mean is None else mean.contiguous(),
         rstd.contiguous(),
     )
 
 
-def _fake_norm(x: Tensor, _: Any, __: Any, ___: Any, settings: str, *running: Tensor) -> Any:
+_norm = partial(run_norm, None)
+
+
+def _fake_norm(x: Tensor, *others: Any) -> Any:
+    return torch.empty_like(x), *statistics_like(x, others[4])
+
+
+def statistics_like(x: Tensor, settings: str) -> tuple[Tensor, Tensor]:
     keywords = keywords_of(settings)
     shape: Sequence[Any]
     if "axis" in keywords:
@@ -58,7 +67,7 @@ def _fake_norm(x: Tensor, _: Any, __: Any, ___: Any, settings: str, *running: Te
     else:
         shape = x.shape[0], keywords.get("groups", x.shape[1])
     rstd = x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
-    return torch.empty_like(x), rstd.new_empty(0 if keywords["kind"] == "rms" else shape), rstd
+    return rstd.new_empty(0 if keywords["kind"] == "rms" else shape), rstd
 
 
 def _norm_backward(
@@ -84,13 +93,13 @@ def _fake_norm_backward(dy: Tensor, x: Tensor, *others: Any) -> list[Tensor]:
 
 
 # fmt: off
-_OPERANDS = "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, str settings"
-_plain = define_plain("norm", f"({_OPERANDS}) -> (Tensor, Tensor, Tensor)", _norm, _fake_norm)
+OPERANDS = "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, Tensor? moments, str settings"
+_plain = define_plain("norm", f"({OPERANDS}) -> (Tensor, Tensor, Tensor)", _norm, _fake_norm)
 _frozen = define_plain(
-    "frozen_norm", f"({_OPERANDS}, Tensor running_mean, Tensor running_var) "
+    "frozen_norm", f"({OPERANDS}, Tensor running_mean, Tensor running_var) "
     "-> (Tensor, Tensor, Tensor)", _norm, _fake_norm)
 _tracked = define_plain(
-    "tracked_norm", f"({_OPERANDS}, Tensor(a!) running_mean, Tensor(b!) running_var) "
+    "tracked_norm", f"({OPERANDS}, Tensor(a!) running_mean, Tensor(b!) running_var) "
     "-> (Tensor, Tensor, Tensor)", _norm, _fake_norm)
 _backward = define_plain(
     "norm_backward", "(Tensor dy, Tensor x, Tensor? residual, Tensor? y, Tensor? mean, "
@@ -130,11 +139,12 @@ class _Norm(torch.autograd.Function):
         keywords = keywords_of(settings)
         if (running_mean is None) != (running_var is None):
             raise ValueError("batch_norm: give both running_mean and running_var, or neither")
+        operands = x, residual, weight, bias, None, settings
         if running_mean is None:
-            y, mean, rstd = _plain(x, residual, weight, bias, settings)
+            y, mean, rstd = _plain(*operands)
         else:
             operator = _tracked if keywords.get("training", True) else _frozen
-            y, mean, rstd = operator(x, residual, weight, bias, settings, running_mean, running_var)
+            y, mean, rstd = operator(*operands, running_mean, running_var)
         # The slope depends on the residual. The next layer keeps y anyway, so that is free.
         ctx.settings, ctx.has_activation = settings, keywords["activation"] is not None
         kept: tuple[_Optional, _Optional] = None, None

@@ -110,9 +110,14 @@ def strided_like(x: Tensor, result: Tensor) -> Tensor:
     """`result`, laid out as by ``empty_like(x)``."""
     if result.stride() == x.stride() or (result.is_contiguous() and x.is_contiguous()):
         return result
-    promised = torch.empty_like(x)
-    steps = zip(x.shape, result.stride(), promised.stride(), strict=True)
-    return result if all(n == 1 or a == b for n, a, b in steps) else promised.copy_(result)
+    is_alike = _is_like(x.shape, x.stride(), result.stride())
+    return result if is_alike else torch.empty_like(x).copy_(result)
+
+
+@lru_cache(maxsize=1024)
+def _is_like(shape: torch.Size, model: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    promised = torch.empty_like(torch.empty_strided(shape, model, device="meta")).stride()
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, promised, strict=True))
 
 
 def size_hint(n: Any) -> int:

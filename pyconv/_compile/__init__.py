@@ -3,7 +3,8 @@
 Before autograd, `fusion` replaces chains of calls in Dynamo's graph by the functions of `blocks`,
 whose results have the strides that PyTorch's would. After it, the forward and backward passes are
 one graph with no mutation, in which `gradients` removes passes over memory and `layout` moves the
-images to channels-last. Inductor compiles what lies between pyconv's operators.
+images to channels-last. `concatenation` and `moments` then have one operator work for the next.
+Inductor compiles what lies between pyconv's operators.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,17 @@ import torch._inductor
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
-from pyconv._compile import blocks, fusion, gradients, launches, layout, lowering
+from pyconv._compile import (
+    blocks,
+    concatenation,
+    fusion,
+    gradients,
+    launches,
+    layout,
+    lowering,
+    moments,
+)
+from pyconv._compile.nodes import operator_of
 
 
 @cache
@@ -30,10 +41,14 @@ def _source_hash() -> str:
 class _JointPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         gradients.fold_sums(graph)
-        layout.keep_channels_last(graph)
+        # Norms and pools alone are as quick in either order.
+        if any(operator_of(node) in ("block", "conv", "fused_conv") for node in graph.nodes):
+            layout.keep_channels_last(graph)
+            concatenation.write_in_place(graph)
         gradients.recompute_products(graph)
         gradients.recompute_pooled_norms(graph)
         launches.gather_casts(graph)
+        moments.take_from_convolutions(graph)
 
     def uuid(self) -> str:
         return _source_hash()

@@ -6,6 +6,7 @@ into that order, so that the rest of the model sees the strides that it expects,
 it. `layout` removes those copies.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 import pyconv.torch
 from pyconv._compile import operators
-from pyconv._compile.orders import Order, in_order
+from pyconv._compile.orders import Order, channels_last, in_order
 from pyconv._torch_norm import normalize
 from pyconv.functional import Activation
 
@@ -56,12 +57,13 @@ class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None,
-        activation: Activation | None, is_centred: bool, transposed: bool, window: dict[str, Any],
+        activation: Activation | None, is_centred: bool, is_reordered: bool, transposed: bool,
+        window: dict[str, Any],
     ) -> Any:  # fmt: skip
         settings = _settings(window, activation=activation)
         y = operators.conv(x, residual, w, bias, None, transposed, settings)
         ctx.save_for_backward(x, w, y if activation else None)
-        ctx.rest = activation, is_centred, transposed, _settings(window)
+        ctx.rest = activation, is_centred, is_reordered, transposed, _settings(window)
         return y
 
     @staticmethod
@@ -75,27 +77,30 @@ class _Conv(torch.autograd.Function):
         dx, dw, dbias = [next(made) if is_needed else None for is_needed in needs]
         if is_centred and ctx.needs_input_grad[2]:
             dbias = dy.new_zeros(dy.shape[1])
-        return dx, dw, dbias, dy if ctx.needs_input_grad[3] else None, None, None, None, None
+        return dx, dw, dbias, dy if ctx.needs_input_grad[3] else None, *[None] * 5
 
 
 def conv(
     x: Tensor, w: Tensor, bias: Tensor | None, dtype: torch.dtype, transposed: bool,
     window: dict[str, Any], *, order: Order, residual: Tensor | None = None,
     activation: Activation | None = None, factors: Sequence[int] = (),
-    frozen_norm: Sequence[Any] = (), is_centred: bool = False,
+    frozen_norm: Sequence[Any] = (), is_centred: bool = False, is_stored: bool = False,
 ) -> Tensor:  # fmt: skip
     """`factors` upsample x. `is_centred` says that a norm will subtract each channel's mean from
-    the result, so that the gradient of the bias is zero.
+    the result, so that the gradient of the bias is zero. `is_stored` says that the graph does not
+    compute w.
     """
     is_recorded = _is_recorded(x, w, bias, residual, *frozen_norm)
     if frozen_norm and is_recorded:  # whose gradients need the convolution's own result
-        y = conv(x, w, bias, dtype, transposed, window, factors=factors, order=order)
+        y = conv(
+            x, w, bias, dtype, transposed, window, factors=factors, is_stored=is_stored, order=order
+        )
         mean, variance, weight, shift, eps = frozen_norm
         y = functional.batch_norm(y, mean, variance, weight, shift, eps=eps)
         return in_order(_activated(y if residual is None else y + residual, activation), order)
 
     window = window | {"precision": None if dtype == torch.float32 else "full"}
-    scale = None
+    scale, is_cast = None, is_stored and w.dtype != dtype
     if frozen_norm:
         # Scaling weights that are about to be rounded is free, but could underflow in float16.
         scales_w = dtype == torch.bfloat16 and w.dtype != dtype
@@ -105,15 +110,28 @@ def conv(
     if factors:
         (w, window), transposed = _with_upsampling(w, window, factors), True
 
+    is_reordered = is_cast and _is_better_last(w, dtype, window["groups"])
     x, w = x.to(dtype), w.to(dtype)
+    if is_reordered:
+        w = in_order(w, channels_last(w.dim()))
     bias, scale = [None if vector is None else vector.to(dtype) for vector in (bias, scale)]
     if not is_recorded:
         settings = _settings(window, activation=activation)
         return in_order(operators.conv(x, residual, w, bias, scale, transposed, settings), order)
     is_fused = activation is not None and _split(activation)[0] in _GRADIENTS_BY_RESULT
     inner, outer = (activation, None) if is_fused else (None, activation)
-    y = _Conv.apply(x, w, bias, residual, inner, is_centred, transposed, window)  # type: ignore[no-untyped-call]
+    y = _Conv.apply(x, w, bias, residual, inner, is_centred, is_reordered, transposed, window)  # type: ignore[no-untyped-call]
     return in_order(_activated(y, outer), order)
+
+
+def _is_better_last(w: Tensor, dtype: torch.dtype, groups: int) -> bool:
+    """Whether a GPU's kernels would pack these weights in each pass, but not channels-last ones.
+
+    The kernel that casts them can then write them in that order.
+    """
+    filters, channels, *kernel = w.shape
+    is_wide = groups == 1 and filters > 32 and channels % 16 == 0 and math.prod(kernel) > 1
+    return w.is_cuda and dtype.itemsize == 2 and is_wide and w.is_contiguous()
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -200,7 +200,7 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
     elif (user := _only_user(node)) and isinstance(centred := read(user), calls.Norm):
         others["is_centred"] = centred.kind in ("batch", "instance") and centred.x is node
     others |= {"residual": chain.take_residual(dtype), "activation": chain.take_activation()}
-    x = chain.operand(x, node)
+    x, others["is_stored"] = chain.operand(x, node), conv.w.op == "placeholder"
     chain.replace(blocks.conv, x, conv.w, conv.bias, dtype, conv.transposed, window, **others)
 
 

@@ -9,7 +9,15 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from pyconv._compile import operators
 from pyconv._compile.calls import are_alike
-from pyconv._compile.nodes import append, arguments_of, insert, operator_of, refresh, value
+from pyconv._compile.nodes import (
+    append,
+    arguments_of,
+    insert,
+    is_backward,
+    operator_of,
+    set_argument,
+    value,
+)
 from pyconv._torch_ops import keywords_of, ops
 
 aten: Any = torch.ops.aten
@@ -28,8 +36,7 @@ def fold_sums(graph: fx.Graph) -> None:
             continue
         conv = dx.args[0]
         if place[addend] < place[conv] and _is_in_memory(addend):
-            conv.update_arg(list(arguments_of(conv)).index("addend"), addend)
-            refresh(conv)
+            set_argument(conv, "addend", addend)
             add.replace_all_uses_with(dx)
             graph.erase_node(add)
 
@@ -54,7 +61,7 @@ def recompute_products(graph: fx.Graph) -> None:
     """Keeps no product for a weight gradient if its factors are kept anyway, as a gate's are."""
 
     def is_kept(factor: fx.Node) -> bool:
-        return any(user.meta.get("partitioner_tag") == "is_backward" for user in factor.users)
+        return any(map(is_backward, factor.users))
 
     for conv in graph.find_nodes(op="call_function", target=operators.conv_backward):
         x = arguments_of(conv)["x"]
@@ -70,7 +77,8 @@ def recompute_pooled_norms(graph: fx.Graph) -> None:
             continue
         call = arguments_of(y.args[0])
         if call["residual"] is None and all(operator_of(u) in _POOLING for u in y.users):
-            operands = [call.get(name) for name in ("x", "residual", "weight", "bias", "settings")]
+            names = "x", "residual", "weight", "bias", "moments", "settings"
+            operands = [call[name] for name in names]
             again = _recompute(insert(pool, pool, ops.norm.default, *operands))
             pool.replace_input_with(y, _recompute(append(again, operator.getitem, 0)))
 

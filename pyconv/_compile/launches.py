@@ -13,29 +13,42 @@ from torch import Tensor, fx
 
 from pyconv._compile.calls import example, is_strided
 from pyconv._compile.nodes import append, insert, operator_of, value
+from pyconv._compile.operators import empty_last
+from pyconv._compile.orders import channels_last, inverse, is_dense_in
 from pyconv._torch_ops import define_plain, size_hint
 
 aten: Any = torch.ops.aten
 
 _PRODUCTS = {aten.mm.default, aten.addmm.default}
+_CONVOLUTIONS = {"block", "block_into", "block_backward", "room"}
 _VIEWS = {aten.view.default, aten.permute.default}
 _LARGEST = 1 << 20  # elements. A longer cast is no slower on its own.
 _MOST_ELEMENTS = 1 << 23  # in one launch. They are all in memory at once.
 _HUGE_IMAGE = 1 << 27  # elements. Beside one, memory is at its peak and the host has time to spare.
 
 
-def _fake_cast(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    return [torch.empty_like(x, dtype=dtype) for x in tensors]
+def _fake_cast(tensors: list[Tensor], dtype: torch.dtype, to_last: list[bool]) -> list[Tensor]:
+    return [
+        empty_last(x, x.shape, dtype) if is_moved else torch.empty_like(x, dtype=dtype)
+        for x, is_moved in zip(tensors, to_last, strict=True)
+    ]
 
 
-def _cast(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    results = _fake_cast(tensors, dtype)
-    torch._foreach_copy_(results, tensors)
+def _cast(tensors: list[Tensor], dtype: torch.dtype, to_last: list[bool]) -> list[Tensor]:
+    results, targets, sources = _fake_cast(tensors, dtype, to_last), [], []
+    for y, x, is_moved in zip(results, tensors, to_last, strict=True):
+        if is_moved:  # One such pair would make PyTorch copy all the others singly too.
+            y.copy_(x)
+        else:
+            targets.append(y)
+            sources.append(x)
+    if targets:
+        torch._foreach_copy_(targets, sources)
     return results
 
 
 _cast_all = define_plain(
-    "cast", "(Tensor[] tensors, ScalarType dtype) -> Tensor[]", _cast, _fake_cast
+    "cast", "(Tensor[] tensors, ScalarType dtype, bool[] to_last) -> Tensor[]", _cast, _fake_cast
 )
 
 
@@ -75,7 +88,7 @@ def gather_casts(graph: fx.Graph) -> None:
 
 def _is_product(node: fx.Node) -> bool:
     """Whether it is a call that Inductor could not fuse a cast into."""
-    return node.target in _PRODUCTS or operator_of(node) in ("block", "block_backward")
+    return node.target in _PRODUCTS or operator_of(node) in _CONVOLUTIONS
 
 
 def _has_huge_image(node: Any) -> bool:
@@ -88,9 +101,25 @@ def _feeds_products(node: fx.Node) -> bool:
     return all(_feeds_products(u) if u.target in _VIEWS else _is_product(u) for u in node.users)
 
 
+def _steps(cast: fx.Node) -> list[fx.Node]:
+    """The cast, and then any nodes that only copy its result to channels-last."""
+    steps, order = [cast], list(channels_last(value(cast).dim()))
+    if len(order) < 3:
+        return steps
+    while len(steps) < 4 and len(steps[-1].users) == 1:
+        steps += steps[-1].users
+    copy = [
+        (aten.permute.default, order),
+        (aten.clone.default,),
+        (aten.permute.default, inverse(order)),
+    ]
+    is_copy = [(step.target, *step.args[1:]) for step in steps[1:]] == copy
+    return steps if is_copy and is_dense_in(value(steps[-1]), order) else [cast]
+
+
 def _is_weight(cast: Any) -> bool:
     is_input = cast.args[0].op == "placeholder" and "recompute" not in cast.meta
-    return is_input and _feeds_products(cast)
+    return is_input and _feeds_products(_steps(cast)[-1])
 
 
 def _is_gradient(cast: Any) -> bool:
@@ -116,7 +145,10 @@ def _groups(casts: list[Any], stretches: dict[fx.Node, int]) -> list[list[fx.Nod
 
 
 def _replace(casts: list[fx.Node], before: fx.Node) -> None:
-    together = insert(before, before, _cast_all, [c.args[0] for c in casts], value(before).dtype)
-    for i, cast in enumerate(casts):
-        cast.replace_all_uses_with(append(together, getitem, i))
-        cast.graph.erase_node(cast)
+    chains, dtype = list(map(_steps, casts)), value(before).dtype
+    to_last = [len(steps) > 1 for steps in chains]
+    together = insert(before, before, _cast_all, [cast.args[0] for cast in casts], dtype, to_last)
+    for i, steps in enumerate(chains):
+        steps[-1].replace_all_uses_with(append(together, getitem, i))
+        for step in reversed(steps):
+            step.graph.erase_node(step)

@@ -15,10 +15,19 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from pyconv._compile import orders
 from pyconv._compile.nodes import append, arguments_of, operator_of, refresh, value
+from pyconv._torch_ops import keywords_of
 
 aten: Any = torch.ops.aten
 
 _IMAGES = {"x", "dy", "y", "residual", "addend"}  # as pyconv's operators name them
+NORMS = {"norm", "tracked_norm", "norm_into"}
+# The images that may be some of the channels of a wider one.
+_SLICES = {
+    **dict.fromkeys(["block", "block_into", *NORMS], ("x",)),
+    "block_backward": ("dy", "x"),
+    "norm_backward": ("dy", "x", "y"),
+}
+_TAKE_ANY = "room", "copy_into"  # strides
 _RESHAPES = {aten.view.default, aten._unsafe_view.default}
 _VIEWS = {
     *_RESHAPES,
@@ -35,10 +44,34 @@ _OTHERS = {
 
 
 def keep_channels_last(graph: fx.Graph) -> None:
-    # Norms and pools alone are as quick in either order.
-    if any(operator_of(node) in ("block", "conv", "fused_conv") for node in graph.nodes):
-        _Pass(graph).run()
-        _cancel_permutations(graph)
+    _Pass(graph).run()
+    _cancel_permutations(graph)
+
+
+def takes_slices(x: Tensor) -> bool:
+    """Whether the kernels of its device read and write a slice of channels in place."""
+    return x.is_cuda
+
+
+def has_slice_kernel(call: fx.Node) -> bool:
+    """Of a convolution or a norm. For the others, the core would copy a slice."""
+    keywords = keywords_of(arguments_of(call)["settings"])
+    if "kind" in keywords:
+        return "axis" not in keywords
+    return keywords["groups"] == 1 and "padding_mode" not in keywords
+
+
+def reads_slice(call: fx.Node, x: fx.Node) -> bool:
+    """Whether one of pyconv's operators could read x in place if it were a slice of channels."""
+    names = {name for name, operand in arguments_of(call).items() if operand is x}
+    allowed = _SLICES.get(operator_of(call) or "", ())
+    return names <= {*allowed} and takes_slices(value(x)) and has_slice_kernel(call)
+
+
+def copy_in_order(x: fx.Node, order: orders.Order) -> fx.Node:
+    y = append(x, aten.permute.default, list(order))
+    y = append(y, aten.clone.default, memory_format=torch.contiguous_format)
+    return append(y, aten.permute.default, orders.inverse(order))
 
 
 def _cancel_permutations(graph: fx.Graph) -> None:
@@ -59,7 +92,7 @@ def _undoes(second: orders.Order, first: orders.Order) -> bool:
 def _images(node: fx.Node) -> list[fx.Node]:
     """The operands that one of pyconv's operators wants channels-last."""
     name = operator_of(node)
-    if name is None or name.startswith(("im2col", "col2im", "multiply", "cast")):
+    if name is None or name.startswith(("im2col", "col2im", "multiply", "cast", *_TAKE_ANY)):
         return []
     operands = [x for key, x in arguments_of(node).items() if key in _IMAGES and x is not None]
     return [x for x in operands if value(x).dim() > 1 and not has_free_unbacked_symbols(value(x))]
@@ -71,6 +104,8 @@ def _is_view(node: fx.Node) -> bool:
 
 def _takes_any_strides(node: fx.Node) -> bool:
     target = node.target
+    if operator_of(node) in _TAKE_ANY:
+        return True
     if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
         return _is_view(node)
     if has_free_unbacked_symbols(value(node)):
@@ -119,7 +154,8 @@ class _Pass:
                 self.reorder(node, x, orders.order_of(self.traced[x]))
         if images := _images(node):
             for x in images:
-                self.reorder(node, x, orders.channels_last(value(x).dim()))
+                if not (orders.is_channel_slice(value(x)) and reads_slice(node, x)):
+                    self.reorder(node, x, orders.channels_last(value(x).dim()))
         elif not is_stale:
             return
 
@@ -138,7 +174,5 @@ class _Pass:
             return
         key = x, tuple(order)
         if key not in self.copies:
-            y = append(x, aten.permute.default, list(order))
-            y = append(y, aten.clone.default, memory_format=torch.contiguous_format)
-            self.copies[key] = append(y, aten.permute.default, orders.inverse(order))
+            self.copies[key] = copy_in_order(x, order)
         user.replace_input_with(x, self.copies[key])

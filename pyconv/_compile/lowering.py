@@ -3,9 +3,11 @@
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
+from pyconv._compile import operators
 from pyconv._torch_ops import OPERATORS
 
 
@@ -15,6 +17,14 @@ def register() -> None:
     for op in OPERATORS:
         inductor.make_fallback(op, inductor.constrain_to_fake_tensors, warn=False)
         inductor.lowerings[op] = partial(_lower, op, inductor.lowerings[op])
+    inductor.lowerings[operators.copy_into] = _copy_into
+
+
+def _copy_into(out: Any, start: int, x: Any) -> None:
+    """As one of Inductor's own kernels, it fuses with whatever makes x."""
+    aten: Any = torch.ops.aten
+    part = lowering.lowerings[aten.slice.Tensor](out, 1, start, start + x.get_size()[1])
+    lowering.lowerings[aten.copy_.default](part, x)
 
 
 class _Inputs(list[Any]):

@@ -1,5 +1,6 @@
 """Reading and editing the nodes of the graph that holds the forward and backward passes."""
 
+from operator import getitem
 from typing import Any
 
 import torch
@@ -35,6 +36,23 @@ def arguments_of(node: Any) -> dict[str, Any]:
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
+def set_argument(node: fx.Node, name: str, x: fx.Node) -> None:
+    if _is_wrapped(node):
+        node.update_kwarg(name, x)
+    else:
+        node.update_arg(list(arguments_of(node)).index(name), x)
+    refresh(node)
+
+
+def results_of(node: Any) -> dict[int, fx.Node]:
+    """Those of its several results that are used, by number."""
+    return {user.args[1]: user for user in node.users if user.target is getitem}
+
+
+def is_backward(node: fx.Node) -> bool:
+    return node.meta.get("partitioner_tag") == "is_backward"
+
+
 def refresh(node: Any) -> None:
     """Works out a node's value again from its operands'."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)
@@ -52,6 +70,20 @@ def insert(before: fx.Node, like: fx.Node, target: Any, *args: Any, **kwargs: An
     node.meta = {key: like.meta[key] for key in _INHERITED if key in like.meta}
     refresh(node)
     return node
+
+
+def insert_writer(
+    before: fx.Node, op: Any, name: str, target: fx.Node, arguments: dict[str, Any]
+) -> fx.Node:
+    """Adds a call that writes to `target`, its argument `name`. Its last result is the new value.
+
+    If `arguments` are those of another such call, it also writes to what that did.
+    """
+    bases = arguments.get("_all_bases", [])
+    written = [a.name for a in op._schema.arguments if a.alias_info]
+    keywords = {f"_{other}_base_index": None for other in written} | arguments
+    keywords |= {f"_{name}_base_index": len(bases), "_all_bases": [*bases, target]}
+    return insert(before, before, torch.ops.higher_order.auto_functionalized_v2, op, **keywords)
 
 
 def append(x: fx.Node, target: Any, *args: Any, **kwargs: Any) -> fx.Node:

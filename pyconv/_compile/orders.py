@@ -38,9 +38,18 @@ def inverse(order: Order) -> Order:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def is_dense_in(x: Tensor, order: Order) -> bool:
+def is_channel_slice(x: Tensor) -> bool:
+    """Whether it is some of the channels of a channels-last image, in whole 16-byte chunks."""
+    if x.dim() < 3 or size_hint(x.stride(1)) != 1:
+        return False
+    channels, pitch, first = map(size_hint, (x.shape[1], x.stride(-1), x.storage_offset()))
+    if pitch < channels or (channels | pitch | first) * x.element_size() % 16:
+        return False
+    return is_dense_in(x, channels_last(x.dim())[:-1], pitch)
+
+
+def is_dense_in(x: Tensor, order: Order, stride: int = 1) -> bool:
     """Symbolic strides are compared at the example's sizes, as equal ones can look different."""
-    stride = 1
     for axis in reversed(order):
         if not is_always(x.shape[axis] == 1) and size_hint(x.stride(axis)) != stride:
             return False

@@ -15,6 +15,7 @@ import pytest
 import torch
 from functorch.compile import make_boxed_func
 from torch import nn
+from torch._dynamo.utils import ReinplaceCounters
 from torch._inductor import compile_fx
 from torch.nn import functional as fn
 from torch.testing import assert_close
@@ -22,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import pyconv.torch
-from pyconv._compile import compile_graph, launches, nodes
+from pyconv._compile import blocks, compile_graph, launches, layout, moments, nodes
 
 
 @pytest.fixture(autouse=True)
@@ -243,6 +244,157 @@ def test_inference_folds_batch_norm_and_any_activation_into_the_convolution(call
     model = chain(FUSED["batch-norm"][0](), up, nn.BatchNorm2d(6, affine=False), nn.SiLU()).eval()
     check(model, torch.randn(IMAGE, device=device), records=False)
     assert has(calls, {"block": 3, "relu": 0, "sigmoid": 0, "exp": 0}), calls
+
+
+@pytest.fixture
+def _as_on_a_gpu(monkeypatch):
+    """The rewrites that pay only there, or only for large images, are made for any."""
+    monkeypatch.setattr(layout, "takes_slices", lambda _: True)
+    monkeypatch.setattr(moments, "_pays", lambda _: True)
+    monkeypatch.setattr(moments, "_SHARE", 1 << 30)
+
+
+def unit(a=4, b=4, norm=nn.BatchNorm2d, **keywords):
+    return nn.Sequential(conv(a, b, **keywords), norm(b), nn.ReLU())
+
+
+def u_net(x, first, down, up, merge):
+    skip = first(x)
+    return merge(torch.cat([up(down(skip)), skip], 1))
+
+
+def inception(x, a, b, c, last):
+    return last(torch.cat([a(x), fn.max_pool2d(x, 3, 1, 1), b(x), c(x).sin()], 1))
+
+
+def dense_block(x, first, *layers):
+    features = [first(x)]
+    for layer in layers[:-1]:
+        features.append(layer(torch.cat(features, 1)))
+    return layers[-1](torch.cat(features, 1))
+
+
+def growing(x, first, *layers):
+    x = first(x)
+    for layer in layers:
+        x = torch.cat([x, fn.leaky_relu(layer(x))], 1)
+    return x
+
+
+def awkward_parts(x, a, b, c):
+    y, z = a(x), b(x)
+    twice, other = torch.cat([y, y, z], 1), torch.cat([c(x), z], 1)
+    return twice.view(2, -1), other, z, fn.max_pool2d(y, 2)
+
+
+def dense_layer(channels):
+    return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(), conv(channels, 2))
+
+
+def u_net_3d():
+    def unit(a, b, stride=1):
+        norm = nn.InstanceNorm3d(b, affine=True)
+        return nn.Sequential(nn.Conv3d(a, b, 3, stride, 1), norm, nn.LeakyReLU())
+
+    return Net(u_net, unit(4, 4), unit(4, 6, 2), nn.ConvTranspose3d(6, 2, 2, 2), unit(6, 4))
+
+
+JOINED = {
+    "u-net": (u_net_3d, (2, 4, 4, 6, 4), {"room": 1, "norm_into": 1, "block_into": 1, "cat": 0}),
+    "inception": (
+        lambda: Net(inception, unit(k=1), unit(4, 2), conv(), conv(14)),
+        IMAGE,
+        {"room": 1, "norm_into": 2, "copy_into": 2, "cat": 0},
+    ),
+    "dense": (
+        lambda: Net(dense_block, conv(), *map(dense_layer, (4, 6, 8, 10))),
+        IMAGE,
+        {"room": 1, "block_into": 4, "copy_into": 0, "cat": 0, "clone": 3},  # x, y and dy
+    ),
+    "growing": (
+        lambda: Net(growing, *(nn.Conv1d(a, 4, 3, padding=1) for a in (4, 4, 8))),
+        SOUND,
+        {"block_backward": 3},
+    ),
+    "awkward": (lambda: Net(awkward_parts, conv(), unit(), conv()), IMAGE, {"block_into": 1}),
+}
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("case", JOINED)
+def test_parts_are_written_into_their_concatenation(case, calls, device):
+    build, shape, expected = JOINED[case]
+    check(build(), torch.randn(shape, device=device), fullgraph=True)
+    assert has(calls, expected), calls
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+def test_a_concatenation_takes_other_sizes_without_compiling_again(calls, device):
+    model = Net(u_net, conv(), unit(), conv(), unit(8)).to(device, torch.float64)
+    compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, dynamic=True)
+    for i, shape in enumerate([(3, 4, 10, 14), (2, 4, 9, 7)]):
+        x = torch.randn(shape, device=device, dtype=torch.float64)
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert_close(step(compiled, x), step(model, x))
+    assert has(calls, {"block_into": 2, "block_with_moments": 2, "cat": 0}), calls
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize("case", ["inception", "dense"])
+def test_inductor_makes_every_write_in_place(case, device):
+    build, shape, _ = JOINED[case]
+    ReinplaceCounters.clear()
+    check(build(), torch.randn(shape, device=device), fullgraph=True)
+    assert ReinplaceCounters.get_total_missed_bytes() == 0
+
+
+@pytest.mark.usefixtures("_as_on_a_gpu")
+@pytest.mark.parametrize(
+    ("case", "count"), [("batch-norm", 2), ("stem", 1), ("checkpoint", 2), ("layer-norm", 0)]
+)
+def test_a_norm_takes_its_statistics_from_the_convolution(case, count, calls, device):
+    build, shape, _ = FUSED[case]
+    check(build(), torch.randn(shape, device=device), fullgraph=True)
+    assert calls["block_with_moments"] == count
+
+
+def test_the_cast_of_weights_also_reorders_them(calls, monkeypatch, device):
+    monkeypatch.setattr(blocks, "_is_better_last", lambda w, *_: w.shape[0] == 4)
+    model = chain(conv(), nn.ConvTranspose2d(4, 6, 2), conv(6, 6)).to(device)
+    compiled, x = torch.compile(model, backend=compile_graph), torch.randn(IMAGE, device=device)
+    for _ in range(2):
+        with torch.autocast(device, torch.bfloat16):
+            actual, expected = step(compiled, x)[:2], step(model, x)[:2]
+        for a, b in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+            assert a.shape == IMAGE or a.stride() == b.stride()
+            assert (a - b).norm() <= 0.02 * b.norm()
+        model.layers[0][0].weight.data.neg_()  # which PyTorch's version counter does not see
+    assert has(calls, {"cast": 2, "clone": 3}), calls  # x, y and dy
+
+
+def test_moments_do_not_raise_the_peak_of_memory(calls, monkeypatch):
+    monkeypatch.setattr(moments, "_pays", lambda _: True)
+    norm = partial(nn.GroupNorm, 2)
+    check(chain(unit(norm=norm), unit(4, 16, norm), conv(16)), torch.randn(IMAGE), records=False)
+    assert has(calls, {"block_with_moments": 1, "block": 2}), calls
+
+
+def test_a_wide_u_net_is_as_accurate_as_eager(device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(moments, "_LEAST_BYTES", 0)
+    layers = unit(64, 64), unit(64, 64, stride=2), nn.ConvTranspose2d(64, 64, 2, 2), unit(128, 64)
+    model = chain(Net(u_net, *layers), nn.MaxPool2d(2), conv(64)).to(device)
+    compiled, x = torch.compile(model, backend=compile_graph), torch.randn(4, 64, 60, 60).cuda()
+
+    def errors(model):
+        with torch.autocast(device, torch.bfloat16):
+            (y,), gradients, _, _ = step(model, x)
+        pairs = zip([y, *gradients[:2]], [exact[0][0], *exact[1][:2]], strict=True)
+        return torch.stack([(a - b).norm() / b.norm() for a, b in pairs])
+
+    exact = step(copy.deepcopy(model).double(), x.double())
+    assert (errors(compiled) <= 1.05 * errors(model)).all()
 
 
 def test_a_cpu_reads_mirrored_padding_in_place(calls):
