@@ -73,5 +73,6 @@ def compile_graph(
         "unsafe_marked_cacheable_functions": dict.fromkeys(names, _source_hash()),
         **torch._inductor.list_mode_options(mode or "default"),
         **(options or {}),
+        "enable_auto_functionalized_v2": True,  # the form of mutation that `nodes` knows
     }
     return torch._inductor.compile(module, list(example_inputs), settings)

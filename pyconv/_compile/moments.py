@@ -4,9 +4,10 @@ import math
 from operator import getitem
 from typing import Any
 
-from torch import Tensor, fx
+from torch import fx
 
 from pyconv._compile import layout, operators
+from pyconv._compile.calls import is_plain
 from pyconv._compile.nodes import append, arguments_of, insert, operator_of, set_argument, value
 from pyconv._torch_ops import keywords_of, size_hint
 
@@ -64,7 +65,7 @@ def _bytes_held(graph: fx.Graph) -> dict[fx.Node, int]:
 
     def is_counted(x: Any) -> bool:
         is_ours = any(map(operator_of, [x.args[0] if x.target is getitem else x, *x.users]))
-        return is_ours and x.op != "placeholder" and isinstance(value(x), Tensor)
+        return is_ours and x.op != "placeholder" and is_plain(value(x))
 
     held, live = {}, dict[fx.Node, int]()
     for node in reversed(graph.nodes):

@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import pyconv.torch
-from pyconv._compile import blocks, compile_graph, launches, layout, moments, nodes
+from pyconv._compile import blocks, compile_graph, launches, layout, moments, nodes, operators
 
 
 @pytest.fixture(autouse=True)
@@ -360,6 +360,13 @@ def test_a_norm_takes_its_statistics_from_the_convolution(case, count, calls, de
 
 def test_the_cast_of_weights_also_reorders_them(calls, monkeypatch, device):
     monkeypatch.setattr(blocks, "_is_better_last", lambda w, *_: w.shape[0] == 4)
+    are_last, run = [], operators._forward
+
+    def spy(wanted, y, x, residual, w, *others):
+        are_last.append(w.stride(1) == 1)
+        return run(wanted, y, x, residual, w, *others)
+
+    monkeypatch.setattr(operators, "_forward", spy)
     model = chain(conv(), nn.ConvTranspose2d(4, 6, 2), conv(6, 6)).to(device)
     compiled, x = torch.compile(model, backend=compile_graph), torch.randn(IMAGE, device=device)
     for _ in range(2):
@@ -369,7 +376,9 @@ def test_the_cast_of_weights_also_reorders_them(calls, monkeypatch, device):
             assert a.shape == IMAGE or a.stride() == b.stride()
             assert (a - b).norm() <= 0.02 * b.norm()
         model.layers[0][0].weight.data.neg_()  # which PyTorch's version counter does not see
-    assert has(calls, {"cast": 2, "clone": 3}), calls  # x, y and dy
+    assert are_last == [True, True, False] * 2
+    assert calls["cast"] == 2
+    assert calls["clone"] <= 3  # x, y and dy
 
 
 def test_moments_do_not_raise_the_peak_of_memory(calls, monkeypatch):
