@@ -6,8 +6,6 @@
 // around.
 #pragma once
 
-#include <utility>
-
 #include "cpu/pool/pool.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
@@ -51,11 +49,13 @@ inline Brick outputs_covering(const PoolProblem& p, const PoolTiling& tiling, co
   return outputs;
 }
 
-inline Brick inputs_read(const PoolProblem& p, const PoolTiling& tiling, const Brick& outputs) {
+// If they are read `in_place`, all of an axis costs no more than a part.
+inline Brick inputs_read(const PoolProblem& p, const PoolTiling& tiling, const Brick& outputs,
+                         bool in_place) {
   Brick inputs = inputs_read(p.window, outputs);
   for (int a = 0; a < kMaxAxes; ++a) {
     const Axis& axis = p.window.axes[a];
-    if (tiling.unrolls[a]) {
+    if (tiling.unrolls[a] && !(in_place && axis.input < INT32_MAX / 2)) {
       const int64_t last = unrolled_start(axis, outputs.origin[a] + outputs.size[a] - 1);
       inputs.origin[a] = unrolled_start(axis, outputs.origin[a]);
       inputs.size[a] = last + axis.kernel - inputs.origin[a];
@@ -86,31 +86,6 @@ void for_each_lap(const Extents& whole, Brick brick, Visit visit, Extents at = {
       for_each_lap<kAxis + 1>(whole, brick, visit, at);
     }
   }
-}
-
-// Calls visit(part) for parts of a brick of outputs. Along the unrolled axes, those that read the
-// other end are as thin as they can be.
-template <class Visit>
-void cut_off_ends(const Window& window, const PoolTiling& tiling, Brick brick, Visit visit) {
-  for (int a = 0; a < kMaxAxes; ++a) {
-    if (!tiling.unrolls[a]) continue;
-    const Axis& axis = window.axes[a];
-    const int64_t begin = axis.outputs_inside(0).begin,
-                  end = axis.outputs_inside(axis.kernel - 1).end;
-    int64_t &origin = brick.origin[a], &size = brick.size[a];
-    if (begin > origin && begin < origin + size) {
-      Brick part = brick;
-      size -= part.size[a] = begin - std::exchange(origin, begin);
-      visit(part);
-    }
-    if (end > origin && end < origin + size) {
-      Brick part = brick;
-      part.origin[a] = end;
-      size -= part.size[a] = origin + size - end;
-      visit(part);
-    }
-  }
-  visit(brick);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

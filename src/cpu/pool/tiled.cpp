@@ -147,7 +147,7 @@ class RunCache {
   void take_in_padding(Arena& arena, PaddingMode mode, const PoolTiling& tiling) {
     unrolls_ = tiling.unrolls;
     for (int a = 0; a < kMaxAxes; ++a) {
-      const int64_t taps = unrolls_[a] ? 0 : tiling.uneven_taps[a];
+      const int64_t taps = tiling.uneven_taps[a];
       if (taps) edges_[a] = {mode, {}, arena.take<int32_t>(taps)};
     }
   }
@@ -157,6 +157,10 @@ class RunCache {
       const Axis& whole = window.axes[a];
       const Axis axis = crop_outputs(crop_inputs(whole, inputs.origin[a], inputs.size[a]),
                                      outputs.origin[a], outputs.size[a]);
+      if (unrolls_[a]) {
+        const bool has_all = inputs.origin[a] == 0 && inputs.size[a] == whole.input;
+        edges_[a].mode = has_all ? PaddingMode::kCircular : PaddingMode::kConstant;
+      }
       Range<int64_t>& image = edges_[a].image;
       if (edges_[a].repeats()) {
         image = {-std::min(inputs.origin[a], axis.span()),
@@ -301,7 +305,9 @@ class Worker {
   void prepare(const Brick& target) {
     const Brick last = std::exchange(target_, target);
     if (target == last) return;
-    source_ = spreads_ ? outputs_covering(p_, tiling_, target) : inputs_read(p_, tiling_, target);
+    const bool reads_in_place = in_place_ && !tiling_.separate && p_.op != PoolOp::kMaxBackward;
+    source_ = spreads_ ? outputs_covering(p_, tiling_, target)
+                       : inputs_read(p_, tiling_, target, reads_in_place);
     spreads_ ? of_inputs_.update(p_.window, target_, source_, runs_of_inputs)
              : of_outputs_.update(p_.window, source_, target_, runs_of_outputs);
     if (spreads_ || p_.op == PoolOp::kAverage) find_divisors(spreads_ ? source_ : target_);
@@ -551,21 +557,16 @@ void run_tiles(const PoolProblem& p, const PoolTiling& tiling, const PoolData& d
   const Bricks bricks(extents(p.window, forward ? &Axis::output : &Axis::input), tiling.brick);
   const double cost = 0.05 * size_of(wide_type(p.dtype)) * tiling.width *
                       (p.window.inputs() + p.window.outputs()) / bricks.count();
-  // A brick that wraps around cannot be read in place.
-  const bool spares_copies =
-      forward && p.order == Order::kChannelsLast && !is_16_bit(p.dtype) && !tiling.separate;
   with_float_type(p.dtype, [&]<class T>() {
-    parallel_for(
-        groups.count() * bricks.count(), cost, [&](int64_t begin, int64_t end, std::byte* tile) {
-          Worker<T> worker(p, data, tiling, groups, tile);
-          for (int64_t task = begin; task < end && !should_stop(); ++task) {
-            const auto run = [&](const Brick& brick) { worker.run(task / bricks.count(), brick); };
-            const Brick brick = bricks[task % bricks.count()];
-            spares_copies ? cut_off_ends(p.window, tiling, brick, run) : run(brick);
-          }
-          end_streaming();
-          if (worker.found_stray_index()) has_stray_index = true;
-        });
+    parallel_for(groups.count() * bricks.count(), cost,
+                 [&](int64_t begin, int64_t end, std::byte* tile) {
+                   Worker<T> worker(p, data, tiling, groups, tile);
+                   for (int64_t task = begin; task < end && !should_stop(); ++task) {
+                     worker.run(task / bricks.count(), bricks[task % bricks.count()]);
+                   }
+                   end_streaming();
+                   if (worker.found_stray_index()) has_stray_index = true;
+                 });
   });
   require(!has_stray_index, kStrayIndex);
 }
