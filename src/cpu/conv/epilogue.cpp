@@ -119,8 +119,9 @@ void join_rows(View& a, View& b) {
 template <class T>
 bool finish(View sums, const Affine<Wide<T>>& affine, const void* residual,
             const Activation& activation, View results) {
-  join_rows(sums, results);
   const bool along_channels = results.stride[kChannel] == 1 && results.size[kChannel] >= kLanes<T>;
+  if (!along_channels && results.stride[kWidth] > 1) return false;
+  join_rows(sums, results);
   const int along = along_channels ? kChannel : kWidth;
   if (results.stride[along] != 1 || results.size[along] < kLanes<T>) return false;
   const Index counts = with(results.size, along, 1);
@@ -170,7 +171,8 @@ void finish_in_passes(const View& sums, const Affine<W>& affine, const View& res
 Results::Results(const ConvProblem& p, const Operands& operands)
     : tensor_(p.pass == Pass::kBackwardWeight ? operands.w : operands.target()),
       activation_(p.epilogue.activation),
-      group_axis_(p.pass == Pass::kBackwardWeight ? kOuter : kChannel) {
+      group_axis_(p.pass == Pass::kBackwardWeight ? kOuter : kChannel),
+      is_large_(volume(tensor_.size) * size_of(tensor_.dtype) > 512 << 10) {
   const auto like_tensor = [&](const void* data, const Index& stride) {
     return View{const_cast<void*>(data), tensor_.dtype, tensor_.size, stride};
   };
@@ -200,25 +202,25 @@ void Results::store(const Box& box, const View& all_sums) const {
     if (results.data != sums.data) copy(sums, results);
     return;
   }
-  with_float_type(tensor_.dtype, [&]<class T>() {
-    const int64_t first = inside.begin[kChannel], channels = sums.size[kChannel];
+  if (const int64_t channels = sums.size[kChannel]; channels > kChannelsAtOnce) {
     for (int64_t c = 0; c < channels; c += kChannelsAtOnce) {
-      const int64_t count = std::min(kChannelsAtOnce, channels - c);
-      const auto part = [&](View view) {
-        if (view.data) view.data = view[Box{{}, view.size}.along(kChannel, c, count)].data;
-        view.size[kChannel] = count;
-        return view;
-      };
-      const Affine<Wide<T>> affine(scale_, bias_, first + c, count);
-      if (!finish<T>(part(sums), affine, part(residual).data, activation_, part(results))) {
-        finish_in_passes(part(sums), affine, part(residual), activation_, part(results));
-      }
+      const Box part =
+          Box{{}, sums.size}.along(kChannel, c, std::min(kChannelsAtOnce, channels - c));
+      store(inside[part], {sums[part].data, sums.dtype, part.size, sums.stride});
+    }
+    return;
+  }
+  with_float_type(tensor_.dtype, [&]<class T>() {
+    const Affine<Wide<T>> affine(scale_, bias_, inside.begin[kChannel], sums.size[kChannel]);
+    if (!finish<T>(sums, affine, residual.data, activation_, results)) {
+      finish_in_passes(sums, affine, residual, activation_, results);
     }
   });
 }
 
 void Results::list_lines(const Box& box, bool holds_sums, PrefetchQueue& queue) const {
   queue.clear();
+  if (!is_large_) return;
   const Box inside = box[tensor_.inside(box)];
   if (volume(inside.size) == 0) return;
   if (residual_.data) queue.append(residual_[inside]);

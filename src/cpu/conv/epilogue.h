@@ -29,6 +29,7 @@ class Results {
   View tensor_, scale_, bias_, residual_;  // with no data if there is none
   Activation activation_;
   int group_axis_;
+  bool is_large_;  // for the second-level cache
 };
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -7,20 +7,20 @@
 namespace pyconv::cpu::PYCONV_ISA {
 
 inline constexpr Work kPrices{
-    0.167,    // kProducts
-    0.025,    // kBroadcasts
-    0.122,    // kLoads
-    0.125,    // kSplitLoads
-    1.552,    // kSums
-    3.270,    // kPoints
-    0.683,    // kLeftOver
-    0.721,    // kCopied
-    1.433,    // kTransposed
-    0.210,    // kSingles
-    2.035,    // kLines
-    1.942,    // kWeights
-    0.330,    // kStrayWeights
-    106.946,  // kCalls
+    0.169,    // kProducts
+    0.024,    // kBroadcasts
+    0.123,    // kLoads
+    0.126,    // kSplitLoads
+    1.474,    // kSums
+    3.339,    // kPoints
+    0.679,    // kLeftOver
+    0.764,    // kCopied
+    1.476,    // kTransposed
+    0.218,    // kSingles
+    1.985,    // kLines
+    1.729,    // kWeights
+    0.263,    // kStrayWeights
+    114.749,  // kCalls
 };
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -186,6 +186,7 @@ class Counter {
     work_[kSums] = groups * targets_ * width * (blocks_ + terms / kRun);
     work_[kCalls] = groups * boxes * (gathers(false) + tapped_phases_) * blocks_ *
                     (lanewise ? panels : parts(made, 256));
+    work_[kCalls] += 2 * groups * panels * tapped_phases_;  // to pack the weights
     const double read =
         lanewise ? std::min(groups_, source_.is_planar() ? 16.0 : 128.0) : source_.in_group;
     copy(source_, read, staged(false), !lanewise && source_.is_planar(), false,
