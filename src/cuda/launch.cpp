@@ -1,53 +1,96 @@
+// Launches go straight to the driver, since the runtime would look each kernel up again.
 #include <algorithm>
+#include <mutex>
+#include <unordered_map>
 
-#include "core/api/error.h"
+#include "cuda/card.h"
+#include "cuda/cooperative.cuh"
 #include "cuda/described.h"
+#include "cuda/driver.h"
 
 namespace pyconv::cuda {
 namespace {
 
-void check_limits(const Device& device, const Grid& grid) {
+void check_limits(const Device& device, const Grid& grid, bool is_cooperative) {
   const bool needs_hopper = grid.starts_early || grid.cluster > 1;
   if (grid.blocks < 1 || grid.threads < 1 || grid.threads > 1024 || grid.shared_bytes < 0 ||
       grid.shared_bytes > device.shared_bytes || (needs_hopper && device.architecture < 90) ||
-      grid.cluster > 8 || grid.blocks % grid.cluster != 0) {
+      grid.cluster > 8 || grid.blocks % grid.cluster != 0 ||
+      (is_cooperative && grid.blocks > blocks_that_fit(device, std::max(grid.shared_bytes, 1)) *
+                                           device.multiprocessors)) {
     fail(PYCONV_ERROR_CUDA, "an sm_", device.architecture, " card cannot launch ", grid.blocks,
          " blocks of ", grid.threads, " threads and ", grid.shared_bytes,
          " bytes of shared memory");
   }
 }
 
+// The driver's handle to a kernel, which is allowed this much shared memory. It serves every
+// context.
+CUfunction function_of(const void* entry, int device, int shared_bytes) {
+  struct Known {
+    cudaKernel_t kernel;
+    int allowed_bytes[kMaxDevices];  // It only grows, as another thread may be about to launch.
+  };
+  static std::mutex mutex;
+  static auto& kernels = *new std::unordered_map<const void*, Known>;
+  const std::lock_guard lock(mutex);
+  Known& known = kernels[entry];
+  if (!known.kernel) check(cudaGetKernel(&known.kernel, entry));
+  if (shared_bytes > known.allowed_bytes[device]) {
+    check(PYCONV_DRIVER(cuKernelSetAttribute)(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                              shared_bytes, known.kernel, device));
+    known.allowed_bytes[device] = shared_bytes;
+  }
+  return reinterpret_cast<CUfunction>(known.kernel);
+}
+
+CUresult try_launch(const void* entry, Grid grid, bool is_cooperative, const Context& context,
+                    const void* arguments) {
+  if (grid.blocks > INT32_MAX) fail(PYCONV_ERROR_UNSUPPORTED, "the problem is too large for a GPU");
+  const Device* const device = LaunchTarget::current();
+  if (device) check_limits(*device, grid, is_cooperative);
+  if (device && device->is_described) return CUDA_SUCCESS;
+
+  CUlaunchAttribute attributes[3];
+  unsigned count = 0;
+  if (grid.starts_early) {
+    attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+                           .value = {.programmaticStreamSerializationAllowed = 1}};
+  }
+  if (grid.cluster > 1) {
+    attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+                           .value = {.clusterDim = {unsigned(grid.cluster), 1, 1}}};
+  }
+  if (is_cooperative)
+    attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value = {.cooperative = 1}};
+  const CUlaunchConfig configuration{.gridDimX = unsigned(grid.blocks),
+                                     .gridDimY = 1,
+                                     .gridDimZ = 1,
+                                     .blockDimX = unsigned(grid.threads),
+                                     .blockDimY = 1,
+                                     .blockDimZ = 1,
+                                     .sharedMemBytes = unsigned(grid.shared_bytes),
+                                     .hStream = static_cast<CUstream>(context.stream),
+                                     .attrs = attributes,
+                                     .numAttrs = count};
+  const CUfunction function = function_of(entry, device ? device->id : 0, grid.shared_bytes);
+  return PYCONV_DRIVER(cuLaunchKernelEx)(&configuration, function, const_cast<void**>(&arguments),
+                                         nullptr);
+}
+
 }  // namespace
 
 void launch_entry(const void* entry, Grid grid, const Context& context, const void* arguments) {
-  if (grid.blocks > INT32_MAX) fail(PYCONV_ERROR_UNSUPPORTED, "the problem is too large for a GPU");
-  if (const Device* device = LaunchTarget::current()) {
-    check_limits(*device, grid);
-    if (device->is_described) return;
-    // The limit belongs to the kernel, so every thread must ask for the same. A kernel that takes
-    // more than 99 KiB always takes as much.
-    if (grid.shared_bytes > 48 << 10) {
-      check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 std::clamp(99 << 10, grid.shared_bytes, device->shared_bytes)));
-    }
-  }
-  cudaLaunchAttribute attributes[2];
-  unsigned count = 0;
-  if (grid.starts_early) {
-    attributes[count++] = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                           .val = {.programmaticStreamSerializationAllowed = 1}};
-  }
-  if (grid.cluster > 1) {
-    attributes[count++] = {.id = cudaLaunchAttributeClusterDimension,
-                           .val = {.clusterDim = {unsigned(grid.cluster), 1, 1}}};
-  }
-  const cudaLaunchConfig_t configuration{.gridDim = dim3(grid.blocks),
-                                         .blockDim = dim3(grid.threads),
-                                         .dynamicSmemBytes = size_t(grid.shared_bytes),
-                                         .stream = static_cast<cudaStream_t>(context.stream),
-                                         .attrs = attributes,
-                                         .numAttrs = count};
-  check(cudaLaunchKernelExC(&configuration, entry, const_cast<void**>(&arguments)));
+  check(try_launch(entry, grid, false, context, arguments));
+}
+
+bool launch_entry_cooperatively(const void* entry, Grid grid, const Context& context,
+                                const void* arguments) {
+  const CUresult status = try_launch(entry, grid, true, context, arguments);
+  if (status == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE || status == CUDA_ERROR_NOT_SUPPORTED)
+    return false;
+  check(status);
+  return true;
 }
 
 }  // namespace pyconv::cuda
