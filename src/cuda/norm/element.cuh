@@ -45,6 +45,33 @@ PYCONV_DEVICE Pack<Wide<T>, kSize> bias_of(const Call& a, int64_t channel) {
   return load_either<T, kSize>(a.bias, a.wide_parameters, channel);
 }
 
+// The same for one number, which is not converted, and so not waited for, until it is used.
+template <class T>
+struct Pending {
+  Wide<T> wide = 0;
+  T narrow{};
+
+  PYCONV_DEVICE Pending(const void* data, bool is_wide, int index, Wide<T> if_absent = 0) {
+    if (!data) {
+      wide = if_absent;
+    } else if (sizeof(T) > 2 || is_wide) {
+      wide = static_cast<const Wide<T>*>(data)[index];
+    } else {
+      narrow = static_cast<const T*>(data)[index];
+    }
+  }
+  PYCONV_DEVICE Wide<T> operator*() const { return sizeof(T) > 2 ? wide : wide + widen(narrow); }
+};
+
+// Has the grid's first blocks fetch the parameters to L2, so that none waits for memory later.
+template <class T>
+PYCONV_DEVICE void prefetch_parameters(const Call& a, int64_t channels) {
+  const int64_t at = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) * 64;
+  if (at >= channels * (a.wide_parameters ? sizeof(Wide<T>) : sizeof(T))) return;
+  if (a.weight) ptx::prefetch_to_l2(static_cast<const std::byte*>(a.weight) + at);
+  if (a.bias) ptx::prefetch_to_l2(static_cast<const std::byte*>(a.bias) + at);
+}
+
 template <class R>
 struct Statistics {
   R mean, variance, rstd;  // which is NaN if the variance overflows
@@ -76,26 +103,47 @@ PYCONV_DEVICE void store(void* data, int64_t offset, Value value) {
   Pack<T, kSize>::rounded(value).store(static_cast<T*>(data) + offset);
 }
 
-// Stores the activation of affine(j) + residual[j]. The usual activations are inline.
+// A thread's packs from several rows, end to end. Working on them together, it tests the call's
+// options once for all.
+template <class T, int kSize, int kRows, class Row>
+PYCONV_DEVICE Pack<T, kSize * kRows> joined(Row row) {
+  Pack<T, kSize> packs[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) packs[i] = row(i);
+  if constexpr (kSize == 1) {
+    return Pack<T, kRows>::of([&](int i) { return packs[i].words[0]; });
+  } else {
+    constexpr int kWords = Pack<T, kSize>::kWords;
+    Pack<T, kSize * kRows> all;
+#pragma unroll
+    for (int k = 0; k < kRows * kWords; ++k) all.words[k] = packs[k / kWords].words[k % kWords];
+    return all;
+  }
+}
+
+// The activation of affine(j) + residual[j]. The usual activations are inline.
+template <class T, int kSize, class Affine>
+PYCONV_DEVICE Pack<Wide<T>, kSize> results(const Call& a, Pack<T, kSize> residual, Affine affine) {
+  auto y = Pack<Wide<T>, kSize>::of(affine);
+  if (a.residual) y = decltype(y)::of([&](int j) { return y[j] + residual[j]; });
+  if (a.activation.kind <= Activation::kRelu) {
+    if (a.activation) activate_inline<T>({Activation::kRelu}, y.words);
+  } else if (sizeof(T) == 2 && a.activation.kind == Activation::kSilu) {
+    activate_inline<T>({Activation::kSilu}, y.words);
+  } else if (a.activation.kind == Activation::kRelu6) {
+    activate_inline<T>({Activation::kRelu6}, y.words);
+  } else if (a.activation.kind == Activation::kLeakyRelu) {
+    activate_inline<T>({Activation::kLeakyRelu, a.activation.slope}, y.words);
+  } else {
+    activate_by_calls<T>(a.activation, y.words);
+  }
+  return y;
+}
+
 template <class T, int kSize, class Affine>
 PYCONV_DEVICE void store_y(const Call& a, int64_t offset, Pack<T, kSize> residual, Affine affine) {
-  Wide<T> values[kSize];
-#pragma unroll
-  for (int j = 0; j < kSize; ++j) values[j] = affine(j);
-  if (a.residual) {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) values[j] += residual[j];
-  }
-  if (a.activation.kind == Activation::kRelu6) {
-    activate_inline<T>({Activation::kRelu6}, values);
-  } else if (a.activation.kind == Activation::kLeakyRelu) {
-    activate_inline<T>({Activation::kLeakyRelu, a.activation.slope}, values);
-  } else if (sizeof(T) == 2 && a.activation.kind == Activation::kSilu) {
-    activate_inline<T>({Activation::kSilu}, values);
-  } else {
-    activate_by_calls<T>(a.activation, values);
-  }
-  store<T, kSize>(a.y, offset, [&](int j) { return values[j]; });
+  const auto y = results(a, residual, affine);
+  store<T, kSize>(a.y, offset, [&](int j) { return y[j]; });
 }
 
 template <class T, class Function>

@@ -11,12 +11,11 @@ namespace pyconv::cuda::norm {
 
 inline constexpr int kThreads = 256;
 
-extern const NormKernel kPerChannel;  // batch and group norm
-extern const NormKernel kRows;        // layer and RMS norm, channels-last
+extern const NormKernel kWholeSets;   // batch and group norm
+extern const NormKernel kPerChannel;  // those that kWholeSets passes on
 extern const NormKernel kPlanes;      // layer and RMS norm, channels-first
-
-// A batch or group norm in one launch, or null.
-const NormKernel* whole_sets_if_faster(const NormProblem&);
+extern const NormKernel kRows;        // layer and RMS norm, channels-last
+extern const NormKernel kLongRows;    // those that kRows passes on
 
 struct Call : NormData {
   Call(const NormProblem& p, const NormData& data)

@@ -27,6 +27,12 @@ struct Partials {
   }
 };
 
+// GradientSums for each channel, which added down the rows are the parameters' gradients.
+struct ParameterRows {
+  void* data;
+  int rows, channels;
+};
+
 // From Moments, writes mean and rstd and moves the running statistics.
 void merge_moments(const NormProblem&, const NormData&, const Partials&, const Context&);
 

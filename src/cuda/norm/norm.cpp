@@ -10,9 +10,7 @@ const NormKernel& kernel_for(const NormProblem& p) {
   if (p.channels >= kIntLimit)
     fail(PYCONV_ERROR_UNSUPPORTED, "a GPU takes at most 2,130,706,431 channels");
   if (p.is_per_pixel()) return p.order == Order::kChannelsLast ? norm::kRows : norm::kPlanes;
-  if (p.moment_parts || norm::has_pitches(p)) return norm::kPerChannel;
-  const NormKernel* const whole_sets = norm::whole_sets_if_faster(p);
-  return whole_sets ? *whole_sets : norm::kPerChannel;
+  return p.moment_parts || norm::has_pitches(p) ? norm::kPerChannel : norm::kWholeSets;
 }
 
 }  // namespace

@@ -153,6 +153,8 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     for_each_gradient(a, block, index, affine, [&](int64_t offset, auto x, auto g) {
 #pragma unroll
       for (int j = 0; j < kSize; ++j) sums[j].add(g[j], x[j] - affine[j].mean);
+      if (a.frozen && a.dx)
+        store<T, kSize>(a.dx, offset, [&](int j) { return g[j] * affine[j].scale; });
       if (a.dresidual) store<T, kSize>(a.dresidual, offset, [&](int j) { return g[j]; });
     });
   }
@@ -171,16 +173,14 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocks)
     const auto [channel, set] = a.partials.owner(block.slot);
     const R rstd = statistic<T>(a.rstd, set);
     of_slot = {affine_of<T>(a, channel, statistic<T>(a.mean, set), rstd)};
-    if (!a.frozen) of_slot.take(static_cast<GradientSums<R>*>(a.set_means)[set], rstd);
+    of_slot.take(static_cast<GradientSums<R>*>(a.set_means)[set], rstd);
   }
   block.share(of_slot, mine);
 
 #pragma unroll 1
   for (int64_t index = block.split; index < a.steps; index += a.splits) {
     for_each_gradient(a, block, index, mine, [&](int64_t offset, auto x, auto g) {
-      store<T, kSize>(a.dx, offset, [&](int j) {
-        return a.frozen ? g[j] * mine[j].scale : mine[j].dx(g[j], x[j]);
-      });
+      store<T, kSize>(a.dx, offset, [&](int j) { return mine[j].dx(g[j], x[j]); });
       if (a.dresidual) store<T, kSize>(a.dresidual, offset, [&](int j) { return g[j]; });
     });
   }
@@ -320,17 +320,17 @@ void run(const NormProblem& p, const NormData& data, size_t scratch_size, const 
     }
     // If dresidual is not rounded, it is written first, and then stands in for dy and the slope.
     const bool is_exact = sizeof(T) > 2 || p.activation.kind <= Activation::kRelu6;
-    const bool writes_first = data.dresidual && (is_exact || !a.dx);
+    // With frozen statistics, dx does not depend on the sums, and is written as they are taken.
     const bool needs_set_means = a.dx && !p.frozen;
-    if (needs_set_means || p.wants_parameter_gradients || writes_first) {
-      a.dresidual = writes_first ? data.dresidual : nullptr;
-      start(sum_gradients<T, kSize>);
-      merge_gradients(p, a, a.partials, needs_set_means ? a.set_means : nullptr, context);
-    }
+    const bool writes_first = data.dresidual && (is_exact || !needs_set_means);
+    a.dresidual = writes_first ? data.dresidual : nullptr;
+    start(sum_gradients<T, kSize>);
+    merge_gradients(p, a, a.partials, needs_set_means ? a.set_means : nullptr, context);
+    if (!needs_set_means) return;
     if (writes_first) a.dy = data.dresidual, a.dy_gap = 0, a.activation = {};
     a.dresidual = writes_first ? nullptr : data.dresidual;
     a.splits = tiling.splits(kBackwardBlocks);
-    if (a.dx) start(write_dx<T, kSize>);
+    start(write_dx<T, kSize>);
   });
 }
 

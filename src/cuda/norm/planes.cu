@@ -1,158 +1,179 @@
 // Layer and RMS norm across the planes of a channels-first image, in one trip to memory.
 //
-// Layout   a matrix is a sample, with a channel to a row, so each column is a set.
-// Threads  a block walks down a strip of columns for its sums, and again for its results. The strip
-//          is narrow enough to be still in cache.
-#include "cuda/launch.cuh"
-#include "cuda/norm/columns.cuh"
-#include "cuda/norm/merge.h"
+// Layout   strips of a matrix for each sample, with a channel to a row (strips.h). Each column is a
+//          set.
+// Threads  a block takes a strip, or a team does if there are few or they are long. In backward,
+//          each 8 lanes add the parameters' gradients to a row of sums that only they write.
+// Limits   the planner cuts an x of kIntLimit elements or more.
+#include "cuda/norm/strip_walk.cuh"
 
 namespace pyconv::cuda::norm {
 namespace {
 
-constexpr int kBackwardBlocks = 2;  // on a multiprocessor
-constexpr int kStripBytes = 64 << 10;
+// The parameters of a step's rows. They are all loaded before any is used.
+template <class T, int kRows>
+struct RowParameters {
+  Wide<T> weight[kRows], bias[kRows];
 
-struct Arguments : Call {
-  Columns columns;
-  int64_t strips, steps;
-  void* partials;
+  template <class Walk>
+  PYCONV_DEVICE RowParameters(const StripCall& a, const Walk& walk, int step, bool needs_bias) {
+    const auto load = [&](Wide<T>(&values)[kRows], const void* data, Wide<T> if_absent) {
+      const auto from = [&]<class Stored>(const Stored* stored) {
+#pragma unroll
+        for (int i = 0; i < kRows; ++i)
+          values[i] = widen(*ptx::offset(stored, min(walk.row(step, i), a.strips.rows - 1)));
+      };
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) values[i] = if_absent;
+      if (!data) return;
+      sizeof(T) > 2 || a.wide_parameters ? from(static_cast<const Wide<T>*>(data))
+                                         : from(static_cast<const T*>(data));
+    };
+    load(weight, a.weight, 1), load(bias, needs_bias ? a.bias : nullptr, 0);
+  }
 };
 
-template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, 3) forward(const __grid_constant__ Arguments a) {
-  using R = Wide<T>;
-  __shared__ Moments<R> shared[kThreads * kSize];
-  const ColumnWalk<T, kSize> walk(a.columns, blockIdx.x);
-  Moments<R> moments[kSize] = {};
-#pragma unroll 1
-  for (int64_t index = 0; index < a.steps; ++index) walk.add(moments, a, walk.step(index));
-  sum_rows(moments, kSize, walk, shared);
-
-  R mean[kSize], rstd[kSize];
-#pragma unroll
-  for (int j = 0; j < kSize; ++j) {
-    const Statistics<R> total(a, shared[j * walk.lanes + walk.lane]);
-    mean[j] = total.mean, rstd[j] = total.rstd;
-    if (walk.row_lane == 0 && walk.rows > 0)
-      store_statistics<T>(a, walk.pack * kSize + j, mean[j], rstd[j]);
-  }
-#pragma unroll 1
-  for (int64_t index = a.steps - 1; index >= 0; --index) {
-    const auto step = walk.step(index);
-    const auto x = walk.load(a.x, step), residual = walk.load(a.residual, step);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (i >= step.size) break;
-      const int64_t channel = walk.row(step, i);
-      const R weight = weight_of<T>(a, channel)[0], bias = bias_of<T>(a, channel)[0];
-      store_y(a, walk.offset(step, i), residual[i],
-              [&](int j) { return fma((x[i][j] - mean[j]) * rstd[j], weight, bias); });
-    }
-  }
+// The column of a strip that this thread loads the statistics of, among all of x's.
+template <class Walk>
+PYCONV_DEVICE int own_column(const Walk& walk) {
+  return walk.first_column() + min(int(threadIdx.x), walk.columns() - 1);
 }
 
 template <class T, int kSize>
-__global__ void __launch_bounds__(kThreads, kBackwardBlocks)
-    backward(const __grid_constant__ Arguments a) {
+__global__ void __launch_bounds__(kThreads, 2) forward(const __grid_constant__ StripCall a) {
   using R = Wide<T>;
-  using Sums = GradientSums<R>;
-  __shared__ Sums shared[kThreads * kSize];
-  Sums* const partials = static_cast<Sums*>(a.partials) + blockIdx.x * a.columns.rows;
-#pragma unroll 1
-  for (int64_t strip = blockIdx.x; strip < a.strips; strip += gridDim.x) {
-    const ColumnWalk<T, kSize> walk(a.columns, strip);
+  using Walk = StripWalk<T, kSize, false>;
+  Walk walk(a);
+  auto* const sets = walk.tables().sets;
+  prefetch_parameters<T>(a, a.strips.rows);
+  do {
+    const auto guess = walk.guess(own_column(walk));
+    walk.fill_ring();
+    sets[threadIdx.x].plain = *guess;
+    walk.begin_strip();
+    const Statistics<R> total = walk.find_statistics();
+    if (walk.rank == 0 && walk.leads_set())
+      store_statistics<T>(a, walk.first_column() + walk.own_set(), total.mean, total.rstd);
     R mean[kSize], rstd[kSize];
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      mean[j] = walk.rows > 0 && a.centres ? statistic<T>(a.mean, walk.pack * kSize + j) : 0;
-      rstd[j] = walk.rows > 0 ? statistic<T>(a.rstd, walk.pack * kSize + j) : 0;
+    for (int j = 0; j < kSize; ++j)
+      mean[j] = sets[walk.column(j)].plain, rstd[j] = sets[walk.column(j)].with_x;
+
+    walk.sweep_up([&](const auto& step) {
+      const RowParameters<T, Walk::kRows> rows(a, walk, step.index, true);
+      Pack<T, Walk::kRows * kSize> residual{};
+      if (a.residual) residual = walk.load(a.residual, step.index);
+      const auto y = results(a, residual, [&](int e) {
+        const int i = e / kSize, j = e % kSize;
+        return fma((step.packs[0][e] - mean[j]) * rstd[j], rows.weight[i], rows.bias[i]);
+      });
+      walk.store(a.y, step.index, [&](int e) { return y[e]; });
+    });
+  } while (walk.next());
+}
+
+template <class T, int kSize>
+__global__ void __launch_bounds__(kThreads, 2) backward(const __grid_constant__ StripCall a) {
+  using R = Wide<T>;
+  using Sums = GradientSums<R>;
+  using Walk = StripWalk<T, kSize, true>;
+  constexpr int kRows = Walk::kRows;
+  const Strips& s = a.strips;
+  Walk walk(a);
+  Unit<R>* const units = walk.tables().units;
+  Sums* const sets = walk.tables().sets;
+  prefetch_parameters<T>(a, s.rows);
+  Sums* const own_row = static_cast<Sums*>(a.parameters.data) +
+                        int64_t{walk.team_index * (s.lanes / 8) + walk.lane / 8} * s.rows;
+  do {
+    const int set = own_column(walk);
+    const Unit<R> unit{.mean = a.centres ? statistic<T>(a.mean, set) : 0,
+                       .rstd = statistic<T>(a.rstd, set)};
+    walk.fill_ring();
+    if (const int next = set + s.teams * s.sets; !walk.is_last() && next < s.packs * kSize) {
+      if (a.centres) ptx::prefetch_to_l2(static_cast<const R*>(a.mean) + next);
+      ptx::prefetch_to_l2(static_cast<const R*>(a.rstd) + next);
     }
-    // Calls use(channel, offset, exists, weight, normalised x, gradient) for each pack of a step,
-    // in every thread.
-    const auto for_each_gradient = [&](int64_t index, auto use) {
-      const auto step = walk.step(index);
-      const auto dy = walk.load(a.dy, step), x = walk.load(a.x, step);
-      const auto source = walk.load(slope_source(a), step);
+    units[threadIdx.x] = unit;
+    walk.begin_strip();
+    R mean[kSize], rstd[kSize];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int64_t channel = walk.row(step, i), known = i < step.size ? channel : 0;
-        const R weight = weight_of<T>(a, known)[0];
-        const R bias = a.activation ? bias_of<T>(a, known)[0] : 0;
-        const auto normal =
-            Pack<R, kSize>::of([&](int j) { return (x[i][j] - mean[j]) * rstd[j]; });
-        use(channel, walk.offset(step, i), i < step.size, weight, normal,
-            gradient(a, dy[i], source[i], [&](int j) { return fma(normal[j], weight, bias); }));
-      }
+    for (int j = 0; j < kSize; ++j)
+      mean[j] = units[walk.column(j)].mean, rstd[j] = units[walk.column(j)].rstd;
+    // Calls use(weights, normalised x, gradient) for a step.
+    const auto with_gradient = [&](const auto& step, auto use) {
+      const RowParameters<T, kRows> rows(a, walk, step.index, bool(a.activation));
+      const auto normal = Pack<R, kRows * kSize>::of(
+          [&](int e) { return (step.packs[0][e] - mean[e % kSize]) * rstd[e % kSize]; });
+      use(rows.weight, normal, gradient(a, step.packs[1], step.packs[2], [&](int e) {
+            return fma(normal[e], rows.weight[e / kSize], rows.bias[e / kSize]);
+          }));
     };
 
-    Sums means[kSize] = {};
-    const auto add = [&](int64_t channel, int64_t, bool exists, R weight, auto normal, auto g) {
-      Sums of_channel{};
+    Sums sums[kSize] = {};
+    walk.sweep_down([&](const auto& step) {
+      Sums of_rows[kRows] = {};
+      with_gradient(step, [&](const R* weight, auto normal, auto g) {
 #pragma unroll
-      for (int j = 0; j < kSize && exists; ++j)
-        means[j].add(g[j] * weight, normal[j]), of_channel.add(g[j], normal[j]);
-      if (!a.partials) return;
-      of_channel = sum_lanes(of_channel, walk.lanes);
-      if (walk.lane == 0 && exists) add_to(partials + channel, of_channel, strip == blockIdx.x);
-    };
-#pragma unroll 1
-    for (int64_t index = 0; index < a.steps; ++index) for_each_gradient(index, add);
+        for (int i = 0; i < kRows; ++i) {
+#pragma unroll
+          for (int j = 0; j < kSize && walk.exists(step.index, i); ++j) {
+            const int e = i * kSize + j;
+            sums[j].add(g[e] * weight[i], normal[e]), of_rows[i].add(g[e], normal[e]);
+          }
+        }
+      });
+      if (!a.parameters.data) return;
+      int i = 0;
+      bool keeps_any = true;
+      fold<kRows>(of_rows, 1, i, keeps_any);
+      fold<kRows / 2>(of_rows, 2, i, keeps_any);
+      fold<ceil_div(kRows, 4)>(of_rows, 4, i, keeps_any);
+      if (const int row = walk.row(step.index, i); keeps_any && row < walk.end_row())
+        add_to(own_row + row, of_rows[0], walk.strip == walk.team_index);
+    });
+    walk.tabulate(sums);
+    Sums total =
+        walk.sum_team(walk.sum_runs(s.repeats, s.set_shift, [](Sums sum, int) { return sum; }));
+    if (!a.centres) total.plain = 0;
+    if (walk.leads_set()) sets[walk.own_set()] = total * a.inverse_size;
     __syncthreads();
-    sum_rows(means, kSize, walk, shared);
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      means[j] = shared[j * walk.lanes + walk.lane] * a.inverse_size;
-      if (!a.centres) means[j].plain = 0;
-    }
+    for (int j = 0; j < kSize; ++j) sums[j] = sets[walk.column(j)];
+    walk.wrote_parameter_rows();
 
-    const auto write = [&](int64_t, int64_t offset, bool exists, R weight, auto normal, auto g) {
-      if (exists && a.dx) {
-        store<T, kSize>(a.dx, offset, [&](int j) {
-          return rstd[j] * (g[j] * weight - means[j].plain - normal[j] * means[j].with_x);
-        });
-      }
-      if (exists && a.dresidual) store<T, kSize>(a.dresidual, offset, [&](int j) { return g[j]; });
-    };
-#pragma unroll 1
-    for (int64_t index = a.steps - 1; index >= 0; --index) for_each_gradient(index, write);
-  }
+    walk.sweep_up([&](const auto& step) {
+      with_gradient(step, [&](const R* weight, auto normal, auto g) {
+        if (a.dx) {
+          walk.store(a.dx, step.index, [&](int e) {
+            const int j = e % kSize;
+            return rstd[j] *
+                   (g[e] * weight[e / kSize] - sums[j].plain - normal[e] * sums[j].with_x);
+          });
+        }
+        if (a.dresidual) walk.store(a.dresidual, step.index, [&](int e) { return g[e]; });
+      });
+    });
+  } while (walk.next());
+  walk.merge_parameters();
 }
 
-Columns tile(const NormProblem& p) {
-  const int size = pack_size(p, p.pixels);
-  Columns c{p.channels, p.pixels, p.sets() / size, 32};
-  const auto is_too_wide = [&] {
-    return c.lanes * size * size_of(p.dtype) * p.channels > kStripBytes ||
-           c.strips() < 2 * p.device.multiprocessors;
-  };
-  while (c.lanes * size * size_of(p.dtype) > 64 && is_too_wide()) c.lanes /= 2;
-  // A small image waits for one step after another, and is better off with wasteful strips.
-  while (c.lanes > 4 && c.strips() < p.device.multiprocessors &&
-         c.rows * c.lanes > kBatch * kThreads)
-    c.lanes /= 2;
-  c.row_lanes = kThreads / c.lanes;
-  return c;
-}
-
-int64_t backward_blocks(const NormProblem& p, const Columns& c) {
-  return ceil_div(c.strips(), ceil_div(c.strips(), kBackwardBlocks * p.device.multiprocessors));
-}
-
+// Asking for more than there can be has the planner cut the problem.
 size_t scratch_size(const NormProblem& p, size_t limit) {
-  return parameter_scratch_size(p, backward_blocks(p, tile(p)), limit);
+  const StripTiling tiling(p, limit);
+  return tiling.fits() ? tiling.scratch_size() : SIZE_MAX / 4;
 }
 
 void run(const NormProblem& p, const NormData& data, size_t scratch_size, const Context& context) {
-  const Columns c = tile(p);
-  Arguments a{{p, data}, c, c.strips(), c.steps()};
-  with_pack(p.dtype, pack_size(p, p.pixels), [&]<class T, int kSize>() {
-    if (!p.backward) return launch(forward<T, kSize>, {a.strips, kThreads}, context, a);
-    const Partials partials = parameter_partials(p, backward_blocks(p, c), scratch_size, context);
-    a.partials = partials.data;
-    launch(backward<T, kSize>, {partials.splits, kThreads}, context, a);
-    merge_gradients(p, data, partials, nullptr, context);
-  });
+  for (const bool may_wait : {true, false}) {
+    const StripTiling tiling(p, scratch_size, may_wait);
+    bool has_run;
+    with_pack(p.dtype, tiling.pack_size(), [&]<class T, int kSize>() {
+      has_run = launch_strips(p.backward ? backward<T, kSize> : forward<T, kSize>, p, tiling,
+                              strip_call(p, data, tiling, context), context);
+    });
+    if (has_run) return;
+  }
 }
 
 }  // namespace

@@ -2,26 +2,28 @@
 //
 // Threads  a team of 1 to 512 threads holds a row in registers. In backward a block takes many
 //          rows, and each thread keeps the parameter gradients of its own channels as it goes.
-// Limits   a longer row is read twice, a chunk at a time, and still by one block.
-#include "cuda/launch.cuh"
-#include "cuda/norm/element.cuh"
+// Limits   long_rows.cu takes those that a team cannot hold.
+#include "cuda/cooperative.cuh"
 #include "cuda/norm/merge.h"
-#include "cuda/norm/sums.cuh"
+#include "cuda/norm/team.cuh"
 
 namespace pyconv::cuda::norm {
 namespace {
 
 constexpr int kLargestTeam = 512;
 
-// The packs that a thread holds.
+// The most packs that a thread holds.
 constexpr int packs_held(int pack_size, bool backward) {
   return pack_size == 1 ? 8 : backward && pack_size == 8 ? 2 : 4;
 }
 
 struct Arguments : Call {
-  int64_t rows, channels;
-  int team;  // a power of two
+  int64_t rows;
+  int channels;
+  int team;        // a power of two
+  int rows_ahead;  // from a team's row in forward to the one that it prefetches
   void* partials;
+  bool merges;  // the partial sums, and does not leave that to another kernel
 };
 
 PYCONV_DEVICE Place place_in(int team) {
@@ -29,105 +31,122 @@ PYCONV_DEVICE Place place_in(int team) {
   return {team, int(blockDim.x >> shift), int(threadIdx.x & team - 1), int(threadIdx.x >> shift)};
 }
 
-// The total over a team, in all its threads.
+// The total over a team, in all its threads. Consecutive calls must have different turns, 0 or 1.
 template <class Sum>
-PYCONV_DEVICE Sum sum_team(Sum sum, int team) {
-  sum = sum_lanes(sum, min(team, 32));
+PYCONV_DEVICE Sum sum_team(Sum sum, int team, int turn) {
+  const auto across = [&](int lanes) {
+#pragma unroll
+    for (int gap = 1; gap < 32; gap *= 2) {
+      if (gap < lanes)
+        sum = sum + moved(sum, [&](auto value) { return __shfl_xor_sync(~0u, value, gap); });
+    }
+  };
+  across(team);
   if (team > 32) {
-    __shared__ Sum of_warp[kLargestTeam / 32];
+    __shared__ Sum of_warp[2][kLargestTeam / 32];
     const int warps = team / 32, warp = threadIdx.x / 32;
+    if (threadIdx.x % 32 == 0) of_warp[turn][warp] = sum;
     __syncthreads();
-    if (threadIdx.x % 32 == 0) of_warp[warp] = sum;
-    __syncthreads();
-    sum = sum_lanes(of_warp[(warp & -warps) + (threadIdx.x & warps - 1)], warps);
+    sum = of_warp[turn][(warp & -warps) + (threadIdx.x & warps - 1)];
+    across(warps);
   }
-  return moved(sum, [&](auto value) { return __shfl_sync(~0u, value, 0, min(team, 32)); });
+  return sum;
 }
 
+// The variance is of the distances from a first mean, whose own error their sum then corrects.
 template <class T, int kSize>
-__global__ void __launch_bounds__(kLargestTeam, 2) forward(const Arguments a) {
+__global__ void __maxnreg__(80) forward(const Arguments a) {
   using R = Wide<T>;
+  using Sums = GradientSums<R>;
   constexpr int kPacks = packs_held(kSize, false);
   const Place at = place_in(a.team);
   const int64_t row = int64_t{blockIdx.x} * at.row_lanes + at.row_lane;
-  const int64_t origin = row * a.channels, end = row < a.rows ? a.channels : 0;
-  const int gap = a.team * kSize, chunk = gap * kPacks;
+  const int own = at.lane * kSize, gap = a.team * kSize, end = row < a.rows ? a.channels - own : 0;
+  const int64_t origin = row * a.channels + own;
 
   Pack<T, kSize> x[kPacks];
-  const auto load = [&](int64_t first) {
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i)
-      x[i] = load_if<T, kSize>(first + i * gap < end, a.x, origin + first + i * gap);
-  };
-  Moments<R> moments{};
-#pragma unroll 1
-  for (int64_t first = at.lane * kSize; first < end; first += chunk) {
-    load(first);
+  for (int i = 0; i < kPacks; ++i) x[i] = load_if<T, kSize>(i * gap < end, a.x, origin + i * gap);
+  prefetch_parameters<T>(a, a.channels);
+  if (row + a.rows_ahead < a.rows) {
+    const T* const later = static_cast<const T*>(a.x) + origin + int64_t{a.rows_ahead} * a.channels;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      if (first + i * gap < end)
-        moments.template add<kSize>(kSize, a.centres, [&](int j) { return x[i][j] * R(a.scale); });
+      if (i * gap < end) ptx::prefetch_to_l2(later + i * gap);
     }
   }
-  const Statistics<R> total(a, sum_team(moments, a.team));
+
+  const R scale = a.scale, inverse_size = a.inverse_size;
+  R centre = 0;
+  if (a.centres) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      R sum = 0;
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) sum = fma(x[i][j], inverse_size, sum);
+      centre += sum;
+    }
+    centre = sum_team(centre, a.team, 0) * scale;
+  }
+  Sums sums{};
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    Sums of_pack{};
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) {
+      const R distance = fma(x[i][j], scale, -centre);
+      of_pack.add(distance, distance);
+    }
+    if (i * gap < end) sums = sums + of_pack;
+  }
+  sums = sum_team(sums, a.team, 1);
+  // A constant row must have no variance at all, so the quotient is refined until it is exact.
+  R step = a.centres ? sums.plain * inverse_size : 0;
+  if (a.centres) step = fma(fma(-step, R(a.channels), sums.plain), inverse_size, step);
+  const R squares = a.centres ? sums.with_x - sums.plain * step : sums.with_x;
+  const Statistics<R> total(a, {.mean = centre + step, .squares = squares < 0 ? 0 : squares});
   const R mean = total.mean, rstd = total.rstd;
   if (at.lane == 0 && end > 0) store_statistics<T>(a, row, mean, rstd);
 
-#pragma unroll 1
-  for (int64_t first = at.lane * kSize; first < end; first += chunk) {
-    if (a.channels > chunk) load(first);
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const int64_t channel = first + i * gap;
-      if (channel >= end) break;
-      const auto residual = load_if<T, kSize>(a.residual, a.residual, origin + channel);
-      const auto weight = weight_of<T, kSize>(a, channel), bias = bias_of<T, kSize>(a, channel);
-      store_y(a, origin + channel, residual,
-              [&](int j) { return fma((x[i][j] - mean) * rstd, weight[j], bias[j]); });
-    }
+  for (int i = 0; i < kPacks; ++i) {
+    if (i * gap >= end) break;
+    Pack<T, kSize> residual{};
+    if (a.residual) residual = load_if<T, kSize>(true, a.residual, origin + i * gap);
+    const auto weight = weight_of<T, kSize>(a, own + i * gap),
+               bias = bias_of<T, kSize>(a, own + i * gap);
+    store_y(a, origin + i * gap, residual,
+            [&](int j) { return fma((x[i][j] - mean) * rstd, weight[j], bias[j]); });
   }
 }
 
-// kPlain says that there is no activation and that a row is one chunk. Without their branches, and
-// with its weights in registers, a thread takes half the instructions.
-template <class T, int kSize, bool kPlain>
+template <class T, int kSize>
 __global__ void __launch_bounds__(kLargestTeam, 1) backward(const Arguments a) {
   using R = Wide<T>;
   using Sums = GradientSums<R>;
-  using Channel = std::conditional_t<kPlain, int, int64_t>;
-  constexpr int kPacks = packs_held(kSize, true);
+  constexpr int kPacks = packs_held(kSize, true), kCount = kPacks * kSize;
   const Place at = place_in(a.team);
-  const int gap = a.team * kSize, chunk = gap * kPacks;
-  const Channel channels = a.channels, own = at.lane * kSize;
-  const bool is_long = !kPlain && channels > chunk;
-  const int64_t first_row = int64_t{blockIdx.x} * at.row_lanes;
+  const int gap = a.team * kSize, own = at.lane * kSize;
   const int64_t row_step = int64_t{gridDim.x} * at.row_lanes;
 
-  __shared__ Sums shared[kLargestTeam * kSize];
-  Sums of_channels[kPacks][kSize] = {};
-  const auto flush = [&](Channel base, bool is_first) {
-    Sums* const partials = static_cast<Sums*>(a.partials) + blockIdx.x * a.channels;
+  // Past the end of a row, it gives zeros.
+  const auto load = [&](const void* data, int64_t row) {
+    const T* const origin = static_cast<const T*>(data) + row * a.channels + own;
+    const int end = row < a.rows ? a.channels - own : 0;
+    return joined<T, kSize, kPacks>(
+        [&](int i) { return load_if<T, kSize>(i * gap < end, origin, i * gap); });
+  };
+  int64_t row = int64_t{blockIdx.x} * at.row_lanes + at.row_lane;
+  const auto prefetch = [&](int64_t row) {
+    if (row >= a.rows) return;
 #pragma unroll
-    for (int i = 0; i < kPacks; ++i, base += gap) {
-      __syncthreads();
-      sum_rows(of_channels[i], kSize, at, shared);
-#pragma unroll 1
-      for (int k = threadIdx.x; k < gap && base + k < channels; k += blockDim.x)
-        add_to(partials + base + k, shared[k % kSize * a.team + k / kSize], is_first);
-#pragma unroll
-      for (int j = 0; j < kSize; ++j) of_channels[i][j] = {};
+    for (int i = 0; i < kPacks; ++i) {
+      if (own + i * gap >= a.channels) continue;
+      ptx::prefetch_to_l2(static_cast<const T*>(a.x) + row * a.channels + own + i * gap);
+      ptx::prefetch_to_l2(static_cast<const T*>(a.dy) + row * a.channels + own + i * gap);
     }
   };
-
-  // A pack past the end of the row has a gradient of zero, and any weights.
-  Pack<R, kSize> weights[kPacks];
-  const auto known = [&](Channel channel) { return channel < channels ? channel : 0; };
-  const auto load_weights = [&](Channel base) {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i)
-      weights[i] = weight_of<T, kSize>(a, known(base + own + i * gap));
-  };
-  load_weights(0);
+  prefetch(row);
 
   // A row's statistics are loaded a turn ahead, as its elements are prefetched.
   R next_mean, next_rstd;
@@ -135,93 +154,83 @@ __global__ void __launch_bounds__(kLargestTeam, 1) backward(const Arguments a) {
     next_mean = row < a.rows && a.centres ? static_cast<const R*>(a.mean)[row] : 0;
     next_rstd = row < a.rows ? static_cast<const R*>(a.rstd)[row] : 0;
   };
-  load_statistics(first_row + at.row_lane);
+  load_statistics(row);
+
+  const auto known = [&](int i) { return own + i * gap < a.channels ? own + i * gap : 0; };
+  const auto weight =
+      joined<R, kSize, kPacks>([&](int i) { return weight_of<T, kSize>(a, known(i)); });
+  Sums of_channels[kPacks][kSize] = {};
 
 #pragma unroll 1
-  for (int64_t block_row = first_row; block_row < a.rows; block_row += row_step) {
-    const int64_t row = block_row + at.row_lane, origin = row * a.channels + own;
-    const Channel end = row < a.rows ? channels - own : 0;
+  for (int turn = 0; row - at.row_lane < a.rows; row += row_step, turn ^= 1) {
+    const int64_t origin = row * a.channels + own;
+    const int end = row < a.rows ? a.channels - own : 0;
     const R mean = next_mean, rstd = next_rstd;
+    const auto x = load(a.x, row), dy = load(a.dy, row);
+    Pack<T, kCount> source{};
+    if (slope_source(a)) source = load(slope_source(a), row);
     load_statistics(row + row_step);
-
-    Pack<T, kSize> x[kPacks];
-    Pack<R, kSize> g[kPacks];
-    const auto normal = [&](int i, int j) { return (x[i][j] - mean) * rstd; };
-    const auto load = [&](Channel base) {
-      Pack<T, kSize> dy[kPacks], source[kPacks];
-      const void* const sources = kPlain ? nullptr : slope_source(a);
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        const bool exists = base + i * gap < end;
-        const int64_t offset = origin + (base + i * gap);
-        x[i] = load_if<T, kSize>(exists, a.x, offset);
-        dy[i] = load_if<T, kSize>(exists, a.dy, offset);
-        source[i] = load_if<T, kSize>(exists && sources, sources, offset);
-        if (exists && !is_long && row + row_step < a.rows) {
-          ptx::prefetch_to_l2(static_cast<const T*>(a.x) + offset + row_step * a.channels);
-          ptx::prefetch_to_l2(static_cast<const T*>(a.dy) + offset + row_step * a.channels);
-        }
-      }
-      if (is_long) load_weights(base);
-#pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        if (kPlain || !a.activation) {
-          g[i] = Pack<R, kSize>::of([&](int j) { return dy[i][j]; });
-        } else {
-          const auto bias = bias_of<T, kSize>(a, known(base + own + i * gap));
-          g[i] = gradient(a, dy[i], source[i],
-                          [&](int j) { return fma(normal(i, j), weights[i][j], bias[j]); });
-        }
-      }
-    };
-    const auto for_each_chunk = [&](auto body) {
-      Channel base = 0;
-#pragma unroll 1
-      do body(base);
-      while (is_long && (base += chunk) < channels);
-    };
+    prefetch(row + row_step);
+    Pack<R, kCount> bias{};
+    if (a.activation && a.bias)
+      bias = joined<R, kSize, kPacks>([&](int i) { return bias_of<T, kSize>(a, known(i)); });
+    const auto normal = Pack<R, kCount>::of([&](int e) { return (x[e] - mean) * rstd; });
+    const auto g =
+        gradient(a, dy, source, [&](int e) { return fma(normal[e], weight[e], bias[e]); });
 
     Sums means{};
-    for_each_chunk([&](Channel base) {
-      load(base);
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        Sums of_pack{};
+    for (int i = 0; i < kPacks; ++i) {
+      Sums of_pack{};
 #pragma unroll
-        for (int j = 0; j < kSize; ++j) of_pack.add(g[i][j] * weights[i][j], normal(i, j));
-        if (base + i * gap < end) means = means + of_pack;
-      }
-    });
-    means = sum_team(means, a.team) * a.inverse_size;
+      for (int e = i * kSize; e < (i + 1) * kSize; ++e) of_pack.add(g[e] * weight[e], normal[e]);
+      if (i * gap < end) means = means + of_pack;
+    }
+    means = sum_team(means, a.team, turn) * a.inverse_size;
     if (!a.centres) means.plain = 0;
 
-    for_each_chunk([&](Channel base) {
-      if (is_long) load(base);
 #pragma unroll
-      for (int i = 0; i < kPacks; ++i) {
-        if (base + i * gap >= end) break;
-        const int64_t offset = origin + (base + i * gap);
-        if (a.dx) {
-          store<T, kSize>(a.dx, offset, [&](int j) {
-            return rstd * (g[i][j] * weights[i][j] - means.plain - normal(i, j) * means.with_x);
-          });
-        }
-        if (a.dresidual) store<T, kSize>(a.dresidual, offset, [&](int j) { return g[i][j]; });
-#pragma unroll
-        for (int j = 0; j < kSize; ++j) of_channels[i][j].add(g[i][j], normal(i, j));
+    for (int i = 0; i < kPacks; ++i) {
+      if (i * gap >= end) break;
+      if (a.dx) {
+        store<T, kSize>(a.dx, origin + i * gap, [&](int j) {
+          const int e = i * kSize + j;
+          return rstd * (g[e] * weight[e] - means.plain - normal[e] * means.with_x);
+        });
       }
-      if (is_long && a.partials) flush(base, block_row == first_row);
-    });
+      if (a.dresidual)
+        store<T, kSize>(a.dresidual, origin + i * gap, [&](int j) { return g[i * kSize + j]; });
+#pragma unroll
+      for (int j = 0; j < kSize; ++j)
+        of_channels[i][j].add(g[i * kSize + j], normal[i * kSize + j]);
+    }
   }
-  if (!is_long && a.partials) flush(0, true);
+  if (!a.partials) return;
+
+  __shared__ Sums shared[kLargestTeam * kSize];
+  Sums* const partials = static_cast<Sums*>(a.partials) + int64_t{blockIdx.x} * a.channels;
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    if (i * gap >= a.channels) break;
+    __syncthreads();
+    sum_rows(of_channels[i], kSize, at, shared);
+#pragma unroll 1
+    for (int k = threadIdx.x; k < gap && i * gap + k < a.channels; k += blockDim.x)
+      partials[i * gap + k] = shared[k % kSize * a.team + k / kSize];
+  }
+  if (!a.merges) return;
+  cooperative_groups::this_grid().sync();
+  merge_parameter_rows<T>(a, {a.partials, int(gridDim.x), a.channels}, shared);
 }
 
 struct Tiling {
-  int pack_size, team, threads;
+  bool fits;
+  int team, threads;
   int64_t blocks;
 
-  Tiling(const NormProblem& p, int pack_size) : pack_size(pack_size) {
+  Tiling(const NormProblem& p, int pack_size) {
     const int64_t needed = ceil_div(p.channels, pack_size * packs_held(pack_size, p.backward));
+    fits = needed <= kLargestTeam;
     // A team reads whole 32-byte sectors, even if it then holds fewer packs.
     const int64_t least = std::min<int64_t>(p.channels / pack_size, 4);
     team = std::min<int64_t>(kLargestTeam, std::bit_ceil<uint64_t>(std::max(needed, least)));
@@ -232,23 +241,29 @@ struct Tiling {
   }
 };
 
+// Only a run knows whether the parameters are aligned, and so whether a team can hold a row.
 size_t scratch_size(const NormProblem& p, size_t limit) {
-  return parameter_scratch_size(p, Tiling(p, pack_size(p, p.channels)).blocks, limit);
+  const Tiling tiling(p, pack_size(p, p.channels));
+  const size_t own = tiling.fits ? parameter_scratch_size(p, tiling.blocks, limit) : 0;
+  if (Tiling(p, 1).fits) return own;
+  return std::max(own, kLongRows.scratch_size(p, tiling.fits ? 0 : limit));
 }
 
 void run(const NormProblem& p, const NormData& data, size_t scratch_size, const Context& context) {
-  const bool in_packs = is_aligned(data.weight) && is_aligned(data.bias);
-  const Tiling tiling(p, in_packs ? pack_size(p, p.channels) : 1);
-  Arguments a{{p, data}, p.sets(), p.channels, tiling.team};
-  with_pack(p.dtype, tiling.pack_size, [&]<class T, int kSize>() {
+  const int size = is_aligned(data.weight) && is_aligned(data.bias) ? pack_size(p, p.channels) : 1;
+  const Tiling tiling(p, size);
+  if (!tiling.fits) return kLongRows.run(p, data, scratch_size, context);
+  Arguments a{{p, data}, p.sets(), int(p.channels), tiling.team};
+  a.rows_ahead = p.device.multiprocessors * kLargestTeam / tiling.team;
+  with_pack(p.dtype, size, [&]<class T, int kSize>() {
     if (!p.backward) return launch(forward<T, kSize>, {tiling.blocks, tiling.threads}, context, a);
-    const Partials partials = parameter_partials(p, tiling.blocks, scratch_size, context);
-    a.partials = partials.data;
-    constexpr bool kHasPlain = kSize > 1 && sizeof(T) < 8;
-    const bool is_plain =
-        !p.activation && p.channels <= tiling.team * kSize * packs_held(kSize, true);
-    launch(is_plain ? backward<T, kSize, kHasPlain> : backward<T, kSize, false>,
-           {partials.splits, tiling.threads}, context, a);
+    const Partials partials = parameter_partials(
+        p, tiling.blocks, p.wants_parameter_gradients ? scratch_size : 0, context);
+    const Grid grid{partials.splits, tiling.threads};
+    a.partials = partials.data, a.merges = true;
+    if (a.partials && launch_cooperatively(backward<T, kSize>, grid, context, a)) return;
+    a.merges = false;
+    launch(backward<T, kSize>, grid, context, a);
     merge_gradients(p, data, partials, nullptr, context);
   });
 }

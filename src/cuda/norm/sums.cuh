@@ -1,6 +1,8 @@
 // What the norms add up, and how a block's threads combine it. The order is always fixed.
 #pragma once
 
+#include <concepts>
+
 #include "cuda/device/pack.cuh"
 
 namespace pyconv::cuda::norm {
@@ -78,6 +80,10 @@ struct alignas(2 * sizeof(R)) GradientSums {
 };
 
 // The same move for each of a sum's numbers.
+template <std::floating_point R, class Move>
+PYCONV_DEVICE R moved(R sum, Move move) {
+  return move(sum);
+}
 template <class R, class Move>
 PYCONV_DEVICE Moments<R> moved(const Moments<R>& m, Move move) {
   return {move(m.count), move(m.mean), move(m.rest), move(m.squares)};
@@ -94,6 +100,22 @@ PYCONV_DEVICE Sum sum_lanes(Sum sum, int size) {
   for (int gap = 1; gap < size; gap *= 2)
     sum = sum + moved(sum, [&](auto value) { return __shfl_xor_sync(~0u, value, gap); });
   return sum;
+}
+
+// Adds the first kCount sums to those of the lane `gap` away. The two lanes each keep half of them,
+// at the front; `first` moves to the first one's index. A lone sum is left to the lower lane.
+template <int kCount, class Sum, int kSize>
+PYCONV_DEVICE void fold(Sum (&sums)[kSize], int gap, int& first, bool& keeps_any) {
+  const bool is_upper = threadIdx.x & gap;
+  const auto swap = [&](auto value) { return __shfl_xor_sync(~0u, value, gap); };
+  if constexpr (kCount == 1) sums[0] = sums[0] + moved(sums[0], swap), keeps_any &= !is_upper;
+#pragma unroll
+  for (int j = 0; j < kCount / 2; ++j) {
+    Sum kept = sums[j], sent = sums[j + kCount / 2];
+    if (is_upper) std::swap(kept, sent);
+    sums[j] = kept + moved(sent, swap);
+  }
+  first += is_upper * (kCount / 2);
 }
 
 // A block's threads as a table of `row_lanes` by `lanes`, and this thread's place in it. Threads
