@@ -36,7 +36,6 @@ void load_shim(const Library& library) {
   library.find(shim.list_item, "torch_list_get_item");
   library.find(shim.delete_list, "torch_delete_list");
   library.find(shim.new_undefined, "aoti_torch_new_uninitialized_tensor");
-  library.find(shim.new_empty, "aoti_torch_empty_strided");
   library.find(shim.delete_tensor, "aoti_torch_delete_tensor_object");
   library.find(shim.is_defined, "aoti_torch_is_defined");
   library.find(shim.rank, "aoti_torch_get_dim");
@@ -118,6 +117,8 @@ void load_norms(const Library& library, const char* space, Aten::Norms& norms) {
 void load_libtorch() {
   const Library cpu("libtorch_cpu.so"), cuda("libtorch_cuda.so");
   load_shim(cpu);
+  cpu.find(aten.empty_on_cpu,
+           "_ZN2at6detail17empty_strided_cpuEN3c108ArrayRefIlEES3_NS1_10ScalarTypeEb");
   load_convolution(cpu);
   aten.has_names = reinterpret_cast<decltype(aten.has_names)>(
       dlsym(cpu.handle, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE"));
@@ -125,6 +126,9 @@ void load_libtorch() {
   load_norms(cpu, "cpu", aten.norms[0]);
   if (!cuda.handle) return;
   cuda.find(shim.current_stream, "aoti_torch_get_current_cuda_stream");
+  cuda.find(aten.empty_on_gpu,
+            "_ZN2at6detail18empty_strided_cudaEN3c108ArrayRefIlEES3_NS1_"
+            "10ScalarTypeESt8optionalINS1_6DeviceEE");
   cuda.find(aten.convolution_backward[1], conv_backward_name("cuda"));
   load_pools(cuda, "cuda", aten.pools[1]);
   load_norms(cuda, "cuda", aten.norms[1]);

@@ -1,11 +1,11 @@
 // What pyconv uses of PyTorch. It is all looked up by name at run time, so one build, made without
 // PyTorch's headers, serves version 2.10 and later.
 //
-// Registration, tensors, allocation and streams go through the stable C shim. The shim cannot call
-// a kernel that has been replaced, read the TF32 setting or say which memory format a convolution
-// has, and it turns exceptions into status codes. For those jobs we call functions that ATen
-// exports in C++. Their names spell out their parameters, so one that changes is not found, and
-// `accelerate` says so.
+// Registration, tensors and streams go through the stable C shim. The shim cannot call a kernel
+// that has been replaced, read the TF32 setting, say which memory format a convolution has, or
+// allocate without a second trip through the dispatcher, and it turns exceptions into status codes.
+// For those jobs we call functions that ATen exports in C++. Their names spell out their
+// parameters, so one that changes is not found, and `accelerate` says so.
 #pragma once
 
 #include <array>
@@ -33,6 +33,10 @@ struct Ints {
   size_t size;
 };
 
+struct AtDevice {
+  int8_t type, index;
+};
+
 using Mask = std::array<bool, 3>;  // which of three gradients are wanted
 
 // ---- Functions ----
@@ -52,8 +56,6 @@ struct Shim {
   int32_t (*delete_list)(Word list);
 
   int32_t (*new_undefined)(AtTensor**);
-  int32_t (*new_empty)(int64_t rank, const int64_t* shape, const int64_t* strides, int32_t dtype,
-                       int32_t device_type, int32_t device_index, AtTensor**);
   int32_t (*delete_tensor)(AtTensor*);
   int32_t (*is_defined)(AtTensor*, bool*);
   int32_t (*rank)(AtTensor*, int64_t*);
@@ -78,6 +80,9 @@ struct Aten {
   using T = const AtTensor&;
   using Maybe = const std::optional<AtTensor>&;
   using Three = std::tuple<AtTensor, AtTensor, AtTensor>;
+
+  AtTensor (*empty_on_cpu)(Ints shape, Ints strides, int8_t dtype, bool pinned);
+  AtTensor (*empty_on_gpu)(Ints shape, Ints strides, int8_t dtype, std::optional<AtDevice>);
 
   AtTensor (*convolution)(T x, T w, Maybe bias, Ints stride, Ints padding, Ints dilation,
                           bool transposed, Ints output_padding, int64_t groups, bool benchmark,

@@ -31,17 +31,15 @@ Reason on_cpu(const ConvLayer& layer) {
 }
 
 Reason on_gpu(const ConvLayer& layer) {
-  const bool full_float32 = layer.dtype.bits == 32 && !layer.tf32;
   if (layer.dtype.bits == 64) return nullptr;
-  if (layer.batch * layer.out_pixels <= 512 && layer.in_channels * layer.taps >= 256 &&
+  if (layer.dtype.bits == 32 && !layer.tf32) {
+    const bool is_slower = layer.channels_last && adjoint_waste(layer) > 32;
+    return is_slower ? "PyTorch is faster where the kernel nearly spans the input" : nullptr;
+  }
+  if (layer.in_pixels > 1 && layer.batch * layer.out_pixels <= 512 &&
+      layer.in_channels * layer.taps >= 256 &&
       layer.in_channels * layer.out_channels * layer.taps >= 1 << 14)
     return "PyTorch is faster with few pixels and many weights";
-  if (layer.dtype.bits == 16 && layer.runs_gradient && layer.axes > 1 && layer.stride > 512)
-    return "PyTorch is faster at a very large stride";
-  if (layer.dtype.bits == 32 && adjoint_waste(layer) > 32)
-    return "PyTorch is faster where the kernel nearly spans the input";
-  if (full_float32 && layer.groups == 1 && layer.in_channels == 1 && layer.taps >= 128)
-    return "PyTorch is faster with one input channel and a long kernel";
   return nullptr;
 }
 

@@ -13,12 +13,11 @@ struct ConvLayer {
   bool on_gpu;
   pyconv_dtype dtype;
   bool tf32;
-  int axes;
+  bool channels_last;
   double batch, groups;
   double in_channels, out_channels;  // of a group
   double in_pixels = 1, out_pixels = 1, taps = 1, stride = 1;
   bool runs_adjoint;  // as the input's gradient and a transposed convolution do
-  bool runs_gradient;
 };
 
 Reason why_slower(const ConvLayer& layer);

@@ -36,11 +36,15 @@ Tensor::Tensor(std::optional<Word> word)
 Tensor Tensor::empty(const pyconv_tensor& layout) {
   const auto type =
       std::ranges::find_if(shim.dtypes, [&](auto& pair) { return pair.second == layout.dtype; });
-  const bool on_gpu = layout.device.type == PYCONV_CUDA;
-  AtTensor* handle = nullptr;
-  shim.new_empty(layout.ndim, layout.shape, layout.strides, type->first,
-                 on_gpu ? shim.cuda : shim.cpu, on_gpu ? layout.device.id : -1, &handle);
-  return Tensor(reinterpret_cast<Word>(handle));
+  const Ints shape{layout.shape, size_t(layout.ndim)}, strides{layout.strides, shape.size};
+  const AtDevice gpu{int8_t(shim.cuda), int8_t(layout.device.id)};
+  try {
+    return Tensor(as_result(layout.device.type == PYCONV_CUDA
+                                ? aten.empty_on_gpu(shape, strides, type->first, gpu)
+                                : aten.empty_on_cpu(shape, strides, type->first, false)));
+  } catch (const std::exception&) {
+    return {};
+  }
 }
 
 int64_t Tensor::elements() const {
