@@ -1,4 +1,5 @@
 #include "core/conv/problem.h"
+#include "cuda/filter/algorithms.h"
 #include "cuda/kernels.h"
 #include "cuda/runtime.h"
 
@@ -9,7 +10,8 @@ const Backend& cuda_backend() {
   static constexpr const ConvAlgorithm* kAlgorithms[] = {&kFft,          &kDiagonal, &kChannelwise,
                                                          &kHalo,         &kStencil,  &kImplicitSm90,
                                                          &kImplicitSm80, &kGemm,     &kDirect};
-  static constexpr const FilterAlgorithm* kFilters[] = {&kTiledFilter, &kFftFilter,
+  static constexpr const FilterAlgorithm* kFilters[] = {&kMarchingFilter,  &kTiledFilter,
+                                                        &kTallBoxFilter,   &kFftFilter,
                                                         &kPolyphaseFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),
                                 patches,     map_reduce_scratch_size,

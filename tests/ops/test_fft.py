@@ -175,7 +175,7 @@ def test_a_kernel_that_is_not_finite_or_all_zeros(weight, dtype, rng, device):
     w[2, 3] = weight
     x = scattered(rng, rng.standard_normal((40, 50)), 0.003, infinities(rng, (40, 50)))
     for skip_zeros in False, True:
-        check(correlation(w, skip_zeros=skip_zeros), x.astype(dtype), device)
+        check(correlation(w, skip_zeros=skip_zeros, padding_value=1), x.astype(dtype), device)
 
 
 @each_type

@@ -141,8 +141,10 @@ def results(rng, f, x, shape, dtype, device):
     found = {}
     for name in calls.algorithm_names(FILTER, device == "cuda"):
         out = in_any_order(rng, np.ones(shape, dtype), device) if rng.random() < 0.5 else None
+        is_on_gpu = device == "cuda" and f.weights is not None and rng.random() < 0.5
+        g = replace(f, weights=put(f.weights, device)) if is_on_gpu else f
         try:
-            found[name] = host(apply(f, in_any_order(rng, x, device), dtype, out, name))
+            found[name] = host(apply(g, in_any_order(rng, x, device), dtype, out, name))
         except pyconv.UnsupportedError:
             assert name != "direct"
     return found.items()

@@ -73,7 +73,7 @@ constexpr Operation kOperations[] = {
      0,
      0b1,
      plan_norm_backward},
-    {"filter", {"x", "w"}, {"out"}, 0, 0, plan_filter, true},
+    {"filter", {"x", "w"}, {"out"}, 0, 0, plan_filter, true, 0b10},
 };
 
 bool is_public(pyconv_op op) { return op > kFunctor && op < pyconv_op(std::size(kOperations)); }

@@ -57,6 +57,7 @@ class Planner {
     require(!p_.has_w || p_.op != FilterOp::kMean, "a mean takes no w");
     require(!has(PYCONV_FILTER_MAGNITUDE) || is_separable(), "only a separable filter has terms");
     if (p_.has_w) w_ = plan.input(1, plan.input_type(1));
+    p_.w_is_on_host = plan.is_on_host(1);
     set_windows(p_.has_w && !is_separable() ? dense_kernel() : separable_kernel());
     set_output();
   }

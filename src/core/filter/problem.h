@@ -62,7 +62,8 @@ struct FilterProblem {
   } passes[kMaxFilterAxes];
 
   bool has_w;
-  bool skips_zeros;  // a zero weight is no term, so a NaN under it does not spread
+  bool w_is_on_host;  // though the device is a GPU
+  bool skips_zeros;   // a zero weight is no term, so a NaN under it does not spread
   double padding_value;
   FilterEpilogue epilogue;
   size_t scratch_limit;
@@ -80,6 +81,11 @@ struct FilterProblem {
     return all;
   }
 };
+
+// In a dense correlation, constant padding whose value is 0 is no term.
+PYCONV_INLINE bool skips_padding(const FilterProblem& p) {
+  return p.op == FilterOp::kCorrelate && p.pass_count == 0 && p.padding_value == 0;
+}
 
 // Each points at the element whose indices are all zero.
 struct FilterData {

@@ -11,7 +11,7 @@
 namespace pyconv {
 namespace {
 
-constexpr int64_t kSlabElements = 1 << 20;
+constexpr int64_t kCpuSlabElements = 1 << 20, kGpuSlabElements = 1 << 23;
 
 // With the axes in y's order, and those that are not filtered merged where their strides allow.
 FilterProblem simplified(const FilterProblem& given) {
@@ -128,16 +128,16 @@ std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigne
   return steps;
 }
 
-// The same for one slab of y after another, so that on a CPU the arrays between steps are small.
+// The same for one slab of y after another, so that the arrays between steps are small.
 // Only the first step has a halo on the axis that is cut.
 std::vector<Step> in_slabs(const Plan& plan, const FilterProblem& whole, unsigned breaks,
                            FilterPlaces places, const char* name) {
   const FilterAxis& cut = whole.axes[whole.passes[0].axis];
-  const int64_t fitting = kSlabElements / (whole.outputs() / cut.output);
+  const int64_t elements = whole.device.type == PYCONV_CPU ? kCpuSlabElements : kGpuSlabElements;
+  const int64_t fitting = elements / (whole.outputs() / cut.output);
   const int64_t least =
       std::max({fitting, std::min(cut.kernel, cut.output / 4), cut.output / 256, int64_t{1}});
-  const int64_t count =
-      whole.device.type == PYCONV_CPU ? std::max<int64_t>(cut.output / least, 1) : 1;
+  const int64_t count = std::max<int64_t>(cut.output / least, 1);
   std::vector<Step> steps;
   FilterProblem slab = whole;
   for (int64_t first = 0, thickness = ceil_div(cut.output, count); first < cut.output;
@@ -172,6 +172,10 @@ void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlac
     if (cost_of(others, problem.device) < cost_of(steps, problem.device)) steps = others;
   }
   if (!steps[0].algorithm && name) refuse(name, whole.reasons.c_str());
+  if (!steps[0].algorithm && problem.pass_count <= 1) {
+    fail(PYCONV_ERROR_UNSUPPORTED, "w is in host memory, and needs more scratch than the limit of ",
+         plan.scratch_limit(), " bytes; move it to the GPU");
+  }
   if (!steps[0].algorithm) {
     fail(PYCONV_ERROR_UNSUPPORTED, "this filter must run a pass at a time, and the arrays between ",
          "the passes need more scratch than the limit of ", plan.scratch_limit(), " bytes");

@@ -72,6 +72,8 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor) {
     backend_ = on_gpu ? &cuda_backend() : &cpu_backend();
     device_ = on_gpu ? gpu(device.id) : kCpu;
     dtype_ = operand.tensor.dtype;
+  } else if (!on_gpu && slot < input_count_ && operation_.hosts_allowed >> slot & 1) {
+    operand.is_on_host = device_.type == PYCONV_CUDA;
   } else if (device.type != device_.type || device.id != device_.id) {
     fail(PYCONV_ERROR_TYPE, name_of(slot), " is on ", device, " but ", name_of(0), " is on ",
          device_, "; move them to one device");

@@ -28,6 +28,7 @@ struct Operation {
   unsigned aliases_allowed;  // bit i: an output may be input i's exact alias
   void (*planner)(Plan&, const pyconv_options&);
   bool takes_every_type;
+  unsigned hosts_allowed;  // bit i: input i may be in host memory, beside arrays on a GPU
 };
 
 class Plan {
@@ -51,6 +52,8 @@ class Plan {
 
   bool has_input(int index) const { return index < input_count_ && operands_[index].present; }
   bool wants(int index) const { return index < output_count_ && result(index).present; }
+  // Whether it is, though the plan is for a GPU.
+  bool is_on_host(int index) const { return index < input_count_ && operands_[index].is_on_host; }
   const char* input_name(int index) const { return operation_.inputs[index]; }
 
   DType input_type(int index) const { return operands_[index].tensor.dtype; }
@@ -89,6 +92,7 @@ class Plan {
   struct Operand {
     bool present = false;
     bool given = false;  // the caller described its memory
+    bool is_on_host = false;
     Tensor tensor;
     std::optional<Bounds> bounds;  // if it has values, and at least one
     const char* algorithm = nullptr;

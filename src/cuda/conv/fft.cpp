@@ -9,6 +9,8 @@
 // Wins     on a few channels with a thousand taps or more.
 #include <algorithm>
 #include <array>
+#include <optional>
+#include <span>
 
 #include "core/conv/problem.h"
 #include "cuda/filter/fft/correlation.h"
@@ -45,7 +47,24 @@ class Lowering {
                      [](auto& a, auto& b) { return a.x_stride > b.x_stride; });
   }
 
-  filter::fft::Correlation correlation() const { return {p_, true}; }
+  // The planner asks three times in a row, so the last answer is kept.
+  const filter::fft::Correlation& correlation() const {
+    thread_local std::vector<int64_t> last_key;
+    thread_local std::optional<filter::fft::Correlation> last;
+    const Device& d = p_.device;
+    std::vector<int64_t> key{d.id,
+                             d.architecture,
+                             d.multiprocessors,
+                             int64_t(p_.x_type),
+                             p_.epilogue.adds,
+                             int64_t(p_.scratch_limit)};
+    for (const FilterAxis& a : std::span(p_.axes, p_.rank)) {
+      key.insert(key.end(), {a.input, a.output, a.kernel, a.before, a.x_stride, a.y_stride,
+                             a.w_stride, a.w_step});
+    }
+    if (key != last_key) last = filter::fft::Correlation(p_), last_key = std::move(key);
+    return *last;
+  }
 
   FilterData operands(const ConvData& data) const {
     const auto [image, kernel, result] = roles(data.x, data.y, data.w);

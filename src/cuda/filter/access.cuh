@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/filter/epilogue.h"
+#include "cuda/device/hints.cuh"
 #include "cuda/device/machine.cuh"
 
 namespace pyconv::cuda::filter {
@@ -67,6 +68,29 @@ static __device__ __noinline__ void store_any(const FilterProblem& p, void* y, i
   store_result<Machine>(p, y, offset, result);
 }
 
+// Calls body.operator()<T>(put), where put(y, result) stores a W in an element of y. T is that
+// element's type, or std::byte if there is an epilogue.
+template <class W>
+PYCONV_DEVICE void with_store(const FilterProblem& p, auto body) {
+  if (!p.epilogue.is_plain()) {
+    return body.template operator()<std::byte>(
+        [&](void* y, W result) { store_any(p, y, 0, result); });
+  }
+  if (p.y_type == p.wide) return body.template operator()<W>([](W* y, W result) { *y = result; });
+  const W nudge = nudge_of(p);
+  with_type(p.y_type, [&]<class T>() {
+    if constexpr (kHolds<W, T> && !std::is_same_v<T, W>) {
+      body.template operator()<T>([&](T* y, W result) {
+        if constexpr (Whole<T>) {
+          *y = truncated<T>(result * nudge);
+        } else {
+          *y = narrow<T>(result);
+        }
+      });
+    }
+  });
+}
+
 // Stores the results whose cells are not outside.
 template <int kCount>
 PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[kCount],
@@ -84,12 +108,6 @@ PYCONV_DEVICE void scatter(const FilterProblem& p, void* y, const Cell (&cells)[
   } else {
     for_each([&](int64_t offset, double result) { store_any(p, y, offset, result); });
   }
-}
-
-PYCONV_DEVICE void store(const FilterProblem& p, void* y, int64_t offset, double result) {
-  const Cell cells[] = {{offset, false}};  // nvcc 13.0 drops the call if these are temporaries
-  const double results[] = {result};
-  scatter(p, y, cells, results);
 }
 
 }  // namespace pyconv::cuda::filter

@@ -6,7 +6,8 @@
 // Wins     it alone has 64-bit integer arithmetic, and takes windows of any size.
 #include "core/filter/element.h"
 #include "cuda/device/machine.cuh"
-#include "cuda/kernels.h"
+#include "cuda/filter/algorithms.h"
+#include "cuda/filter/host_weights.h"
 #include "cuda/launch.cuh"
 
 namespace pyconv::cuda {
@@ -39,6 +40,7 @@ PreparedFilter prepare(const FilterProblem& p) {
 
 }  // namespace
 
-const FilterAlgorithm kDirectFilter{"direct", direct_filter_refusal, prepare};
+const FilterAlgorithm kDirectFilter{"direct", direct_filter_refusal,
+                                    filter::with_w_on_gpu<prepare>};
 
 }  // namespace pyconv::cuda

@@ -9,7 +9,8 @@
 #include "cuda/device/index.h"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/filter/access.cuh"
-#include "cuda/kernels.h"
+#include "cuda/filter/algorithms.h"
+#include "cuda/filter/host_weights.h"
 #include "cuda/launch.cuh"
 
 namespace pyconv::cuda {
@@ -29,16 +30,16 @@ struct Arguments {
   int first_phase;
 };
 
-// x(k, i) is the i-th input of the k-th sum.
+// term(k, i, weight) is the i-th term of the k-th sum.
 template <class W>
-PYCONV_DEVICE void dot(W (&sums)[kResults], const auto* w, int64_t w_stride, int count, auto x) {
+PYCONV_DEVICE void dot(W (&sums)[kResults], const auto* w, int64_t w_stride, int count, auto term) {
   W totals[kResults] = {};
   for (int first = 0; first < count; first += kTermsAtOnce) {
     const int end = min(count, first + kTermsAtOnce);
 #pragma unroll 2
     for (int i = first; i < end; ++i, w += w_stride) {
 #pragma unroll
-      for (int k = 0; k < kResults; ++k) sums[k] += x(k, i) * W(*w);
+      for (int k = 0; k < kResults; ++k) sums[k] += term(k, i, W(*w));
     }
 #pragma unroll
     for (int k = 0; k < kResults && end < count; ++k) carry(totals[k], sums[k]);
@@ -71,8 +72,9 @@ __global__ void __launch_bounds__(kThreads) resample(const __grid_constant__ Arg
 
   W sums[kResults] = {};
   const auto dot_inside = [&]<class T>(const T* x, auto stride) {
-    dot(sums, w, up * axis.w_stride, count,
-        [&](int k, int i) { return value_of<W>((x + k * a.x_gap * stride)[i * stride]); });
+    dot(sums, w, up * axis.w_stride, count, [&](int k, int i, W weight) {
+      return value_of<W>((x + k * a.x_gap * stride)[i * stride]) * weight;
+    });
   };
   if (source >= 0 && source + (kResults - 1) * a.x_gap + count <= axis.input) {
     with_type(p.x_type, [&]<class T>() {
@@ -83,10 +85,11 @@ __global__ void __launch_bounds__(kThreads) resample(const __grid_constant__ Arg
       if constexpr (kHolds<W, T>) dot_inside(x, axis.x_stride);
     });
   } else {
-    dot(sums, w, up * axis.w_stride, count, [&](int k, int i) {
+    dot(sums, w, up * axis.w_stride, count, [&](int k, int i, W weight) -> W {
       Cell cell{line};
       cell.move_in_x(axis, source + k * a.x_gap + i);
-      return cell.is_outside ? W(p.padding_value) : read<W>(p.x_type, a.data.x, cell.offset);
+      if (cell.is_outside) return skips_padding(p) ? 0 : W(p.padding_value) * weight;
+      return read<W>(p.x_type, a.data.x, cell.offset) * weight;
     });
   }
 
@@ -145,6 +148,7 @@ PreparedFilter prepare(const FilterProblem& p) {
 }  // namespace
 }  // namespace filter
 
-const FilterAlgorithm kPolyphaseFilter{"polyphase", filter::refusal, filter::prepare};
+const FilterAlgorithm kPolyphaseFilter{"polyphase", filter::refusal,
+                                       filter::with_w_on_gpu<filter::prepare>};
 
 }  // namespace pyconv::cuda

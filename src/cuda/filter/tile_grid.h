@@ -11,6 +11,9 @@ namespace pyconv::cuda::filter {
 // The most axes along which a tile is longer than 1.
 inline constexpr int kTileRank = kMaxFilterAxes;
 
+// What every card with more than 64 KiB of shared memory lets a block have.
+inline constexpr int kMostSharedBytes = 99 << 10;
+
 // Where a tile starts: its first result on the tile's axes, and the offsets that the other axes
 // add.
 struct Origin {
@@ -22,6 +25,8 @@ struct TileGrid {
   // The tile's axes are the filtered ones, and the innermost of the rest. Its size starts at 1.
   explicit TileGrid(const FilterProblem&);
 
+  bool is_filtered(int axis) const;
+  void swap_axes(int, int);  // of a tile's
   void set_size(int axis, int64_t results);
   int64_t tiles() const;
 
@@ -47,6 +52,13 @@ struct TileGrid {
   int size[kTileRank];            // in results
   Divisor<int> counts[kMaxRank];  // of tiles along each axis
 };
+
+// What a pass of so many taps multiplies x by. A gain of -1 turns the maximum into the minimum, and
+// a small power of two keeps the sum of a mean from overflowing.
+inline float gain_of(const FilterProblem& p, int taps) {
+  if (p.op == FilterOp::kMean) return 0.5f / std::bit_floor(unsigned(taps));
+  return p.op == FilterOp::kMin ? -1 : 1;
+}
 
 // The number after n in 1, 2, 3, ... 8, 10, 12, 14, 16, 20, ..., for a search over sizes.
 inline int64_t next_size(int64_t n) {

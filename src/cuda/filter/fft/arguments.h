@@ -22,14 +22,26 @@ struct alignas(16) Complex {
   double re, im;
 };
 
-// Each transforms a function of x with a function of w (guard.cuh). Only the first always runs.
-enum Round : uint8_t { kValues, kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh, kRounds };
+// Most transform a function of x with a function of w (guard.cuh). Only the first always runs.
+enum Round : uint8_t {
+  kValues,
+  kSurvey,
+  kOutliers,
+  kCensus,
+  kFaint,
+  kMagnitudes,
+  kLowW,
+  kLowX,
+  kHigh,
+  kSettle,
+  kRounds
+};
 
 PYCONV_INLINE bool transforms_plain_w(Round round) {
-  return round == kValues || round == kFaint || round == kLowX;
+  return round == kValues || round == kOutliers || round == kFaint || round == kLowX;
 }
 
-// Whether the peaks of y and of the spectra are measured, for the estimate of the error. Float32
+// Whether the peaks of the spectra and of y may be measured, for the estimate of the error. Float32
 // can spare the digits that their upper bounds cost.
 PYCONV_INLINE bool measures_peaks(const FilterProblem& p, Round round) {
   return p.wide == DType::kFloat64 && (transforms_plain_w(round) || round == kLowW);
@@ -55,33 +67,44 @@ struct Weights {
   unsigned long long peak;  // in the spectrum, as in Pair
 };
 
-// It starts as zeros. Blocks change it only by integer atomics, so their order does not matter.
+// The survey counts a pair's values by their exponents, in bins from the peak's downwards.
+inline constexpr int kBins = 64, kBinBits = 2;
+
+// It starts as zeros. Blocks change it by integer atomics, or all write the same, so their order
+// does not matter.
 struct Pair {
-  // The bits of doubles: the greatest magnitudes in x, in its spectrum and in y.
   struct {
+    // The bits of doubles: the greatest magnitudes in x, in its spectrum and in y.
     unsigned long long x, spectrum, y;
-  } peaks[kRounds];
-  unsigned long long faint_count, faint_exponents;
+    uint32_t doubts, grave_doubts;  // that it left, and that another round could settle
+    bool is_wanted;
+  } rounds[kRounds];
+  uint32_t bins[kBins];
+  double least_outlier, least_bright;
   uint32_t kinds;
-  uint32_t doubts, grave_doubts;  // that the last round left, and that another could settle
-  bool has_marks, wants[kRounds];
+  int marks, outliers;  // how many
+  bool has_faint_windows;
+};
+
+struct Outlier {
+  double value;
+  int key;  // twice its position, plus 1 in the imaginary part
 };
 
 // What the blocks do between two points where all must meet.
 struct Step {
-  enum Kind : uint8_t { kPlan, kSurvey, kForward, kMultiply, kInverse, kMeasure, kSettle } kind;
+  enum Kind : uint8_t { kForward, kMultiply, kMeasure, kInverse, kSort, kSpread, kOther } kind;
   Round round;
   bool is_kernel;                // it transforms w, and not x
   uint8_t low_level, top_level;  // the bits of a point's number that it transforms
 };
 
-inline constexpr int kMostSteps = 56;
+inline constexpr int kMostSteps = 64, kMostPairs = kThreads;
 
 // The same as Pair, for the pairs that are transformed at once.
 struct Batch {
   unsigned long long kernel_peak;  // in the spectrum of w's low part
-  uint32_t kinds;
-  bool has_marks, wants[kRounds];
+  bool has_marks, is_spoilt;
   int taken[kMostSteps], done[kMostSteps];  // counts of each step's items
 };
 
@@ -99,6 +122,7 @@ struct Memory {
   int* tap_places;      // in a signal
   Weights *shares, *weights;
   Marks* marks;
+  Outlier* outliers;  // two lists for each pair
   Pair* pairs;
   Batch* batch;
 };
@@ -111,12 +135,12 @@ struct Arguments {
   int levels;                                       // a signal has 2^levels points
   Divisor<int> held[kTileRank], kernel[kTileRank];  // the digits of a point's number, and a tap's
   int volume, taps, tiles;
-  bool skips_padding;     // it is no term, so a weight that is not finite leaves it alone
   int first_pair, pairs;  // of the batch
   int step_count;
   Step steps[kMostSteps];  // of the launch
 
   PYCONV_INLINE int blocks_to_a_pair() const { return 1 << (levels - kBlockLevels); }
+  PYCONV_INLINE int most_outliers() const { return levels < 17 ? 1 << (levels - 5) : 4096; }
 };
 
 // The first launch of a batch has at least so many blocks, each warp of which surveys some taps.

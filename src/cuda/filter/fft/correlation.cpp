@@ -4,13 +4,14 @@
 #include <utility>
 
 #include "cuda/card.h"
-#include "cuda/kernels.h"
+#include "cuda/filter/algorithms.h"
+#include "cuda/filter/host_weights.h"
 
 namespace pyconv::cuda {
 namespace filter::fft {
 namespace {
 
-constexpr int kMostLevels = 30;
+constexpr int kMostLevels = 30;            // so that an Outlier's key fits
 constexpr int64_t kBatchPoints = 1 << 24;  // enough to fill any card
 
 FilterProblem without_groups(FilterProblem p) {
@@ -29,10 +30,11 @@ void for_each_step(const Arguments& a, Round round, bool is_kernel, auto visit) 
   const int middle = is_deep ? (a.levels + kBlockLevels) / 2 : kBlockLevels;
   add(Step::kForward, middle, a.levels);
   add(Step::kForward, kBlockLevels, middle);
+  if (round == kOutliers) add(Step::kSort, middle, a.levels), add(Step::kSpread, middle, a.levels);
   add(Step::kMultiply, 0, kBlockLevels);
   if (is_kernel) return;
   add(Step::kInverse, kBlockLevels, middle);
-  if (measures_peaks(a.grid.p, round)) add(Step::kMeasure, middle, a.levels);
+  if (measures_peaks(a.grid.p, round) && round < kLowW) add(Step::kMeasure, middle, a.levels);
   add(Step::kInverse, middle, a.levels);
 }
 
@@ -45,25 +47,23 @@ void run_batch(Arguments& a, const Context& context) {
   const Step last = a.steps[0];  // whose blocks made the marks
   const auto add = [&](Step step) { a.steps[a.step_count++] = step; };
   a.step_count = 0;
-  for (const Round round : {kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh}) {
-    if (round == kCensus || round == kMagnitudes || round == kLowW) add({Step::kPlan, round});
-    if (round == kCensus) add({Step::kSurvey, round, false, last.low_level, last.top_level});
+  add({Step::kOther, kSurvey, false, last.low_level, last.top_level});
+  for (const Round round : {kOutliers, kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh}) {
     if (!transforms_plain_w(round)) for_each_step(a, round, true, add);
     for_each_step(a, round, false, add);
   }
-  add({Step::kSettle, kValues, false, last.low_level, last.top_level});
+  add({Step::kOther, kSettle, false, last.low_level, last.top_level});
   launch_doubts(a, context);
 }
 
 PreparedFilter prepare(const FilterProblem& p) {
-  const Correlation correlation(p, false);
+  const Correlation correlation(p);
   return {correlation.cost(), correlation.scratch_size(), correlation};
 }
 
 }  // namespace
 
-Correlation::Correlation(const FilterProblem& p, bool skips_padding)
-    : a_{.grid = TileGrid(without_groups(p)), .skips_padding = skips_padding} {
+Correlation::Correlation(const FilterProblem& p) : a_{.grid = TileGrid(without_groups(p))} {
   for (int i = p.rank - 1; i >= 0; --i) {
     if (p.axes[i].w_step) groups_.push_back(p.axes[i]);
   }
@@ -119,6 +119,7 @@ Memory Correlation::lay_out(Arena& arena, int64_t pairs) const {
           arena.take<Weights>(kWeightShares),
           arena.take<Weights>(1),
           arena.take<Marks>(pairs * points / kPoints),
+          arena.take<Outlier>(pairs * 2 * a_.most_outliers()),
           arena.take<Pair>(pairs),
           arena.take<Batch>(1)};
 }
@@ -171,6 +172,7 @@ void Correlation::weigh(Arguments& best) {
   if (reach >= kIntLimit) return;
 
   int64_t batches = ceil_div(pairs, ceil_div(kBatchPoints, points));
+  batches = std::max(batches, ceil_div(pairs, kMostPairs));
   while (bytes_for(ceil_div(pairs, batches)) > p.scratch_limit) batches = next_size(batches);
   a_.pairs = ceil_div(pairs, batches);
   const double total = group_count() * (work + batch_time * ceil_div(pairs, a_.pairs));
@@ -188,6 +190,7 @@ void Correlation::weigh(Arguments& best) {
 
 }  // namespace filter::fft
 
-const FilterAlgorithm kFftFilter{"fft", fft_filter_refusal, filter::fft::prepare};
+const FilterAlgorithm kFftFilter{"fft", fft_filter_refusal,
+                                 filter::with_w_on_gpu<filter::fft::prepare>};
 
 }  // namespace pyconv::cuda

@@ -11,7 +11,7 @@ namespace pyconv::cuda::filter::fft {
 class Correlation {
  public:
   // Where the kernel differs along some axes, each index on those is a group with its own launches.
-  Correlation(const FilterProblem&, bool skips_padding);
+  explicit Correlation(const FilterProblem&);
 
   // In nanoseconds. If no tile fits the scratch limit, both are as large as they can be.
   double cost() const { return cost_; }

@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(kThreads) start(const __grid_constant__ Argume
 template <Step::Kind kKind>
 __global__ void __launch_bounds__(kThreads, 2) transform(const __grid_constant__ Arguments a) {
   // The blocks run backwards in the middle step, to start on what the L2 cache still holds.
-  const Item<true> item(a, a.steps[0],
-                        kKind == Step::kMultiply ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  const int number = kKind == Step::kMultiply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
+  const Item<true> item(a, a.steps[0], number >> (a.levels - kBlockLevels),
+                        number & (a.blocks_to_a_pair() - 1));
   if (kKind == Step::kForward) item.forward();
   if (kKind == Step::kMultiply) item.multiply();
   if (kKind == Step::kInverse) item.inverse();
@@ -53,7 +54,9 @@ void launch_step(const Arguments& a, const Context& context) {
   const auto kernel = step.kind == Step::kForward    ? transform<Step::kForward>
                       : step.kind == Step::kMultiply ? transform<Step::kMultiply>
                                                      : transform<Step::kInverse>;
-  launch(kernel, {a.blocks_to_a_pair() * (step.is_kernel ? 1 : a.pairs), kThreads, kSharedBytes},
+  launch(kernel,
+         {a.blocks_to_a_pair() * (step.is_kernel ? 1 : a.pairs), kThreads,
+          kSharedBytes + sizeof(Review)},
          context, a);
 }
 

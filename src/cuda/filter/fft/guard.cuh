@@ -6,9 +6,11 @@
 //
 //   Values      NaN and infinities are transformed as zeros. A result stands if its own magnitude,
 //               which is at most S, allows the error.
+//   Outliers    If a few values are far brighter than the rest, as stars are, the first round is
+//               made again without them, and their terms are summed directly (outliers.cuh).
 //   Census      A transform of small whole numbers counts what each window holds: nothing, faint
 //               values, bright ones, or NaN and infinities.
-//   Faint       Where values lie far below the rest, as beside a star or a fill value, the windows
+//   Faint       Where values lie far below the rest, as beside a fill value, the windows
 //               that hold no others take their results from a transform of those alone.
 //   Magnitudes  The transform of |x| and |w| gives S itself, for sums that cancel.
 //   Low, high   x w = x_high w_low + x_low w + x_high w_high. The first two are small, and so are
@@ -32,36 +34,35 @@ PYCONV_DEVICE uint32_t kind_of(double value) {
 }
 
 PYCONV_DEVICE double peak_of_x(const Pair& pair) {
-  return __longlong_as_double(pair.peaks[kValues].x);
+  return __longlong_as_double(pair.rounds[kValues].x);
+}
+
+// As a double stores it.
+PYCONV_DEVICE int exponent_of(double value) { return __double2hiint(value) >> 20 & 0x7ff; }
+
+// The round that made the results which the census and the magnitudes then judge.
+PYCONV_DEVICE Round base_of(const Pair& pair) {
+  return pair.rounds[kOutliers].is_wanted ? kOutliers : kValues;
 }
 
 // Whole numbers come out within a half while max |x| times the sum of |w| has so many bits.
 inline constexpr int kExactBits = 46;
 
-// Values below this share of the peak count towards the level of the faint ones.
-inline constexpr double kFaintShare = 0x1p-10;
-
 // What the census makes of x. Each class outweighs a whole window of those below it.
 class Census {
  public:
-  PYCONV_DEVICE Census(const Arguments& a, const Pair& pair) {
-    const double base = 2.0 * a.taps, spoilt = pair.kinds & kNotFinite ? base : 1;
-    const bool has_faint = pair.faint_count > unsigned(a.volume / 32) && is_exact(a, base * spoilt);
-    if (has_faint) {
-      const int mean_exponent = int(1.0f * pair.faint_exponents / pair.faint_count) - 1023;
-      least_bright_ = fmin(ldexp(128.0, mean_exponent), peak_of_x(pair) / 16);
-    }
-    bright_ = has_faint ? base : 1, spoilt_ = bright_ * base;
-  }
+  PYCONV_DEVICE Census(const Arguments& a, const Pair& pair)
+      : least_bright_(pair.least_bright),
+        bright_(least_bright_ > 0 ? 2.0 * a.taps : 1),
+        spoilt_(bright_ * 2 * a.taps) {}
 
   // Given the value of the greatest class.
   PYCONV_DEVICE static bool is_exact(const Arguments& a, double greatest) {
     return greatest * a.taps < 1ll << kExactBits;
   }
 
-  PYCONV_DEVICE bool is_faint_value(double x) const { return fabs(x) < least_bright_; }
   PYCONV_DEVICE double class_of(double x) const {
-    return !isfinite(x) ? spoilt_ : x == 0 ? 0 : is_faint_value(x) ? 1 : bright_;
+    return !isfinite(x) ? spoilt_ : x == 0 ? 0 : fabs(x) < least_bright_ ? 1 : bright_;
   }
 
   // From a window's count.
@@ -70,17 +71,24 @@ class Census {
   PYCONV_DEVICE bool is_finite(double count) const { return count < spoilt_ - 0.5; }
 
  private:
-  double least_bright_ = 0, bright_, spoilt_;
+  double least_bright_, bright_, spoilt_;
 };
+
+PYCONV_DEVICE bool can_take_census(const Arguments& a) {
+  return !(a.memory.weights->kinds & kNotFinite) && Census::is_exact(a, 2.0 * a.taps);
+}
 
 // The high parts of x and w are multiples of these powers of two.
 struct Units {
-  PYCONV_DEVICE Units(const Arguments& a, const Pair& pair) {
-    const int w_bits = (kExactBits + 32 - __clz(a.taps)) / 2;
-    x = unit_of(peak_of_x(pair), kExactBits - 1 - w_bits),
-    w = unit_of(a.memory.weights->sum, w_bits);
-  }
+  PYCONV_DEVICE Units(const Arguments& a, const Pair& pair)
+      : x(unit_of(peak_of_x(pair), kExactBits - 1 - w_bits(a))), w(of_w(a)) {}
 
+  PYCONV_DEVICE static int w_bits(const Arguments& a) {
+    return (kExactBits + 32 - __clz(a.taps)) / 2;
+  }
+  PYCONV_DEVICE static double of_w(const Arguments& a) {
+    return unit_of(a.memory.weights->sum, w_bits(a));
+  }
   PYCONV_DEVICE static bool can_split(double value) { return value > 0x1p-400 && value < 0x1p400; }
   // It takes `value` below 2^bits.
   PYCONV_DEVICE static double unit_of(double value, int bits) {
@@ -94,54 +102,45 @@ struct Units {
   double x, w;
 };
 
-// What a round after the first transforms.
-class Parts {
- public:
-  PYCONV_DEVICE Parts(const Arguments& a, const Pair& pair, Round round)
-      : round_(round),
-        census_(a, pair),
-        units_(a, pair),
-        // A zero weight never fills a window, but it spreads a NaN unless it is skipped.
-        counts_zeros_(!a.grid.p.skips_zeros && (a.memory.batch->kinds & kNotFinite)) {}
+// The values of x that a round after the first leaves out are those of at least this magnitude.
+PYCONV_DEVICE double limit_of(const Pair& pair, Round round) {
+  if (round == kFaint) return pair.least_bright;
+  return round <= kMagnitudes && base_of(pair) == kOutliers ? pair.least_outlier : INFINITY;
+}
 
-  PYCONV_DEVICE double of_x(double x) const {
-    if (round_ == kCensus) return census_.class_of(x);
-    if (!isfinite(x)) return 0;
-    if (round_ == kFaint) return census_.is_faint_value(x) ? x : 0;
-    if (round_ == kMagnitudes) return fabs(x);
-    const double high = Units::nearest_multiple(x, units_.x);
-    return round_ == kLowX ? x - high : high;
-  }
-
-  PYCONV_DEVICE double of_w(double w) const {
-    if (round_ == kCensus) return w != 0 || counts_zeros_;
-    if (round_ == kMagnitudes) return fabs(w);
-    const double high = Units::nearest_multiple(w, units_.w);
-    return round_ == kLowW ? w - high : high;
-  }
-
- private:
-  Round round_;
-  Census census_;
-  Units units_;
-  bool counts_zeros_;
-};
-
-// Whether a round would take less time than the sums that it saves. One costs about as much as 16
-// terms for each point, and a doubt takes at least 200.
-PYCONV_DEVICE bool is_wanted(const Arguments& a, const Pair& pair, Round round) {
-  const Weights& w = *a.memory.weights;
-  const double cost = 16.0 * (1 << a.levels);
-  if (w.kinds & kNotFinite) return false;
+// Turns x into what such a round transforms. for_each(visit) calls visit(x) on each value.
+PYCONV_DEVICE void take_part_of_x(const Arguments& a, const Pair& pair, Round round,
+                                  auto for_each) {
   if (round == kCensus) {
-    if (pair.kinds & kNotFinite) return Census::is_exact(a, 2.0 * a.taps);
-    // Where sums merely cancel, one doubt in a thousand is grave.
-    return (pair.grave_doubts - pair.doubts / 200.0) * a.taps > cost;
+    const Census census(a, pair);
+    return for_each([&](double& x) { x = census.class_of(x); });
   }
-  const bool cancels = (pair.kinds & kNegative) || ((w.kinds & kNegative) && (w.kinds & kPositive));
-  if (round == kMagnitudes) return cancels && pair.doubts * (200 + a.taps / 16.0) > cost;
-  return 1.0 * pair.doubts * a.taps > 3 * cost && (!cancels || pair.wants[kMagnitudes]) &&
-         Units::can_split(peak_of_x(pair)) && Units::can_split(w.sum);
+  const double limit = limit_of(pair, round);
+  for_each([&](double& x) { x = fabs(x) < limit ? x : 0; });
+  if (round == kMagnitudes) for_each([](double& x) { x = fabs(x); });
+  if (round < kLowW) return;
+  const double unit = Units(a, pair).x;
+  for_each([&](double& x) {
+    const double high = Units::nearest_multiple(x, unit);
+    x = round == kLowX ? x - high : high;
+  });
+}
+
+PYCONV_DEVICE double part_of_w(const Arguments& a, Round round, double w) {
+  // A zero weight never fills a window, but it spreads a NaN unless it is skipped.
+  if (round == kCensus) return w != 0 || (!a.grid.p.skips_zeros && a.memory.batch->is_spoilt);
+  if (round == kMagnitudes) return fabs(w);
+  const double high = Units::nearest_multiple(w, Units::of_w(a));
+  return round == kLowW ? w - high : high;
+}
+
+// Whether a step of its own measures the peak of y, because its upper bound may be far too high.
+// It is not if x is about flat: the product of the spectra's peaks is then twice the mean of y.
+PYCONV_DEVICE bool measures_y(const Arguments& a, const Pair& pair, Round round) {
+  const auto& peaks = pair.rounds[round];
+  const Weights& w = *a.memory.weights;
+  return !(__longlong_as_double(peaks.x) * w.sum <=
+           1.5 * __longlong_as_double(peaks.spectrum) * __longlong_as_double(w.peak));
 }
 
 // The result of every window that is not finite, or 0 if they may differ.
@@ -154,7 +153,7 @@ PYCONV_DEVICE double spoilt_result(const Arguments& a, const Pair& pair) {
   return (x == kPlusInfinity) == (w == kPositive) ? INFINITY : -INFINITY;
 }
 
-// Decides whether results stand, after kValues, kFaint or kHigh.
+// Decides whether results stand, after kValues, kOutliers, kFaint or kHigh.
 class Judge {
  public:
   PYCONV_DEVICE Judge(const Arguments& a, const Pair& pair, Round round) {
@@ -170,7 +169,8 @@ class Judge {
       error_ *= 2;  // as the sum of the three parts is rounded
     }
 
-    const bool is_float = p.wide == DType::kFloat32, has_whole_w = !(w.kinds & kFraction);
+    const bool is_float = p.wide == DType::kFloat32;
+    has_whole_w = !(w.kinds & kFraction);
     snaps = has_whole_w || is_integer(p.y_type);
     need = (1 + snaps) * error_ *
            (1 + (is_float ? 1 / guard::kFftTolerance<float> : 1 / guard::kFftTolerance<double>));
@@ -188,17 +188,19 @@ class Judge {
   PYCONV_DEVICE bool is_grave(double result) const { return !(fabs(result) * 1000 >= need); }
 
   double need;  // the S that allows the error
-  bool snaps;
+  bool snaps, has_whole_w;
 
  private:
   PYCONV_DEVICE static double error_of(const Arguments& a, const Pair& pair, Round round,
                                        double w_sum, double w_norm, unsigned long long w_peak) {
-    const auto [x, spectrum, y] = pair.peaks[round];
-    const double x_peak = 1.5 * __longlong_as_double(x);  // of a complex number
+    const auto& peaks = pair.rounds[round];
+    const double x_peak = 1.5 * __longlong_as_double(peaks.x);  // of a complex number
     double noise = x_peak * w_sum, leakage = noise, echoes = noise;
     if (measures_peaks(a.grid.p, round)) {
-      noise = x_peak * w_norm, echoes = __longlong_as_double(y);
-      leakage = __longlong_as_double(spectrum) * __longlong_as_double(w_peak);
+      const bool has_y = round >= kLowW || measures_y(a, pair, round);
+      noise = x_peak * w_norm;
+      echoes = has_y ? __longlong_as_double(peaks.y) : __longlong_as_double(peaks.x) * w_sum;
+      leakage = __longlong_as_double(peaks.spectrum) * __longlong_as_double(w_peak);
     }
     return 0x1p-53 * guard::fft_roundings(a.levels, noise, leakage, echoes);
   }
@@ -206,7 +208,7 @@ class Judge {
   double error_;
 };
 
-// What a round after the first makes of a doubtful result.
+// What a round makes of a doubtful result.
 class Review {
  public:
   struct Verdict {
@@ -215,36 +217,48 @@ class Review {
   };
 
   PYCONV_DEVICE Review(const Arguments& a, const Pair& pair, Round round)
-      : round_(round),
-        judge_(a, pair, round == kFaint || round == kHigh ? round : kValues),
+      : judge(a, pair, round == kCensus || round == kMagnitudes ? base_of(pair) : round),
+        is_spoilt(pair.kinds & kNotFinite),
         census_(a, pair),
         spoilt_(spoilt_result(a, pair)) {
     const Units units(a, pair);
     unit_ = units.x * units.w;
   }
 
-  PYCONV_DEVICE Verdict operator()(double found, double earlier) const {
-    if (round_ == kFaint) return judged(found);
-    if (round_ == kCensus) {
-      if (census_.is_empty(found)) return {0, true};
-      if (census_.is_faint(found)) return {earlier, false, true};
-      if (census_.is_finite(found)) return {earlier, judge_.admits(earlier)};
-      return {spoilt_ != 0 ? spoilt_ : NAN, spoilt_ != 0};
-    }
-    if (!isfinite(earlier)) return {earlier};
-    if (round_ == kMagnitudes) return {earlier, judge_.admits(0.999 * found)};
-    if (round_ == kHigh) return judged(earlier + Units::nearest_multiple(found, unit_));
-    return {round_ == kLowW ? found : earlier + found};
+  PYCONV_DEVICE bool needs_earlier(Round round, double found) const {
+    if (round == kCensus) return !census_.is_empty(found) && census_.is_finite(found);
+    return round != kFaint;
   }
+
+  // After kOutliers, `earlier` is the sum of their terms.
+  PYCONV_DEVICE Verdict operator()(Round round, double found, double earlier) const {
+    if (round == kOutliers) {
+      const double result =
+          judge.has_whole_w ? judge.snapped(found) + earlier : judge.snapped(found + earlier);
+      return {result, !is_spoilt && judge.admits(fabs(found) + fabs(earlier))};
+    }
+    if (round == kCensus) {
+      if (census_.is_empty(found)) return {0, true};
+      if (!census_.is_finite(found)) return {spoilt_ != 0 ? spoilt_ : NAN, spoilt_ != 0};
+      const bool stands = judge.admits(earlier);
+      return {earlier, stands, !stands && census_.is_faint(found)};
+    }
+    if (round == kFaint) return judged(found);
+    if (!isfinite(earlier)) return {earlier};
+    if (round == kMagnitudes) return {earlier, judge.admits(0.999 * found)};
+    if (round == kHigh) return judged(earlier + Units::nearest_multiple(found, unit_));
+    return {round == kLowW ? found : earlier + found};
+  }
+
+  Judge judge;
+  bool is_spoilt;  // some of x is not finite
 
  private:
   PYCONV_DEVICE Verdict judged(double result) const {
-    result = judge_.snapped(result);
-    return {result, judge_.admits(result)};
+    result = judge.snapped(result);
+    return {result, judge.admits(result)};
   }
 
-  Round round_;
-  Judge judge_;
   Census census_;
   double spoilt_, unit_;
 };

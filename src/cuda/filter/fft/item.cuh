@@ -8,16 +8,20 @@
 
 namespace pyconv::cuda::filter::fft {
 
+// In shared memory, after that of a transform. The first round has one, and the others one for each
+// pair.
+PYCONV_DEVICE Review* reviews() { return shared<Review>(kSharedBytes); }
+
 // The first round has code of its own, as it takes nearly all the time on plain data.
 template <bool kFirstRound>
 class Item {
  public:
-  PYCONV_DEVICE Item(const Arguments& a, const Step& step, int number)
+  PYCONV_DEVICE Item(const Arguments& a, const Step& step, int pair_index, int index)
       : a(a),
         step(step),
         round(kFirstRound ? kValues : step.round),
-        pair_index(number >> (a.levels - kBlockLevels)),
-        index(number & (a.blocks_to_a_pair() - 1)),
+        pair_index(pair_index),
+        index(index),
         pair(a.memory.pairs[pair_index]),
         block(a, step, index) {}
 
@@ -40,6 +44,7 @@ class Item {
 
   // The last 12 levels, the product, and back. A kernel's spectrum stays in the threads' own order.
   PYCONV_DEVICE void multiply() const {
+    if (round == kOutliers && pair.least_outlier == 0) return;  // the signal is all zeros
     const int first = index * kThreads * kPoints + threadIdx.x;
     Complex* const row = signal() + first;
     const Complex* const spectrum = a.memory.spectra[!transforms_plain_w(round)] + first;
@@ -55,7 +60,7 @@ class Item {
       for (int j = 0; j < kPoints; ++j) peak.take(fabs(v[j].re) + fabs(v[j].im));
       if (step.is_kernel)
         peak.report(kFirstRound ? a.memory.weights->peak : a.memory.batch->kernel_peak, scale);
-      if (!step.is_kernel) peak.report(pair.peaks[round].spectrum);
+      if (!step.is_kernel) peak.report(pair.rounds[round].spectrum);
     }
     if (step.is_kernel) {
 #pragma unroll
@@ -70,33 +75,44 @@ class Item {
   }
 
   PYCONV_DEVICE void inverse() const {
+    const bool is_last = step.top_level == a.levels, only_measures = step.kind == Step::kMeasure;
+    if (only_measures && !measures_y(a, pair, round)) return;
     Complex* const points = signal();
     Points v;
 #pragma unroll
     for (int j = 0; j < kPoints; ++j) v[j] = points[block.position<1>(j)];
+    Marks own{};
+    if (is_last && !only_measures) {
+      // This is ready by the transform's first barrier.
+      if (kFirstRound && threadIdx.x == 0) review() = Review(a, pair, round);
+      if (!kFirstRound) own = marks()[threadIdx.x];
+    }
     block.inverse<1>(v);
-    if (step.top_level < a.levels) {
+    if (!is_last) {
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) points[block.position<0>(j)] = v[j];
-    } else if (step.kind == Step::kMeasure) {
-      Peak peak;
-#pragma unroll
-      for (int j = 0; j < kPoints; ++j) peak.take(v[j].re), peak.take(v[j].im);
-      peak.report(pair.peaks[round].y);
-    } else if constexpr (kFirstRound) {
-      judge_first(v);
-    } else {
-      judge_again(v);
+      return;
     }
+    const bool measures = only_measures || round == kLowW || round == kLowX;
+    Peak peak;
+#pragma unroll
+    for (int j = 0; j < kPoints && measures; ++j) peak.take(v[j].re), peak.take(v[j].im);
+    if constexpr (kFirstRound) {
+      if (!only_measures) judge_first(v);
+    } else {
+      if (!only_measures) judge_again(v, own);
+    }
+    if (measures) peak.report(pair.rounds[round].y);
   }
 
   // Calls visit(j, values) for the thread's points of one tile, some at a time from the j-th on.
+  template <int kCount>
   PYCONV_DEVICE void for_each_input(int part, auto visit) const {
     const Tile<true> tile(a, pair_index, part);
 #pragma unroll 1
-    for (int first = 0; first < kPoints; first += kAtOnce) {
-      Cell cells[kAtOnce];
-      double values[kAtOnce];
+    for (int first = 0; first < kPoints; first += kCount) {
+      Cell cells[kCount];
+      double values[kCount];
       tile.locate(cells, [&](int k) { return block.position<0>(first) + block.step(k); });
       gather(a.grid.p, a.data.x, cells, values);
       visit(first, values);
@@ -106,9 +122,16 @@ class Item {
   PYCONV_DEVICE Marks* marks() const {
     return a.memory.marks + (int64_t{pair_index} << a.levels) / kPoints + index * kThreads;
   }
+  PYCONV_DEVICE Complex* doubtful_results() const {
+    return a.memory.signals[0] + (int64_t{pair_index} << a.levels);
+  }
   PYCONV_DEVICE double& doubtful_result(int part, int position) const {
-    Complex& both = a.memory.signals[0][(int64_t{pair_index} << a.levels) + position];
-    return part ? both.im : both.re;
+    return reinterpret_cast<double*>(doubtful_results() + position)[part];
+  }
+  PYCONV_DEVICE int outlier_count() const { return min(pair.outliers, a.most_outliers()); }
+  // As they were found, or sorted.
+  PYCONV_DEVICE Outlier* outliers(int list) const {
+    return a.memory.outliers + (2 * pair_index + list) * a.most_outliers();
   }
   PYCONV_DEVICE double bias() const {
     return a.bias ? read<double>(a.grid.p.y_type, a.bias, 0) : 0;
@@ -122,8 +145,9 @@ class Item {
   const Block block;
 
  private:
-  static constexpr int kAtOnce = kFirstRound ? 8 : 4;  // what the registers allow
+  static constexpr int kAtOnce = 8;  // what the registers allow
 
+  PYCONV_DEVICE Review& review() const { return reviews()[kFirstRound ? 0 : pair_index]; }
   PYCONV_DEVICE Complex* signal() const {
     if (step.is_kernel) return a.memory.spectra[!kFirstRound];
     return a.memory.signals[!kFirstRound] + (int64_t{pair_index} << a.levels);
@@ -135,7 +159,6 @@ class Item {
       for (int i = threadIdx.x; i < kWeightShares; i += 32) merge(own, a.memory.shares[i]);
       report_weights(*a.memory.weights, own);
     }
-    const Parts parts(a, pair, round);
 #pragma unroll 4
     for (int j = 0; j < kPoints; ++j) {
       int rest = block.position<0>(j), tap = 0, inner = 1;
@@ -146,83 +169,98 @@ class Item {
       });
       Block::slot(j) = !is_tap       ? 0
                        : kFirstRound ? a.memory.taps[tap]
-                                     : parts.of_w(a.memory.taps[tap]);
+                                     : part_of_w(a, round, a.memory.taps[tap]);
     }
 #pragma unroll
     for (int j = 0; j < kPoints; ++j) v[j] = {Block::slot(j), 0};
   }
 
   PYCONV_DEVICE void load_pair(Points& v) const {
-    const Parts parts(a, pair, round);
-    Peak peak;
-    const bool has_whole_w = !(a.memory.weights->kinds & kFraction);
-    uint32_t kinds = 0, high_words = 0;
 #pragma unroll 1
     for (int part = 0; part < 2; ++part) {
-      for_each_input(part, [&](int first, auto& values) {
-        const auto for_each = [&](auto visit) {
+      for_each_input<kAtOnce>(part, [&](int first, const auto& values) {
 #pragma unroll
-          for (int k = 0; k < kAtOnce; ++k) visit(values[k], first + k);
-        };
-        bool are_finite = true;
-        for_each([&](double& x, int) {
-          if (!kFirstRound) x = parts.of_x(x);
-          are_finite &= isfinite(x);
-        });
-        if (kFirstRound && !are_finite) {
-          for_each([&](double& x, int) {
-            if (!isfinite(x))
-              kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
-          });
-        }
-        if (kFirstRound && has_whole_w)
-          for_each([&](double x, int) { kinds |= rint(x) != x ? kFraction : 0; });
-        for_each([&](double x, int j) {
-          high_words |= __double2hiint(x), peak.take(x), Block::slot(j) = x;
-        });
+        for (int k = 0; k < kAtOnce; ++k) Block::slot(first + k) = values[k];
       });
+      if (round == kOutliers) list_outliers(part);
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) v[j] = {v[j].im, Block::slot(j)};
     }
-    peak.report(pair.peaks[round].x);
-    if (kFirstRound) report_bits(pair.kinds, kinds | (high_words >> 31) * kNegative);
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int j = 0; j < kPoints; ++j) visit(v[j].re), visit(v[j].im);
+    };
+    if constexpr (!kFirstRound) take_part_of_x(a, pair, round, for_each);
+    Peak peak;
+    for_each([&](double x) { peak.take(x); });
+    if constexpr (kFirstRound) {
+      uint32_t kinds = 0, high_words = 0;
+      if (!peak.is_finite()) {
+        peak = {};
+        for_each([&](double& x) {
+          if (!isfinite(x)) kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
+          peak.take(x);
+        });
+      }
+      if (!(a.memory.weights->kinds & kFraction))
+        for_each([&](double x) { kinds |= rint(x) != x ? kFraction : 0; });
+      for_each([&](double x) { high_words |= __double2hiint(x); });
+      report_bits(pair.kinds, kinds | (high_words >> 31) * kNegative);
+    }
+    peak.report(pair.rounds[round].x);
   }
 
-  // Calls visit(marks' shift, cells, results, kept) for some results at a time, and stores those
-  // whose cells it leaves inside. kept(k) is where the k-th waits while it is doubtful.
+  // From the slots.
+  PYCONV_DEVICE void list_outliers(int part) const {
+    const double least = pair.least_outlier;
+#pragma unroll 2
+    for (int j = 0; j < kPoints; ++j) {
+      const double x = Block::slot(j);
+      if (fabs(x) < least || x == 0 || !isfinite(x)) continue;
+      const int i = atomicAdd(&pair.outliers, 1);
+      if (i < a.most_outliers()) outliers(0)[i] = {x, 2 * block.position<0>(j) + part};
+    }
+  }
+
+  // Calls visit(marks' shift, offsets, results, kept) for some results at a time, and stores those
+  // whose offsets it leaves inside. kept(k) is where the k-th waits while it is doubtful.
   PYCONV_DEVICE void for_each_result(Points& v, uint32_t concerned, auto visit) const {
+    // Later rounds have no registers to spare, so their imaginary parts wait in local memory.
+    double waiting[kPoints];
+    const int unknown = kFirstRound ? 0 : threadIdx.z;
+#pragma unroll
+    for (int j = 0; j < kPoints; ++j) Block::slot(j) = v[j].re, waiting[j + unknown] = v[j].im;
     const double shift = bias();
 #pragma unroll 1
     for (int part = 0; part < 2; ++part) {
       const Tile<false> tile(a, pair_index, part);
 #pragma unroll
-      for (int j = 0; j < kPoints; ++j) Block::slot(j) = v[j].re, v[j].re = v[j].im;
+      for (int j = 0; j < kPoints && part == 1; ++j) Block::slot(j) = waiting[j + unknown];
 #pragma unroll 1
       for (int first = 0; first < kPoints; first += kAtOnce) {
         if ((concerned >> (part * kPoints + first)) % (1 << kAtOnce) == 0) continue;
         const auto position = [&](int k) { return block.position<0>(first) + block.step(k); };
-        Cell cells[kAtOnce];
+        int offsets[kAtOnce];
         double results[kAtOnce];
-        tile.locate(cells, position);
+        tile.locate(offsets, position);
 #pragma unroll
         for (int k = 0; k < kAtOnce; ++k) results[k] = Block::slot(first + k);
-        visit(part * kPoints + first, cells, results,
+        visit(part * kPoints + first, offsets, results,
               [&](int k) { return &doubtful_result(part, position(k)); });
 #pragma unroll
         for (double& result : results) result += shift;
-        scatter(a.grid.p, a.data.y, cells, results);
+        tile.store(offsets, results);
       }
     }
   }
 
   // Stores the results that stand, and marks the rest.
   PYCONV_DEVICE void judge_first(Points& v) const {
-    const Judge judge(a, pair, kValues);
-    const bool is_spoilt = pair.kinds & kNotFinite;
-    const bool is_lost = is_spoilt && !is_wanted(a, pair, kCensus);
+    const Judge judge = review().judge;
+    const bool is_spoilt = review().is_spoilt, is_lost = is_spoilt && !can_take_census(a);
     uint32_t doubtful = 0;
-    int grave = 0;
-    for_each_result(v, ~0u, [&](int first, auto& cells, auto& results, auto kept) {
+    int doubts = 0, grave = 0;
+    for_each_result(v, ~0u, [&](int first, auto& offsets, auto& results, auto kept) {
       if (judge.snaps) {
 #pragma unroll
         for (double& result : results) result = judge.snapped(result);
@@ -230,49 +268,58 @@ class Item {
       bool has_doubts = is_spoilt;
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k)
-        has_doubts |= !cells[k].is_outside & !judge.admits(results[k]);
+        has_doubts |= (offsets[k] != kOutside) & !judge.admits(results[k]);
       if (!has_doubts) return;
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        if (cells[k].is_outside || (!is_spoilt && judge.admits(results[k]))) continue;
+        const bool stands = judge.admits(results[k]);
+        if (offsets[k] == kOutside || (stands && !is_spoilt)) continue;
         *kept(k) = is_lost ? NAN : results[k];
-        cells[k].is_outside = true, doubtful |= 1u << (first + k),
-        grave += judge.is_grave(results[k]);
+        offsets[k] = kOutside, doubtful |= 1u << (first + k);
+        doubts += !stands, grave += judge.is_grave(results[k]);
       }
     });
     marks()[threadIdx.x] = {doubtful};
     if (!__any_sync(~0u, doubtful)) return;
-    if (leads_warp()) pair.has_marks = a.memory.batch->has_marks = true;
-    report_count(pair.doubts, __popc(doubtful));
-    report_count(pair.grave_doubts, grave);
+    if (leads_warp()) a.memory.batch->has_marks = true;
+    if (leads_warp() && is_spoilt) a.memory.batch->is_spoilt = true;
+    report(__popc(doubtful), doubts, grave);
   }
 
   // The same for the results that are still marked, given what this round found for them.
-  PYCONV_DEVICE void judge_again(Points& v) const {
-    Marks own = marks()[threadIdx.x];
+  PYCONV_DEVICE void judge_again(Points& v, Marks own) const {
     const uint32_t concerned = own.doubtful & (round == kFaint ? own.faint : ~own.faint);
-    const Review review(a, pair, round);
-    int doubts = 0;
-    for_each_result(v, concerned, [&](int first, auto& cells, auto& results, auto kept) {
-      double earlier[kAtOnce];
+    int doubts = 0, grave = 0;
+    for_each_result(v, concerned, [&](int first, auto& offsets, auto& results, auto kept) {
+      double earlier[kAtOnce] = {};
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        cells[k].is_outside = !(concerned >> (first + k) & 1);
-        if (!cells[k].is_outside) earlier[k] = *kept(k);
+        if (!(concerned >> (first + k) & 1)) offsets[k] = kOutside;
+        if (offsets[k] != kOutside && review().needs_earlier(round, results[k]))
+          earlier[k] = *kept(k);
       }
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        if (cells[k].is_outside) continue;
-        const auto [result, stands, is_faint] = review(results[k], earlier[k]);
-        results[k] = result, cells[k].is_outside = !stands;
-        own.doubtful ^= uint32_t{stands} << (first + k),
-            own.faint |= uint32_t{is_faint} << (first + k);
-        if (!stands && !is_faint) *kept(k) = result, doubts += isfinite(result);
+        if (offsets[k] == kOutside) continue;
+        const auto [result, stands, is_faint] = review()(round, results[k], earlier[k]);
+        results[k] = result;
+        if (!stands) offsets[k] = kOutside;
+        if (stands) own.doubtful ^= 1u << (first + k);
+        if (is_faint) own.faint |= 1u << (first + k);
+        if (stands || is_faint) continue;
+        *kept(k) = result, doubts += isfinite(result) && !review().judge.admits(result);
+        grave += review().judge.is_grave(result);
       }
     });
     marks()[threadIdx.x] = own;
-    if (round == kCensus || round == kMagnitudes) report_count(pair.doubts, doubts);
-    if (round == kCensus && own.faint) pair.wants[kFaint] = a.memory.batch->wants[kFaint] = true;
+    if (round == kCensus && own.faint) pair.has_faint_windows = true;
+    report(-__popc(concerned & ~own.doubtful), doubts, grave);
+  }
+
+  PYCONV_DEVICE void report(int more_marks, int doubts, int grave_doubts) const {
+    report_count(pair.marks, more_marks);
+    report_count(pair.rounds[round].doubts, doubts);
+    report_count(pair.rounds[round].grave_doubts, grave_doubts);
   }
 };
 

@@ -12,6 +12,8 @@ class Peak {
  public:
   PYCONV_DEVICE void take(double value) { high_ = max(high_, __double2hiint(value) & INT32_MAX); }
 
+  PYCONV_DEVICE bool is_finite() const { return high_ < 0x7ff << 20; }
+
   PYCONV_DEVICE void report(unsigned long long& peak, double scale = 1) const {
     const int high = over_warp(high_, [](int a, int b) { return max(a, b); });
     const unsigned long long bits =

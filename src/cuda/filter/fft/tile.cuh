@@ -6,6 +6,8 @@
 
 namespace pyconv::cuda::filter::fft {
 
+inline constexpr int kOutside = INT32_MIN;  // as an offset
+
 // Calls visit(axis) from the innermost outwards.
 PYCONV_DEVICE void for_each_axis(const Arguments& a, auto visit) {
 #pragma unroll
@@ -45,16 +47,45 @@ class Tile {
     });
   }
 
-  // The cells at position(0), position(1) and so on. A result is outside if its window wraps around
-  // the tile.
+  // Of the points at position(0), position(1) and so on, from the tile's first. A result is outside
+  // if its window wraps around the tile.
   template <int kCount>
-  PYCONV_DEVICE void locate(Cell (&cells)[kCount], auto position) const {
-    int offsets[kCount];
+  PYCONV_DEVICE void locate(int (&offsets)[kCount], auto position) const {
     static_for<kTileRank>([&]<int kLast> {
       if (kLast != max(a_.grid.tile_rank - 1, 0)) return;
 #pragma unroll
       for (int k = 0; k < kCount; ++k) offsets[k] = offset_of<kLast>(position(k));
     });
+  }
+
+  // Stores the results that are not outside.
+  template <int kCount>
+  PYCONV_DEVICE void store(const int (&offsets)[kCount], const double (&results)[kCount]) const {
+    const FilterProblem& p = a_.grid.p;
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        if (offsets[k] != kOutside) visit(offsets[k], results[k]);
+      }
+    };
+    const auto store_as = [&]<class T>(T* y) {
+      for_each([&](int offset, double result) { *ptx::offset(y + offset_, offset) = result; });
+    };
+    if (p.y_type == DType::kFloat32 && p.epilogue.is_plain()) {
+      store_as(static_cast<float*>(a_.data.y));
+    } else if (p.y_type == DType::kFloat64 && p.epilogue.is_plain()) {
+      store_as(static_cast<double*>(a_.data.y));
+    } else {
+      for_each(
+          [&](int offset, double result) { store_any(p, a_.data.y, offset_ + offset, result); });
+    }
+  }
+
+  // The same points in the padded x.
+  template <int kCount>
+  PYCONV_DEVICE void locate(Cell (&cells)[kCount], auto position) const {
+    int offsets[kCount];
+    locate(offsets, position);
 #pragma unroll
     for (int k = 0; k < kCount; ++k) cells[k] = {offset_ + offsets[k], offsets[k] == kOutside};
     if (!repeats_) return;
@@ -67,7 +98,6 @@ class Tile {
   // A point's taps, less those that meet only zero padding on the kernel's outermost axis.
   PYCONV_DEVICE Range<int> taps_that_count(int position) const {
     Range<int> taps{0, a_.taps};
-    if (!a_.skips_padding && (a_.memory.weights->kinds & kNotFinite)) return taps;
     int inner = 1;
     for_each_axis(a_, [&](int i) {
       const int first = a_.held[i].take(position) - begin_[i], kernel = a_.kernel[i];
@@ -82,8 +112,6 @@ class Tile {
   }
 
  private:
-  static constexpr int kOutside = INT32_MIN;
-
   // From the tile's first point. The planner has made sure that it fits.
   template <int kLast>
   PYCONV_DEVICE int offset_of(int position) const {

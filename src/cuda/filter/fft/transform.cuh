@@ -124,7 +124,7 @@ class Block {
     static_for<4>([&]<int kStep> {
       constexpr int kLevel = kInverse ? 3 - kStep : kStep, kHalf = kPoints / 2 >> kLevel;
       // Rows take every level. With no branch there, the twiddles can be loaded ahead.
-      if (!kIsRow && 4 * kStage + kLevel >= levels_) return;
+      if (!kIsRow && kStage + kLevel > 0 && 4 * kStage + kLevel >= levels_) return;
       const Complex root = roots[kLevel];
 #pragma unroll
       for (int m = 0; m < 1 << kLevel; ++m) {

@@ -6,9 +6,10 @@
 //          A warp's runs lie side by side. Both kRun and the rows' pitch are odd, so no direction
 //          has bank conflicts.
 // Limits   a window must fit in shared memory. No scratch.
-// Wins     on separable filters, boxes and footprints, and on dense kernels too small for an FFT.
+// Wins     where marching cannot run: on signals, colours, very long windows, and integer passes.
 #pragma once
 
+#include "cuda/filter/host_weights.h"
 #include "cuda/filter/tile_grid.h"
 
 namespace pyconv::cuda::filter::tiled {
@@ -52,12 +53,16 @@ struct alignas(16) Bounds {
 // a line for each of its taps on the other axes.
 struct Pass {
   int axis, taps, lines;
+  float gain;
   int first_weight, line_length;  // in shared memory
   int64_t w_offset;
   // The digits of a run's number, and how far each moves in the tile.
   int runs, digits;
   Divisor<int> counts[kTileRank];
   int steps[kTileRank];
+  // A very long box first reduces each kRun inputs to a total. Those are numbered like the runs,
+  // and `totals_apart` numbers lead to the next along the axis. Both are 0 in other passes.
+  int totals, totals_apart;
 };
 
 struct Arguments {
@@ -70,7 +75,8 @@ struct Arguments {
   int pass_count;
   Pass passes[kMaxFilterAxes];
   // Byte offsets in shared memory, which starts with the tile's Bounds.
-  int inputs_at, results_at, weights_at, lines_at, tile_at, shared_bytes;
+  int inputs_at, results_at, weights_at, lines_at, totals_at, tile_at, shared_bytes;
+  InlineWeights inline_w;
 };
 
 // Whether the pass goes by prefixes and suffixes, and not tap by tap.

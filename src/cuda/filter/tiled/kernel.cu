@@ -1,5 +1,6 @@
 // The kernel that arguments.h describes.
-#include "cuda/filter/tiled/runs.cuh"
+#include "cuda/filter/by_definition.cuh"
+#include "cuda/filter/runs.cuh"
 #include "cuda/filter/tiled/transfer.cuh"
 #include "cuda/launch.cuh"
 
@@ -8,18 +9,24 @@ namespace {
 
 template <class W, class Reduction>
 class Tile {
+  using Run = W[kRun];
+
  public:
   PYCONV_DEVICE explicit Tile(const Arguments& a) : a_(a), p_(a.grid.p) {}
 
   PYCONV_DEVICE void make() const {
     const Transfer<W> transfer(a_);
     transfer.start_loading();
-    const bool has_zeros = load_weights();
+    const auto [has_zeros, is_spoilt] = load_weights();
     __pipeline_wait_prior(0);
     const bool skips_zeros = __syncthreads_or(has_zeros && p_.skips_zeros);
+    if (skips_padding(p_) && transfer.bounds().meets_constant && __syncthreads_or(is_spoilt)) {
+      return make_by_definition(a_.grid, a_.data, a_.inline_w.or_else(p_, a_.data.w));
+    }
     for (int i = 0; i < a_.pass_count; ++i) {
       const Pass& pass = a_.passes[i];
       if (i > 0) transfer.pad_again(pass.axis);
+      if (pass.totals) make_totals(pass);
       make_pass(pass, skips_zeros, i + 1 < a_.pass_count);
       __syncthreads();
     }
@@ -27,14 +34,11 @@ class Tile {
   }
 
  private:
-  PYCONV_DEVICE W gain_of(const Pass& pass) const {
-    if constexpr (!Reduction::kRounds) return p_.op == FilterOp::kMin ? -1 : 1;
-    return p_.op == FilterOp::kMean ? __int_as_float((95 + __clz(pass.taps)) << 23) : 1;
-  }
+  PYCONV_DEVICE W* tile() const { return shared<W>(a_.tile_at); }
 
-  // Also lists where each line starts in the tile. Returns whether this thread found a zero.
-  PYCONV_DEVICE bool load_weights() const {
-    bool has_zeros = false;
+  // Also lists where each line starts in the tile. Returns what this thread found.
+  PYCONV_DEVICE Findings load_weights() const {
+    Findings own{};
     for (int i = 0; i < a_.pass_count; ++i) {
       const Pass& pass = a_.passes[i];
       if (is_long_box(p_, pass)) continue;
@@ -53,13 +57,34 @@ class Tile {
           offset += digit * p_.axes[axis].w_stride, place += digit * a_.pitch[axis];
         }
         if (within == 0 && i == 0) shared<int>(a_.lines_at)[line] = place;
-        W weight = gain_of(pass);
-        if (p_.has_w) weight = read<W>(p_.w_type, a_.data.w, offset);
-        has_zeros |= weight == 0;
+        W weight = W(pass.gain);
+        if (p_.has_w) weight = read<W>(p_.w_type, a_.inline_w.or_else(p_, a_.data.w), offset);
+        own.take(weight);
         shared<W>(a_.weights_at)[pass.first_weight + slot] = weight;
       }
     }
-    return has_zeros;
+    return own;
+  }
+
+  // Of the first input of the run, or the total, with this number.
+  PYCONV_DEVICE static int place_of(const Pass& pass, int number) {
+    int place = 0;
+#pragma unroll
+    for (int i = 0; i < kTileRank - 1; ++i) {
+      if (i + 1 >= pass.digits) return place + number * pass.steps[i];
+      place += pass.counts[i].take(number) * pass.steps[i];
+    }
+    return place + number * pass.steps[kTileRank - 1];
+  }
+
+  PYCONV_DEVICE void make_totals(const Pass& pass) const {
+#pragma unroll 1
+    for (int number = threadIdx.x; number < pass.totals; number += kThreads) {
+      const Cursor<W, int> inputs{tile() + place_of(pass, number), a_.pitch[pass.axis]};
+      shared<W>(a_.totals_at)[number] =
+          joined<Reduction, kRun>(W(Reduction::kIdentity), inputs, W(pass.gain));
+    }
+    __syncthreads();
   }
 
   // Each result replaces the first input of its window, which no run with a higher number reads.
@@ -67,54 +92,44 @@ class Tile {
     const int pitch = a_.pitch[pass.axis];
 #pragma unroll 1
     for (int first = 0; first < pass.runs; first += kThreads) {
-      int number = first + threadIdx.x, place = 0;
-      const bool has_run = number < pass.runs;
-      Run<W> run;
-      if (has_run) {
-#pragma unroll
-        for (int i = 0; i < kTileRank; ++i) {
-          if (i + 1 >= pass.digits) {
-            place += number * pass.steps[i];
-            break;
-          }
-          place += pass.counts[i].take(number) * pass.steps[i];
-        }
-        make_run(run, shared<W>(a_.tile_at) + place, pitch, pass, skips_zeros);
+      const int number = first + threadIdx.x;
+      int place = 0;
+      Run run;
+      if (number < pass.runs) {
+        place = place_of(pass, number);
+        make_run(run, {tile() + place, pitch}, number, pass, skips_zeros);
+        remove_gain<Reduction>(run, p_, pass.taps, W(pass.gain));
         if (has_next && is_integer(p_.y_type)) truncate(run);
       }
       __syncthreads();
-      if (!has_run) continue;
-      W* const results = shared<W>(a_.tile_at) + opaque(place);
+      if (number >= pass.runs) continue;
+      W* const results = tile() + opaque(place);
 #pragma unroll
       for (int i = 0; i < kRun; ++i) results[i * pitch] = run[i];
     }
   }
 
-  PYCONV_DEVICE void make_run(Run<W>& run, const W* x, int pitch, const Pass& pass,
+  PYCONV_DEVICE void make_run(Run& run, Cursor<W, int> line, int number, const Pass& pass,
                               bool skips_zeros) const {
-    const W gain = gain_of(pass);
-    if (is_long_box(p_, pass)) {
-      long_box<Reduction>(run, x, pitch, pass.taps, gain);
+    if (pass.totals) {
+      const W* const totals = shared<W>(a_.totals_at) + number;
+      long_box<Reduction>(run, line, pass.taps, W(pass.gain), [&](W so_far, int i) {
+        return Reduction::join(so_far, totals[i * pass.totals_apart]);
+      });
+    } else if (is_long_box(p_, pass)) {
+      long_box<Reduction>(run, line, pass.taps, W(pass.gain));
     } else if (skips_zeros) {
-      add_lines<true>(run, x, pitch, pass, gain);
+      add_lines<true>(run, line, pass);
+    } else if (Reduction::kRounds && line.pitch == 1) {
+      add_lines<false>(run, Cursor<W, Constant<1>>{line.x}, pass);
     } else {
-      add_lines<false>(run, x, pitch, pass, gain);
-    }
-    if (p_.op == FilterOp::kCorrelate || p_.op == FilterOp::kMax) return;
-    // One step of Newton's method makes the quotient of a mean exact wherever it can be.
-    const W divisor = Reduction::kRounds ? pass.taps * gain : gain, reciprocal = 1 / divisor;
-#pragma unroll
-    for (W& result : run) {
-      const W quotient = result * reciprocal;
-      result = Reduction::kRounds && isfinite(quotient)
-                   ? fma(fma(-quotient, divisor, result), reciprocal, quotient)
-                   : quotient;
+      add_lines<false>(run, line, pass);
     }
   }
 
   template <bool kSkipsZeros>
-  PYCONV_DEVICE void add_lines(Run<W>& run, const W* x, int pitch, const Pass& pass, W gain) const {
-    TotalsMemory<W, Run<W>> memory;
+  PYCONV_DEVICE void add_lines(Run& run, auto first_line, const Pass& pass) const {
+    TotalsMemory<W, Run> memory;
     Totals totals(memory);
     // The passes' errors add up, so they share one budget.
     const int additions = min(pass.taps, kRun) * a_.pass_count;
@@ -125,15 +140,16 @@ class Tile {
     for (W& result : run) result = Reduction::kIdentity;
     const W* weights = shared<W>(a_.weights_at) + pass.first_weight;
 #pragma unroll 1
-    for (int line = 0; line < pass.lines; ++line, weights += pass.line_length) {
-      const int start = line ? shared<int>(a_.lines_at)[line] : 0;
-      slide<Reduction, kSkipsZeros>(run, x + start, pitch, weights, pass.taps, gain, make_room);
+    for (int i = 0; i < pass.lines; ++i, weights += pass.line_length) {
+      auto line = first_line;
+      line.x += i ? shared<int>(a_.lines_at)[i] : 0;
+      slide<Reduction, kSkipsZeros>(run, line, weights, pass.taps, W(pass.gain), make_room);
     }
     totals.add_to(run);
   }
 
   // Between passes, values go through y's type.
-  PYCONV_DEVICE void truncate(Run<W>& run) const {
+  PYCONV_DEVICE void truncate(Run& run) const {
     const W nudge = nudge_of(p_);
     with_type(p_.y_type, [&]<class T>() {
       if constexpr (Whole<T> && kHolds<W, T>) {

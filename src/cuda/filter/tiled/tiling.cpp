@@ -5,15 +5,14 @@
 #include <span>
 
 #include "cuda/card.h"
+#include "cuda/filter/algorithms.h"
 #include "cuda/filter/tiled/arguments.h"
-#include "cuda/kernels.h"
 
 namespace pyconv::cuda {
 namespace filter::tiled {
 namespace {
 
-// What every card with more than 64 KiB lets a block have.
-constexpr int kMostSharedBytes = 99 << 10;
+constexpr int kVeryLongBox = 4 * kRun;  // from so many taps, a box goes by totals
 
 class Search {
  public:
@@ -26,6 +25,7 @@ class Search {
     if (p_.pass_count == 0) set_dense_pass();
     for (Pass& pass : passes()) {
       pass.taps = p_.axes[pass.axis].kernel;
+      pass.gain = gain_of(p_, pass.taps);
       pass.first_weight = weights_;
       pass.line_length = is_long_box(p_, pass) ? 0 : ceil_div(pass.taps, kRun) * kChunk;
       weights_ += pass.lines * pass.line_length;
@@ -49,17 +49,20 @@ class Search {
     for (int i = 0; i < kTileRank; length *= held[i++]) {
       a_.pitch[i] = length |= i == a_.column_axes;
     }
+    int totals = 0;
     for (Pass& pass : passes()) {
       for (int i = 0; i < kTileRank; ++i) {
         if (i == pass.axis || p_.pass_count == 0) held[i] = a_.grid.size[i];
       }
       number_runs(pass, held);
+      totals = std::max(totals, pass.totals);
     }
     a_.inputs_at = sizeof(Bounds);
     a_.results_at = a_.inputs_at + a_.inputs.pieces() * sizeof(Piece);
     a_.weights_at = a_.results_at + a_.results.pieces() * sizeof(Piece);
     a_.lines_at = a_.weights_at + weights_ * size_of(p_.wide);
-    a_.tile_at = round_up(a_.lines_at + a_.passes[0].lines * sizeof(int), 16);
+    a_.totals_at = round_up(a_.lines_at + a_.passes[0].lines * sizeof(int), 16);
+    a_.tile_at = round_up(a_.totals_at + totals * size_of(p_.wide), 16);
     a_.shared_bytes = a_.tile_at + length * size_of(p_.wide);
     return a_.shared_bytes <= std::min(p_.device.shared_bytes, kMostSharedBytes);
   }
@@ -68,7 +71,7 @@ class Search {
     try_sizes(a_.grid.tile_rank - 1);
     return {least_, 0, [chosen = *best_](const FilterData& data, const Context& context) {
               Arguments a = chosen;
-              a.data = data;
+              a.data = data, a.inline_w.fill(a.grid.p, data.w);
               launch_kernel(a, context);
             }};
   }
@@ -111,16 +114,25 @@ class Search {
     return extent;
   }
 
-  // A warp's runs lie in different columns or, if they go along the rows, in different rows.
+  // A warp's runs lie in different columns or, if they go along the rows, in different rows. A pass
+  // with totals has the digit of its own axis last.
   void number_runs(Pass& pass, const int64_t* results) const {
+    const bool has_totals = is_long_box(p_, pass) && pass.taps >= kVeryLongBox;
     const bool crosses_rows = pass.axis < a_.column_axes && a_.results.rows >= kRun;
     pass.runs = 1, pass.digits = 0;
+    const auto add_digit = [&](int axis, bool is_kept) {
+      const int step = axis == pass.axis ? kRun : 1, count = results[axis] / step;
+      pass.counts[pass.digits] = count, pass.steps[pass.digits] = a_.pitch[axis] * step;
+      pass.runs *= count, pass.digits += count > 1 || is_kept;
+    };
     for (int turn = 0; turn < kTileRank; ++turn) {
-      const int i = (turn + crosses_rows * a_.column_axes) % kTileRank;
-      const int step = i == pass.axis ? kRun : 1, count = results[i] / step;
-      pass.counts[pass.digits] = count, pass.steps[pass.digits] = a_.pitch[i] * step;
-      pass.runs *= count, pass.digits += count > 1;
+      const int axis = (turn + crosses_rows * a_.column_axes) % kTileRank;
+      if (axis != pass.axis || !has_totals) add_digit(axis, false);
     }
+    if (!has_totals) return;
+    pass.totals_apart = pass.runs;
+    pass.totals = pass.runs * ((results[pass.axis] + pass.taps - 1) / kRun);
+    add_digit(pass.axis, true);
   }
 
   // Along this axis and those inside it. Returns whether any size fits.
@@ -163,8 +175,10 @@ class Search {
                           instructions_to_move(a_.results, p_.y_type == p_.wide ? 25 : 35) +
                           60.0 * weights_ / kThreads;
     for (const Pass& pass : passes()) {
-      const double line = is_long_box(p_, pass) ? 3 * (pass.taps + 3 * kRun)
-                                                : 3 * kRun + pass.taps * (kRun * per_term + 3);
+      double line = is_long_box(p_, pass) ? 3 * (pass.taps + 3 * kRun)
+                                          : 3 * kRun + pass.taps * (kRun * per_term + 3);
+      if (pass.totals) line = 14 * kRun + 6 * pass.taps / kRun;
+      instructions += 80 * ceil_div(pass.totals, kThreads);
       // A turn lasts nearly as long if few warps have a run.
       const double turns =
           std::lerp(1.0 * pass.runs / kThreads, ceil_div(pass.runs, kThreads), 0.7);
@@ -209,6 +223,7 @@ PreparedFilter prepare(const FilterProblem& p) { return Search(p).best(); }
 }  // namespace
 }  // namespace filter::tiled
 
-const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal, filter::tiled::prepare};
+const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal,
+                                   filter::with_inline_w<filter::tiled::prepare>};
 
 }  // namespace pyconv::cuda

@@ -9,12 +9,6 @@
 
 namespace pyconv::cuda::filter::tiled {
 
-// Keeps the compiler from working a number out again, or early, at the cost of registers.
-PYCONV_DEVICE int opaque(int number) {
-  asm volatile("" : "+r"(number));
-  return number;
-}
-
 // A tile's place in x, or in y. Working that out takes long, so few threads do.
 template <bool kInput>
 class Site {
@@ -29,7 +23,7 @@ class Site {
       const FilterAxis& axis = a_.grid.p.axes[i];
       const auto [begin, end] =
           steps_inside<int64_t>(first(i), 1, extent_.size[i], kInput ? axis.input : axis.output);
-      bounds.inside[i] = {int(begin), int(end)};
+      bounds.inside[i] = {int(begin < end ? begin : end), int(end)};
       bounds.meets_constant |= axis.mode == PaddingMode::kConstant && end - begin < extent_.size[i];
     }
     bounds.columns = bounds.inside[0];
@@ -127,30 +121,17 @@ class Transfer {
   }
 
   PYCONV_DEVICE void store() const {
-    const W nudge = nudge_of(p_);
-    if (!p_.epilogue.is_plain()) {
-      return store_pieces<char>(a_.results.spacing,
-                                [&](char* y, W result) { store_any(p_, y, 0, result); });
-    }
-    with_type(p_.y_type, [&]<class T>() {
-      if constexpr (kHolds<W, T>) {
-        const auto put = [&](T* y, W result) {
-          if constexpr (Whole<T>) {
-            *y = truncated<T>(result * nudge);
-          } else {
-            *y = narrow<T>(result);
-          }
-        };
-        with_spacing<T>(a_.results, [&](auto spacing) { store_pieces<T>(spacing, put); });
-      }
+    with_store<W>(p_, [&]<class T>(auto put) {
+      with_spacing<T>(a_.results, [&](auto spacing) { store_pieces<T>(spacing, put); });
     });
   }
+
+  PYCONV_DEVICE static Bounds& bounds() { return *shared<Bounds>(0); }
 
  private:
   static constexpr int kWarps = kThreads / 32;
 
   PYCONV_DEVICE W* tile() const { return shared<W>(a_.tile_at); }
-  PYCONV_DEVICE static Bounds& bounds() { return *shared<Bounds>(0); }
 
   // Dense rows get code of their own, in which a cell takes no arithmetic.
   template <class T>

@@ -1,0 +1,11 @@
+// The rows of the GPU's table of filter algorithms.
+#pragma once
+
+#include "core/filter/problem.h"
+
+namespace pyconv::cuda {
+
+extern const FilterAlgorithm kMarchingFilter, kTallBoxFilter, kTiledFilter, kFftFilter,
+    kPolyphaseFilter, kDirectFilter;
+
+}  // namespace pyconv::cuda

@@ -1,0 +1,97 @@
+"""What only a GPU does, on arrays large enough that its blocks take many steps.
+
+The data are small whole numbers, so every order of summing gives the bits that the CPU gives.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pyconv import signal
+from pyconv._filter import Filter, apply
+from support import host, put, seeded
+from support.filters import PAD_MODES, results
+
+pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
+
+
+@pytest.mark.parametrize("kind", ["separable", "correlate", "mean", "max", "min", "footprint"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
+def test_blocks_that_march_far(kind, dtype, device):
+    rng, is_dense = seeded((kind, dtype)), kind in ("correlate", "footprint")
+    for shape, axes, widest in [
+        ((9001, 700), (0, 1), 12 if is_dense else 70),
+        ((2, 5003, 650), (1,), 40),
+        ((700, 70, 131), (2, 1) if is_dense else (2, 0, 1), 6),
+    ]:
+        sizes = tuple(rng.integers(2, widest, len(axes)).tolist())
+        modes = tuple(map(str, rng.choice(list(PAD_MODES), len(axes))))
+        f = Filter(kind, axes, sizes, tuple(rng.integers(sizes).tolist()), modes)
+        if is_dense:
+            kernel = [sizes[axes.index(i)] if i in axes else 1 for i in range(len(shape))]
+            weights = rng.integers(-2, 3, kernel).astype("f4")
+            weights.flat[0] = 1
+            f = replace(f, kind=kind.replace("footprint", "max"), weights=weights, padding_value=3)
+        elif kind == "separable":
+            f = replace(f, weights=rng.integers(-2, 3, (1, sum(sizes))).astype("f4"))
+        x = rng.integers(0, 200, shape, np.uint8).astype(dtype)
+        if x.dtype.kind == "f":
+            x.flat[rng.integers(x.size, size=20)] = np.nan
+        y = np.promote_types(dtype, "f4") if kind in ("separable", "mean") else x.dtype
+        found = host(apply(f, put(x, device), y, algorithm="marching"))
+        if kind == "mean":
+            np.testing.assert_allclose(found, apply(f, x, y), 1e-5 if y == "f4" else 1e-13)
+        else:
+            np.testing.assert_array_equal(found, apply(f, x, y), str(f))
+
+
+@pytest.mark.parametrize("taps", [5, 300, 9000])
+def test_weights_on_the_host_are_read_before_the_call_returns(taps, device, rng):
+    x, w = rng.integers(-9, 9, 50_000).astype("f4"), rng.integers(-9, 9, 2 * taps).astype("f4")
+    for kernel in w[:taps], w[::-2]:
+        expected = np.convolve(x, kernel)
+        found = signal.convolve(put(x, device), kernel)
+        w += 1
+        np.testing.assert_array_equal(host(found), expected)
+
+
+@pytest.mark.parametrize("kind", ["mean", "max", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "int16"])
+def test_tall_boxes(kind, dtype, device):
+    rng = seeded((kind, dtype))
+    for mode, shape, axis in zip(
+        PAD_MODES,
+        [(3000, 70), (2, 900, 33, 3), (40, 5), (2500, 1500), (5, 700, 1, 64)],
+        [0, 1, 0, 0, 1],
+        strict=True,
+    ):
+        size = int(rng.integers(16, 1200))
+        f = Filter(kind, (axis,), (size,), (int(rng.integers(size)),), (mode,), padding_value=3)
+        x = rng.integers(-2000, 2000, shape, np.int16).astype(dtype)
+        if x.dtype.kind == "f":
+            x.flat[rng.integers(x.size, size=3)] = np.nan
+        found = host(apply(f, put(x, device), x.dtype, algorithm="tall_box"))
+        np.testing.assert_allclose(found, apply(f, x, x.dtype), 1e-6, err_msg=str(f))
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_zero_padding_is_no_term(weight, dtype, device, rng):
+    for shape, size, down in [
+        ((700,), (9,), 1),
+        ((700,), (9,), 2),
+        ((150, 200), (5, 7), 1),
+        ((150, 200), (9, 1), 1),
+        ((9, 20, 30), (3, 3, 3), 1),
+    ]:
+        x, w = rng.integers(1, 9, shape).astype(dtype), rng.integers(1, 9, size).astype(dtype)
+        w.flat[1] = weight
+        full = np.zeros(np.add(shape, size) - 1, dtype)
+        for tap in np.ndindex(size):
+            full[tuple(map(slice, tap, np.add(tap, shape)))] += x * w[tap]
+        expected, before = full[::down], tuple(k - 1 for k in size)
+        f = Filter("correlate", tuple(range(x.ndim)), size, before, ("zeros",) * x.ndim, w)
+        f = replace(f, output_size=expected.shape, flip=True, down=down)
+        for name, y in results(rng, f, x, expected.shape, x.dtype, device):
+            np.testing.assert_array_equal(y, expected, name)
