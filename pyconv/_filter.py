@@ -1,15 +1,12 @@
 """A description of a filter, which `pyconv.ndimage` and `pyconv.signal` hand to the core."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from pyconv._bindings import arrays, calls
 from pyconv.functional import Array
-
-_KINDS = ("correlate", "separable", "mean", "max", "min")
-_MODES = ("zeros", "reflect", "replicate", "circular", "symmetric")
 
 
 @dataclass(slots=True)
@@ -43,21 +40,19 @@ COPY = Filter("max", (), (), (), ())
 
 def apply(
     f: Filter, x: Array, dtype: np.dtype[Any], out: Array | None = None,
-    algorithm: str | None = None, stream: object = None,
+    algorithm: str | None = None, stream: object = None, weights: Array | None = None,
 ) -> Array:  # fmt: skip
-    """Filters x into `out`, which may overlap it, or else into a new array of x's kind."""
-    weights = f.weights
+    """Filters x into `out`, which may overlap it, or else into a new array of x's kind.
+
+    `weights` are for a filter that has none of its own.
+    """
+    weights = f.weights if weights is None else weights
     if arrays.is_dask(x) or arrays.is_dask(weights):
         from pyconv import _dask
 
-        return _dask.apply_filter(f, x, dtype, out, algorithm)
+        return _dask.apply_filter(replace(f, weights=weights), x, dtype, out, algorithm)
     if out is not None and arrays.may_overlap(x, out):
         x = apply(COPY, x, arrays.describe_array(x)[1])
     if out is not None and weights is not None and arrays.may_overlap(weights, out):
         weights = apply(COPY, weights, arrays.describe_array(weights)[1])
-    flags = f.flip | f.conjugate << 1 | f.skip_zeros << 2 | f.magnitude << 3
-    return calls.filter(
-        _KINDS.index(f.kind), flags, x, weights, out, dtype, f.axes, f.sizes, f.before,
-        f.output_size, [_MODES.index(mode) for mode in f.modes], f.padding_value, f.up, f.down,
-        algorithm, stream,
-    )  # fmt: skip
+    return calls.filter(f, x, weights, out, dtype, algorithm, stream)

@@ -103,21 +103,23 @@ def taps_before(size: int, origin: Any, flip: bool = False) -> int:
 
 
 def dense_window(
-    name: str, kernel: Array, origin: Any, axes: Any, rank: int
-) -> tuple[Array, list[Any]]:
-    """The kernel with an axis for each of the input's, and an origin for each.
+    name: str, shape: tuple[int, ...], origin: Any, axes: Any, rank: int
+) -> tuple[list[int], list[Any]]:
+    """A kernel's size along each of the input's axes, and its origin there.
 
     As in SciPy, the kernel's axes go to `axes` in rising order, and so do the origins if no axis is
     left out.
     """
     axes = filtered_axes(axes, rank)
-    if kernel.ndim != len(axes):
-        raise RuntimeError(f"{name}.ndim ({kernel.ndim}) must match len(axes) ({len(axes)})")
-    if 0 in kernel.shape:
-        raise RuntimeError(f"{name} has shape {kernel.shape}; it needs at least one element")
+    if len(shape) != len(axes):
+        raise RuntimeError(f"{name}.ndim ({len(shape)}) must match len(axes) ({len(axes)})")
+    if 0 in shape:
+        raise RuntimeError(f"{name} has shape {shape}; it needs at least one element")
     origins = per_axis("origin", origin, len(axes))
     if len(axes) == rank:
-        return kernel, origins
-    by_axis = dict(zip(axes, origins, strict=True))
-    others = [axis for axis in range(rank) if axis not in axes]
-    return np.expand_dims(kernel, others), [by_axis.get(axis, 0) for axis in range(rank)]
+        return list(shape), origins
+    sizes, by_axis = (
+        dict(zip(sorted(axes), shape, strict=True)),
+        dict(zip(axes, origins, strict=True)),
+    )
+    return [sizes.get(i, 1) for i in range(rank)], [by_axis.get(i, 0) for i in range(rank)]

@@ -42,7 +42,7 @@ def supported(dtype: DType, error: type[Exception]) -> DType:
 
 
 def on_host(given: Any) -> NDArray[Any]:
-    is_foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+    is_foreign = not isinstance(given, np.ndarray) and hasattr(given, "__dlpack__")
     return np.asarray(arrays.to_device(given, "cpu") if is_foreign else given)
 
 

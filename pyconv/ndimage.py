@@ -13,8 +13,9 @@ A result has the input's shape, kind and device, and by default its type. These 
 import numbers
 import operator
 import warnings
-from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
 from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from numpy.typing import NDArray
 
 from pyconv import _filter
 from pyconv._bindings import arrays
+from pyconv._bindings.memo import remembered
 from pyconv._filter import COPY, Filter
 from pyconv._ndimage_arguments import (
     Output,
@@ -39,7 +41,6 @@ from pyconv._scipy_arguments import (
     MAX_FILTERED_AXES,
     DType,
     Operand,
-    along,
     check_axis_count,
     on_host,
     weights_type,
@@ -59,35 +60,14 @@ _Axes: TypeAlias = _PerAxis[int] | None
 _Box: TypeAlias = Literal["mean", "max", "min"]
 _Taps: TypeAlias = tuple[float, ...]  # of one pass, as a correlation
 
-_PLAIN = (int, float, str, type(None), np.dtype, complex, np.number)
 _NO_SIGMA = 1e-15  # an axis with no more is left alone
 
 
-def _are_plain(values: tuple[Any, ...]) -> bool:
-    """Whether none can change. A tensor can, though it has a hash."""
-    for value in values:
-        if not (isinstance(value, _PLAIN) or (type(value) is tuple and _are_plain(value))):
-            return False
-    return True
-
-
-def _remembered(describe: Callable[..., _T]) -> Callable[..., _T]:
-    """A GPU can filter an image sooner than Python can read the options, so the result is kept."""
-    cached = lru_cache(maxsize=64, typed=True)(describe)
-
-    def recall(*options: Any) -> _T:
-        options = tuple([tuple(o) if type(o) is list else o for o in options])
-        return cached(*options) if _are_plain(options) else describe(*options)
-
-    return recall
-
-
 def _in_turn(filters: Sequence[Filter], x: Operand, y: Output) -> Array:
-    *earlier, last = filters or [COPY]
     array = x.array
-    for f in earlier:
+    for f in filters[:-1]:
         array = _filter.apply(f, array, y.dtype)
-    return _filter.apply(last, array, *y)
+    return _filter.apply(filters[-1] if filters else COPY, array, y.dtype, y.array)
 
 
 # Dense kernels.
@@ -135,7 +115,7 @@ def laplace(
     return _in_turn(_laplace(len(x.shape), x.dtype, y.dtype, mode, cval, axes), x, y)
 
 
-@_remembered
+@remembered
 def _laplace(
     rank: int, x: DType, y: DType, mode: _PerAxis[str], cval: complex, axes: _Axes
 ) -> list[Filter]:
@@ -161,13 +141,13 @@ def _is_ready_on_gpu(weights: Array, x: Operand) -> bool:
     return is_on_gpu and dtype == x.dtype and dtype.char in "fdFD"
 
 
-def _host_kernel(weights: Array, x: Operand, cval: complex) -> NDArray[Any]:
-    """A copy, in double precision."""
+def _host_kernel(weights: Array, x: Operand, cval: complex) -> tuple[NDArray[Any], bool]:
+    """Also returns whether the result is complex."""
     kernel = on_host(weights)
     is_complex = kernel.dtype.kind == "c"
     if is_complex and x.dtype.kind != "c" and np.iscomplexobj(cval):
         raise ValueError(f"cval is {cval}; it can be complex only if the input is")
-    return kernel.astype(np.complex128 if is_complex else np.float64, order="C")
+    return kernel, is_complex or x.dtype.kind == "c"
 
 
 def _dense(
@@ -175,14 +155,14 @@ def _dense(
     axes: _Axes, flip: bool,
 ) -> Array:  # fmt: skip
     x = image(input)
+    options = len(x.shape), x.dtype, mode, cval, origin, axes, flip
     if axes is None and _is_ready_on_gpu(weights, x):
-        kernel, is_complex = weights, x.dtype.kind == "c"
-    else:
-        kernel = _host_kernel(weights, x, cval)
-        is_complex = "c" in (x.dtype.kind, kernel.dtype.kind)
+        y = output_for(x, output, x.dtype.kind == "c", may_promote=True)
+        f = _window("weights", tuple(weights.shape), *options)[1]
+        return _filter.apply(f, x.array, y.dtype, y.array, weights=weights)
+    kernel, is_complex = _host_kernel(weights, x, cval)
     y = output_for(x, output, is_complex, may_promote=True)
-    kernel, origins = dense_window("weights", kernel, origin, axes, len(x.shape))
-    return _correlation(x, kernel, y, mode, cval, origins, flip, skip_zeros=True)
+    return _filter.apply(_correlation(kernel, y.dtype, True, *options), x.array, y.dtype, y.array)
 
 
 def _along_axis(
@@ -190,40 +170,42 @@ def _along_axis(
     flip: bool,
 ) -> Array:  # fmt: skip
     x = image(input)
-    taps = _host_kernel(weights, x, cval)
-    y = output_for(x, output, "c" in (x.dtype.kind, taps.dtype.kind), may_promote=True)
+    taps, is_complex = _host_kernel(weights, x, cval)
+    y = output_for(x, output, is_complex, may_promote=True)
     if taps.ndim != 1 or taps.size == 0:
         raise RuntimeError(f"weights has shape {taps.shape}; it must be 1-D, and not empty")
     rank = len(x.shape)
     axis = normalize_axis_index(axis, rank)
-    origins = [origin if i == axis else 0 for i in range(rank)]
-    return _correlation(x, along(axis, rank, taps), y, mode, cval, origins, flip, skip_zeros=False)
+    f = _correlation(taps, y.dtype, False, rank, x.dtype, mode, cval, (origin,), axis, flip)
+    return _filter.apply(f, x.array, y.dtype, y.array)
 
 
-@_remembered
+@remembered
 def _window(
-    shape: Sequence[int], mode: str, flip: bool, *origins: int
-) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], tuple[str, ...]]:
-    """A Filter's axes, sizes, before and modes, for a dense kernel of this shape."""
-    before = [taps_before(size, origin, flip) for size, origin in zip(shape, origins, strict=True)]
-    axes = tuple(axis for axis, size in enumerate(shape) if size > 1)
+    name: str, shape: tuple[int, ...], rank: int, x: DType, mode: str, cval: complex,
+    origin: _PerAxis[int], axes: _Axes, flip: bool,
+) -> tuple[list[int], Filter]:  # fmt: skip
+    """A dense kernel's shape with an axis for each of x's, and its correlation without weights."""
+    sizes, origins = dense_window(name, shape, origin, axes, rank)
+    before = [taps_before(size, origin, flip) for size, origin in zip(sizes, origins, strict=True)]
+    axes = tuple(axis for axis, size in enumerate(sizes) if size > 1)
     check_axis_count(axes)
     modes = (padding_mode(mode),) * len(axes)
-    return axes, tuple(shape[axis] for axis in axes), tuple(before[axis] for axis in axes), modes
+    return sizes, Filter(
+        "correlate", axes, tuple(sizes[i] for i in axes), tuple(before[i] for i in axes), modes,
+        None, padding_value(cval, x, modes), flip=flip, conjugate=not flip, skip_zeros=True,
+    )  # fmt: skip
 
 
+@remembered
 def _correlation(
-    x: Operand, kernel: Array, y: Output, mode: str, cval: complex, origins: Sequence[int],
-    flip: bool, skip_zeros: bool,
-) -> Array:  # fmt: skip
-    window = _window(kernel.shape, mode, flip, *origins)
-    cval = padding_value(cval, x.dtype, window[-1])
-    if isinstance(kernel, np.ndarray):
-        kernel = kernel.astype(weights_type([kernel], x.dtype, y.dtype, cval), copy=False)
-    f = Filter(
-        "correlate", *window, kernel, cval, flip=flip, conjugate=not flip, skip_zeros=skip_zeros
-    )
-    return _filter.apply(f, x.array, *y)
+    kernel: NDArray[Any], y: DType, skip_zeros: bool, rank: int, x: DType, *options: Any
+) -> Filter:
+    """`options` are the rest of `_window`'s."""
+    kernel = kernel.astype(np.complex128 if kernel.dtype.kind == "c" else np.float64, order="C")
+    shape, f = _window("weights", kernel.shape, rank, x, *options)
+    kernel = kernel.astype(weights_type([kernel], x, y, f.padding_value), copy=False)
+    return replace(f, weights=kernel.reshape(shape), skip_zeros=skip_zeros)
 
 
 # Separable kernels.
@@ -245,7 +227,7 @@ def gaussian_filter(
     return _in_turn(_blur(len(x.shape), x.dtype, y.dtype, *options), x, y)
 
 
-@_remembered
+@remembered
 def _blur(
     rank: int, x: DType, y: DType, sigma: Any, order: Any, mode: _PerAxis[str], cval: complex,
     truncate: float, radius: Any, axes: _Axes,
@@ -261,8 +243,13 @@ def gaussian_filter1d(
     mode: str = "reflect", cval: complex = 0.0, truncate: float = 4.0, *, radius: int | None = None,
 ) -> Array:  # fmt: skip
     """`gaussian_filter` along one axis. `sigma` cannot be 0."""
-    taps = _gaussian(sigma, order, truncate, radius)
+    taps = _gaussian_line(sigma, order, truncate, radius)
     return _along_axis(input, taps, axis, output, mode, cval, 0, flip=False)
+
+
+@remembered
+def _gaussian_line(*options: Any) -> NDArray[Any]:
+    return np.array(_gaussian(*options))
 
 
 def gaussian_laplace(
@@ -316,7 +303,7 @@ def _edges(
     return _in_turn(_difference(len(x.shape), x.dtype, y.dtype, axis, smoothing, mode, cval), x, y)
 
 
-@_remembered
+@remembered
 def _difference(
     rank: int, x: DType, y: DType, axis: int, smoothing: _Taps, mode: _PerAxis[str], cval: complex
 ) -> list[Filter]:
@@ -331,11 +318,7 @@ def _gaussian(sigma: float, order: int, truncate: float, radius: Any) -> _Taps:
         raise ValueError(f"the radius is {radius}; it must be an integer, and at least 0")
     if order < 0:
         raise ValueError(f"order is {order}; it must be at least 0")
-    return _gaussian_taps(float(sigma), operator.index(order), int(radius))
-
-
-@lru_cache(maxsize=64)
-def _gaussian_taps(sigma: float, order: int, radius: int) -> _Taps:
+    sigma, order, radius = float(sigma), operator.index(order), int(radius)
     offsets = np.arange(-radius, radius + 1)
     bell = np.exp(-0.5 / sigma**2 * offsets**2)
     lower, taps = 0, bell / bell.sum()
@@ -366,24 +349,31 @@ def _gaussian_derivatives(
     y = output_for(x, output, is_complex)
     if not axes:
         return _filter.apply(COPY, x.array, *y)
-    modes = per_axis("mode", mode, len(axes))
-    every = range(len(x.shape))
+    terms = _derivatives(len(x.shape), x.dtype, y.dtype, sigma, order, mode, cval, axes, kwargs)
+    if isinstance(terms, Filter):
+        return _filter.apply(terms, x.array, *y)
+    results = (_in_turn(term, x, Output(y.dtype)) for term in terms)
+    total = reduce(operator.add, (r * r for r in results) if is_magnitude else results)
+    return _filter.apply(COPY, _root(total) if is_magnitude else total, *y)
+
+
+@remembered
+def _derivatives(
+    rank: int, x: DType, y: DType, sigma: Any, order: int, mode: _PerAxis[str], cval: complex,
+    axes: Sequence[int], kwargs: dict[str, Any],
+) -> Filter | list[list[Filter]]:  # fmt: skip
+    """One filter for the whole sum, if the core can make it; or else those of each term."""
+    modes, every, is_magnitude = per_axis("mode", mode, len(axes)), range(rank), order == 1
     terms = [
         _gaussian_passes(every, sigma, [order * (i == axis) for i in every], **kwargs)
         for axis in axes
     ]
     count = len(terms[0])
     has_one_mode = len(set(map(padding_mode, modes))) == 1
-    if has_one_mode and 0 < count <= MAX_FILTERED_AXES and not (is_magnitude and is_complex):
-        f = _sum_of_terms(x.dtype, terms, y.dtype, modes[:1] * count, cval, is_magnitude)
-        return _filter.apply(f, x.array, *y)
-
-    results = (
-        _in_turn(_separable(x.dtype, passes, y.dtype, [mode] * count, cval), x, Output(y.dtype))
-        for passes, mode in zip(terms, modes, strict=True)
-    )
-    total = reduce(operator.add, (r * r for r in results) if is_magnitude else results)
-    return _filter.apply(COPY, _root(total) if is_magnitude else total, *y)
+    if has_one_mode and 0 < count <= MAX_FILTERED_AXES and not (is_magnitude and x.kind == "c"):
+        return _sum_of_terms(x, terms, y, modes[:1] * count, cval, is_magnitude)
+    pairs = zip(terms, modes, strict=True)
+    return [_separable(x, passes, y, [mode] * count, cval) for passes, mode in pairs]
 
 
 def _root(array: Array) -> Array:
@@ -411,19 +401,12 @@ def _sum_of_terms(
     modes = tuple(map(padding_mode, modes))
     cval = padding_value(cval, x, modes)
     sizes = tuple(map(len, terms[0].values()))
-    weights = _weights(tuple(tuple(term.values()) for term in terms), x, y, cval)
+    kernels = [np.array(taps) for term in terms for taps in term.values()]
+    weights = np.concatenate(kernels).reshape(len(terms), -1)
+    weights = weights.astype(weights_type(kernels, x, y, cval))
     before = tuple(size // 2 for size in sizes)
     axes = tuple(terms[0])
     return Filter("separable", axes, sizes, before, modes, weights, cval, magnitude=magnitude)
-
-
-@lru_cache(maxsize=64)
-def _weights(
-    terms: tuple[tuple[_Taps, ...], ...], x: DType, y: DType, cval: complex
-) -> NDArray[Any]:
-    """A row for each term."""
-    kernels = [np.array(taps) for term in terms for taps in term]
-    return np.concatenate(kernels).reshape(len(terms), -1).astype(weights_type(kernels, x, y, cval))
 
 
 # Means, maxima and minima.
@@ -507,7 +490,7 @@ def _box(
     return _in_turn(_boxes(kind, len(x.shape), x.dtype, size, mode, cval, origin, axes), x, y)
 
 
-@_remembered
+@remembered
 def _boxes(
     kind: _Box, rank: int, x: DType, size: Any, mode: _PerAxis[str], cval: complex,
     origin: _PerAxis[int], axes: _Axes,
@@ -546,7 +529,8 @@ def _extreme(
         return _box(kind, input, mask.shape, output, mode, cval, origin, axes)
     x = _ordered(input)
     y = output_for(x, output, is_complex=False)
-    mask, origins = dense_window("footprint", mask, origin, axes, len(x.shape))
-    window = _window(mask.shape, mode, False, *origins)
-    f = Filter(kind, *window, mask, padding_value(cval, x.dtype, window[-1]))
+    shape, f = _window(
+        "footprint", mask.shape, len(x.shape), x.dtype, mode, cval, origin, axes, False
+    )
+    f = replace(f, kind=kind, weights=mask.reshape(shape), conjugate=False)
     return _filter.apply(f, x.array, *y)

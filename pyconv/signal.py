@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from pyconv import _filter, _resampling
 from pyconv._bindings import arrays
+from pyconv._bindings.memo import remembered
 from pyconv._filter import COPY, Filter
 from pyconv._scipy_arguments import (
     FLOAT32,
@@ -45,6 +46,7 @@ _BOUNDARIES = {
     "symm": "symmetric", "symmetric": "symmetric",
 }  # fmt: skip
 
+_Shape = tuple[int, ...]
 # For each axis that is convolved: the first output's index in the full result, and their number.
 _Spans = dict[int, tuple[int, int]]
 
@@ -67,15 +69,8 @@ def fftconvolve(
     for empty in (a, b):
         if 0 in empty.shape:
             return _filter.apply(COPY, empty.array.reshape(0), promoted(empty.dtype, FLOAT64))
-    axes = [i for i in _convolved_axes(axes, len(a.shape)) if 1 not in (a.shape[i], b.shape[i])]
-    # Where either has a single element, to broadcast is to convolve.
-    single = [i for i, sizes in enumerate(zip(a.shape, b.shape, strict=True)) if 1 in sizes]
-    if any(a.shape[i] != b.shape[i] for i in range(len(a.shape)) if i not in (*axes, *single)):
-        raise ValueError(f"incompatible shapes for in1 and in2: {a.shape} and {b.shape}")
-    _check_mode(a, b, mode, axes)
-    floats = [FLOAT64 if is_whole(t) else promoted(t, FLOAT32) for t in (a.dtype, b.dtype)]
-    dtype = promoted(*floats) if axes else promoted(a.dtype, b.dtype)
-    return _convolution(a, b, _spans(a, b, mode, sorted(axes + single)), dtype, flip=True)
+    spans, dtype = _broadcast_spans(a.shape, b.shape, a.dtype, b.dtype, mode, axes)
+    return _convolution(a, b, spans, dtype, flip=True)
 
 
 def oaconvolve(
@@ -187,33 +182,54 @@ def _convolved_axes(axes: Any, rank: int) -> Sequence[int]:
     return [axis % rank for axis in given]
 
 
-def _check_mode(a: Operand, b: Operand, mode: str, axes: Sequence[int]) -> None:
+def _check_mode(a: _Shape, b: _Shape, mode: str, axes: Sequence[int]) -> None:
     if mode not in ("full", "same", "valid"):
         raise ValueError(f"mode is {mode!r}; acceptable mode flags are 'valid', 'same', or 'full'")
-    margins = [a.shape[axis] - b.shape[axis] for axis in axes]
+    margins = [a[axis] - b[axis] for axis in axes]
     if mode == "valid" and min(margins, default=0) < 0 < max(margins):
         raise ValueError(
             "For 'valid' mode, one must be at least as large as the other in every dimension, but "
-            f"in1 and in2 have shapes {a.shape} and {b.shape}"
+            f"in1 and in2 have shapes {a} and {b}"
         )
 
 
-def _spans(a: Operand, b: Operand, mode: str, axes: Sequence[int]) -> _Spans:
+def _spans(a: _Shape, b: _Shape, mode: str, axes: Sequence[int]) -> _Spans:
     def span(n: int, k: int) -> tuple[int, int]:
         if mode == "valid":
             return min(n, k) - 1, abs(n - k) + 1
         return (0, n + k - 1) if mode == "full" else ((k - 1) // 2, n)
 
-    return {axis: span(a.shape[axis], b.shape[axis]) for axis in axes}
+    return {axis: span(a[axis], b[axis]) for axis in axes}
+
+
+@remembered
+def _all_spans(a: _Shape, b: _Shape, mode: str) -> _Spans:
+    _check_mode(a, b, mode, range(len(a)))
+    return _spans(a, b, mode, range(len(a)))
+
+
+@remembered
+def _broadcast_spans(
+    a: _Shape, b: _Shape, a_type: DType, b_type: DType, mode: str, axes: Any
+) -> tuple[_Spans, DType]:
+    """`fftconvolve`'s, and the type of its result."""
+    axes = [i for i in _convolved_axes(axes, len(a)) if 1 not in (a[i], b[i])]
+    # Where either has a single element, to broadcast is to convolve.
+    single = [i for i, sizes in enumerate(zip(a, b, strict=True)) if 1 in sizes]
+    if any(a[i] != b[i] for i in range(len(a)) if i not in (*axes, *single)):
+        raise ValueError(f"incompatible shapes for in1 and in2: {a} and {b}")
+    _check_mode(a, b, mode, axes)
+    floats = [FLOAT64 if is_whole(t) else promoted(t, FLOAT32) for t in (a_type, b_type)]
+    dtype = promoted(*floats) if axes else promoted(a_type, b_type)
+    return _spans(a, b, mode, sorted(axes + single)), dtype
 
 
 def _over_all_axes(in1: Array, in2: Array, mode: str, method: str, flip: bool) -> Array:
     a, b = _operands(in1, in2)
-    axes = range(len(a.shape))
-    _check_mode(a, b, mode, axes)
+    spans = _all_spans(a.shape, b.shape, mode)
     if method not in ("auto", "direct", "fft"):
         raise ValueError(f"method is {method!r}; use 'auto', 'direct' or 'fft'")
-    return _convolution(a, b, _spans(a, b, mode, axes), promoted(a.dtype, b.dtype), flip)
+    return _convolution(a, b, spans, promoted(a.dtype, b.dtype), flip)
 
 
 def _in_two_axes(
@@ -222,12 +238,11 @@ def _in_two_axes(
     a, b = operand(in1), operand(in2)
     if not len(a.shape) == len(b.shape) == 2:
         raise ValueError(f"in1 and in2 have shapes {a.shape} and {b.shape}; both must be 2-D")
-    _check_mode(a, b, mode, (0, 1))
+    spans = _all_spans(a.shape, b.shape, mode)
     if boundary not in _BOUNDARIES:
         raise ValueError(f"boundary is {boundary!r}; use 'fill', 'wrap' or 'symm'")
     dtype, padding = promoted(a.dtype, b.dtype), _BOUNDARIES[boundary]
     fill = _fill(fillvalue, dtype) if padding == "zeros" else 0
-    spans = _spans(a, b, mode, (0, 1))
     if mode == "same" and not flip:  # SciPy's two correlations differ over an even kernel's middle
         spans = {axis: (b.shape[axis] // 2, a.shape[axis]) for axis in spans}
     if mode != "valid":
@@ -291,21 +306,30 @@ def _filtered(
     x: Operand, kernel: Operand, spans: _Spans, dtype: DType, flip: bool, padding: str = "zeros",
     fill: complex = 0,
 ) -> Array:  # fmt: skip
+    f = _window(x.shape, kernel.shape, spans, flip, padding, fill)
+    weights = _weights(x, kernel, dtype, fill)
+    return _filter.apply(f, _resampling.able_to_pad_with(fill, x), dtype, weights=weights)
+
+
+@remembered
+def _window(
+    x: _Shape, kernel: _Shape, spans: _Spans, flip: bool, padding: str, fill: complex
+) -> Filter:
+    """It has no weights."""
+
     def broadcasts(axis: int) -> bool:
-        n, k = x.shape[axis], kernel.shape[axis]
+        n, k = x[axis], kernel[axis]
         spreads_x = n == 1 and flip and padding == "zeros" and fill == 0
         return (k == 1 or spreads_x) and spans[axis] == (0, max(n, k))
 
     axes = tuple(axis for axis in spans if not broadcasts(axis))
     check_axis_count(axes)
-    sizes = tuple(kernel.shape[axis] for axis in axes)
-    before = tuple(kernel.shape[axis] - 1 - spans[axis][0] for axis in axes)
-    weights = _weights(x, kernel, dtype, fill)
-    f = Filter(
-        "correlate", axes, sizes, before, (padding,) * len(axes), weights, fill,
+    sizes = tuple(kernel[axis] for axis in axes)
+    before = tuple(kernel[axis] - 1 - spans[axis][0] for axis in axes)
+    return Filter(
+        "correlate", axes, sizes, before, (padding,) * len(axes), None, fill,
         tuple(spans[axis][1] for axis in axes), flip=flip, conjugate=not flip,
     )  # fmt: skip
-    return _filter.apply(f, _resampling.able_to_pad_with(fill, x), dtype)
 
 
 def _weights(x: Operand, kernel: Operand, dtype: DType, fill: complex) -> Array:

@@ -1,4 +1,3 @@
-from collections.abc import Sequence
 from typing import Any
 
 class Planned(Exception):
@@ -95,23 +94,7 @@ def norm_backward(
     /,
 ) -> tuple[Any, ...]: ...
 def filter(
-    kind: int,
-    flags: int,
-    x: Any,
-    w: Any,
-    out: Any,
-    dtype: object,
-    axes: Sequence[int],
-    sizes: Sequence[int],
-    before: Sequence[int],
-    output_size: Sequence[int] | None,
-    modes: Sequence[int],
-    padding_value: complex,
-    up: int,
-    down: int,
-    algorithm: str | None,
-    stream: object = None,
-    /,
+    f: Any, x: Any, w: Any, out: Any, dtype: object, algorithm: str | None, stream: object, /
 ) -> Any: ...
 def functor(
     name: str,

@@ -153,8 +153,9 @@ cdef class Call:
                 operand = array_operand(argument)
                 if operand is not None and self.is_indices(index):
                     self.hold(index, indices_operand(operand))
-                elif operand is not None and self.is_kernel_to_upload(index, argument):
-                    self.hold(index, numbers_operand(argument, key_of(&operand.tensor), self.model))
+                elif operand is not None and self.is_host_kernel(index, argument):
+                    operand.library = None  # the core reads it at once, so it has no stream to join
+                    self.hold(index, operand)
                 elif operand is not None:
                     self.hold(index, operand)
                 elif is_shape(self.op, index, argument):
@@ -176,7 +177,7 @@ cdef class Call:
         """Both max-pooling operations have them as their third tensor."""
         return slot == 2 and self.op in (c.PYCONV_MAX_POOL, c.PYCONV_MAX_POOL_BACKWARD)
 
-    cdef bint is_kernel_to_upload(self, int slot, object argument) except -1:
+    cdef bint is_host_kernel(self, int slot, object argument) except -1:
         return (self.op == c.PYCONV_FILTER and slot == 1 and type(argument) is np.ndarray
                 and self.model is not None and self.model.tensor.device.type == c.PYCONV_CUDA)
 
@@ -561,32 +562,42 @@ def norm_backward(
                         activation, workspace_mb, 0, 0)
 
 
-def filter(
-        int kind, unsigned flags, x, w, out, dtype, axes, sizes, before, output_size, modes,
-        padding_value, up, down, algorithm, stream=None, /):
-    """A NumPy `w` keeps its type, and goes to x's device."""
+cdef dict FILTER_KINDS = {"correlate": 0, "separable": 1, "mean": 2, "max": 3, "min": 4}
+cdef dict FILTER_MODES = {"zeros": 0, "reflect": 1, "replicate": 2, "circular": 3, "symmetric": 4}
+
+
+def filter(f, x, w, out, dtype, algorithm, stream, /):
+    """`f` is a `Filter`, and `w` stands for its weights."""
     cdef Call call = new_call(c.PYCONV_FILTER)
     cdef pyconv_options* options = &call.options
     cdef int key = _dtypes.key_of(dtype)
-    options.filter, options.filter_flags = kind, flags
+    cdef bint is_done = False
+    options.filter = FILTER_KINDS[f.kind]
+    options.filter_flags = (<bint>f.flip | <bint>f.conjugate << 1 | <bint>f.skip_zeros << 2
+                            | <bint>f.magnitude << 3)
     options.result_type = c.pyconv_dtype(key >> 8, key & 255, 1)
     options.has_workspace_limit, options.workspace_limit = True, INT64_MAX
     options.has_padding_value = True
-    options.padding_value, options.padding_value_imag = padding_value.real, padding_value.imag
+    value, up = f.padding_value, f.up
+    options.padding_value, options.padding_value_imag = value.real, value.imag
     try:
-        if axes:
-            set_axes(&options.filter_axes, "axes", axes)
-            set_axes(&options.kernel_size, "size", sizes)
-            set_axes(&options.padding_before, "origin", before)
-            set_axes(&options.output_size, "output_size", output_size)
-            set_axes(&options.padding_modes, "mode", modes)
-            set_axes(&options.stride, "down", down)
+        if f.axes:
+            set_axes(&options.filter_axes, "axes", f.axes)
+            set_axes(&options.kernel_size, "size", f.sizes)
+            set_axes(&options.padding_before, "origin", f.before)
+            set_axes(&options.output_size, "output_size", f.output_size)
+            set_axes(&options.padding_modes, "mode", [FILTER_MODES[mode] for mode in f.modes])
+            set_axes(&options.stride, "down", f.down)
         options.upsampling = min(integer("up", up), INT32_MAX)
         if options.upsampling != up:
             raise ValueError(f"up is {up}; the limit is {INT32_MAX}")
         set_algorithm(options, algorithm)
-    except (TypeError, ValueError) as error:
-        raise prefixed(error, call.op, "") from None
+        is_done = True
+    finally:
+        if not is_done:
+            raise_prefixed(call.op, "")
+    if type(w) is np.ndarray and not w.flags.forc:
+        w = w.copy()  # or a GPU would be sent the gaps too
     return call.perform((x, w), 1, 1, out, False, stream)[0]
 
 

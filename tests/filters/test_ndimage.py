@@ -352,3 +352,14 @@ def test_an_option_may_be_a_tensor_that_changes_between_calls(torch, rng):
         for value in 1, 3:
             sigma.fill_(value)
             assert_close(ndimage.gaussian_filter(x, given), scipy.ndimage.gaussian_filter(x, value))
+
+
+def test_a_kernel_or_a_list_may_change_between_calls(rng):
+    x, kernel, sigmas = rng.random((20, 30)), rng.random((3, 4)), [1.0, 2.0]
+    for _ in range(2):
+        assert_close(ndimage.correlate(x, kernel), scipy.ndimage.correlate(x, kernel))
+        assert_close(ndimage.gaussian_filter(x, sigmas), scipy.ndimage.gaussian_filter(x, sigmas))
+        first = kernel.copy()
+        kernel[1, 2] += 1
+        sigmas[0] += 1
+        assert_close(ndimage.correlate(x, first), scipy.ndimage.correlate(x, first))

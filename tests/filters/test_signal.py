@@ -102,7 +102,7 @@ def test_integer_results_are_exact_and_wrap(bits, rng, device):
 
 
 def test_only_wide_integers_ask_for_integer_arithmetic(monkeypatch):
-    monkeypatch.setattr(_filter, "apply", lambda f, *_: f.weights.dtype)
+    monkeypatch.setattr(_filter, "apply", lambda *_, weights: weights.dtype)
     assert signal.convolve(np.ones(3, "uint8"), np.ones(2, "uint8")) == "float32"
     assert signal.convolve(np.ones(3, "int32"), [1, 1]) == "float64"
     assert signal.convolve([-(2**51), 0], [1, 1]) == "int64"
