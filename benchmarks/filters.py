@@ -25,7 +25,9 @@ import clocks
 import pyconv
 
 PEER = {"cpu": "scipy", "cuda": "cupyx.scipy"}
-PLOTTED_SHAPE, PLOTTED_SIZES = [2048, 2048], [3, 5, 9, 15, 25, 41, 63, 101, 161, 255]
+PLOTTED_SHAPE = [2048, 2048]
+# CuPy compiles kernels for each size, which takes far longer than the timing.
+PLOTTED_SIZES = {"cpu": [3, 5, 9, 15, 25, 41, 63, 101, 161, 255], "cuda": [3, 9, 25, 63, 127, 255]}
 
 
 @dataclass
@@ -97,21 +99,22 @@ def measure(case: Case, device: str, repeats: int) -> tuple[float, float, str]:
     return own[0], *min((time[0], name) for time, (name, _) in zip(others, peers, strict=True))
 
 
+def plotted_case(name: str, size: int) -> Case:
+    case = Case(name, f"ndimage.{name}", PLOTTED_SHAPE, "float32")
+    if name == "correlate":
+        case.kernel = [size, size]
+    else:
+        case.args = {"sigma": (size - 1) / 8} if "gaussian" in name else {"size": size}
+    return case
+
+
 def plot(device: str, repeats: int, path: Path) -> None:
     figure = Figure(figsize=(10, 3), layout="constrained")
     names = ["correlate", "gaussian_filter", "uniform_filter", "maximum_filter"]
+    sizes = PLOTTED_SIZES[device]
     for axes, name in zip(figure.subplots(1, len(names), sharey=True), names, strict=True):
-        times = []
-        for size in PLOTTED_SIZES:
-            case = Case(name, f"ndimage.{name}", PLOTTED_SHAPE, "float32")
-            if name == "correlate":
-                case.kernel = [size, size]
-            else:
-                case.args = {"sigma": (size - 1) / 8} if "gaussian" in name else {"size": size}
-            times.append(measure(case, device, repeats)[:2])
-        axes.loglog(
-            PLOTTED_SIZES, np.array(times) * 1e3, marker=".", label=["pyconv", "fastest peer"]
-        )
+        times = [measure(plotted_case(name, size), device, repeats)[:2] for size in sizes]
+        axes.loglog(sizes, np.array(times) * 1e3, marker=".", label=["pyconv", "fastest peer"])
         axes.set(title=name, xlabel="kernel width")
         axes.set_xticks([3, 9, 25, 63, 255], ["3", "9", "25", "63", "255"])
         axes.yaxis.set_major_formatter("{x:g}")
