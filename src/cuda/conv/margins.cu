@@ -9,7 +9,9 @@
 namespace pyconv::cuda {
 namespace {
 
-constexpr int kThreads = 256, kChannels = 4;
+constexpr int kThreads = 128;
+template <class T>
+constexpr int kChannels = 64 / sizeof(Wide<T>);  // for a thread
 
 struct Arguments {
   Margins margins;
@@ -33,18 +35,24 @@ PYCONV_DEVICE Point<int> outer_pixel(const Arguments& a, int index) {
           place(2, i.w, begin.w, end.w)};
 }
 
-template <class T>
+// A thread takes kPacks packs of kSize channels.
+template <class T, int kSize>
 __global__ void __launch_bounds__(kThreads) fold_margins(const __grid_constant__ Arguments a) {
+  using Wides = Pack<Wide<T>, kSize>;
+  constexpr int kPacks = kChannels<T> / kSize;
   const Margins& m = a.margins;
   int n = blockIdx.x * kThreads + threadIdx.x, channel = a.low_lanes.take(n);
   const Point<int> at = outer_pixel(a, a.pixels.take(n));
-  channel += a.high_lanes.take(n);
+  channel = (channel + a.high_lanes.take(n)) * kSize;
   if (n >= m.batch) return;
-  const int lanes = a.low_lanes * a.high_lanes;
+  const int spacing = a.low_lanes * a.high_lanes * kSize;
+  const auto exists = [&](int pack) { return channel + pack * spacing < m.channels; };
   const Copies d(a.d, at.d, -m.before.d, m.padded.d), h(a.h, at.h, -m.before.h, m.padded.h),
       w(a.w, at.w, -m.before.w, m.padded.w);
 
-  Wide<T> sums[kChannels] = {}, totals[kChannels] = {};
+  Wide<T> sums[kChannels<T>] = {};
+  TotalsMemory<Wide<T>, decltype(sums)> memory;
+  Totals totals(memory);
 #pragma unroll 1
   for (int i = 0; i < d.count(); ++i) {
 #pragma unroll 1
@@ -53,21 +61,35 @@ __global__ void __launch_bounds__(kThreads) fold_margins(const __grid_constant__
       for (int k = 0; k < w.count(); ++k) {
         Point<int> q{d[i], h[j], w[k]};
         const int phase = m.take_phase(q);
-        const Wide<T>* const first = static_cast<const Wide<T>*>(m.sums.data) +
-                                     m.sums.offset(n, phase + channel, m.index(q));
+        const Wide<T>* const first = ptx::offset(static_cast<const Wide<T>*>(m.sums.data),
+                                                 m.sums.offset(n, phase + channel, m.index(q)));
+        Wides terms[kPacks];
 #pragma unroll
-        for (int c = 0; c < kChannels; ++c) {
-          sums[c] += channel + c * lanes < m.channels ? first[c * lanes * m.sums.channel] : 0;
-          carry(totals[c], sums[c]);
-        }
+        for (int p = 0; p < kPacks; ++p)
+          terms[p] =
+              exists(p) ? Wides::load(ptx::offset(first, p * spacing * m.sums.channel)) : Wides{};
+        totals.make_room(sums,
+                         kLongestRun<Wide<T>> / kShortRun);  // as they have been rounded before
+#pragma unroll
+        for (int c = 0; c < kChannels<T>; ++c) sums[c] += terms[c / kSize][c % kSize];
       }
     }
   }
+  totals.add_to(sums);
+  T* const first = ptx::offset(static_cast<T*>(m.x.data), m.x.offset(n, channel, m.size.flat(at)));
+  const auto target = [&](int pack) { return ptx::offset(first, pack * spacing * m.x.channel); };
+  if (m.accumulate) {
 #pragma unroll
-  for (int c = 0; c < kChannels; ++c, channel += lanes) {
-    if (channel >= m.channels) break;
-    put(static_cast<T*>(m.x.data) + m.x.offset(n, channel, m.size.flat(at)), totals[c] + sums[c],
-        m.accumulate);
+    for (int p = 0; p < kPacks; ++p) {
+      const auto old = exists(p) ? Pack<T, kSize>::load(target(p)) : Pack<T, kSize>{};
+#pragma unroll
+      for (int c = 0; c < kSize; ++c) sums[p * kSize + c] += old[c];
+    }
+  }
+#pragma unroll
+  for (int p = 0; p < kPacks; ++p) {
+    if (exists(p))
+      Pack<T, kSize>::rounded([&](int c) { return sums[p * kSize + c]; }).store(target(p));
   }
 }
 
@@ -151,10 +173,13 @@ void Margins::fold(const Context& context) const {
     a.slab_ends[i] = pixels += sizes[0] * sizes[1] * sizes[2];
     sizes[i++] = length;
   }
-  const int lanes = ceil_div(channels, kChannels);
-  a.low_lanes = x.channel == 1 ? lanes : 1, a.high_lanes = lanes / a.low_lanes, a.pixels = pixels;
   with_float_type(dtype, [&]<class T>() {
-    launch(fold_margins<T>, {ceil_div(batch * pixels * lanes, kThreads), kThreads}, context, a);
+    constexpr int kSize = kPackSize<Wide<T>>;
+    const int lanes = ceil_div(channels, kChannels<T>);
+    const bool in_packs = x.channel == 1 && channels % kSize == 0 && is_aligned(x.data);
+    a.low_lanes = x.channel == 1 ? lanes : 1, a.high_lanes = lanes / a.low_lanes, a.pixels = pixels;
+    launch(in_packs ? fold_margins<T, kSize> : fold_margins<T, 1>,
+           {ceil_div(batch * pixels * lanes, kThreads), kThreads}, context, a);
   });
 }
 
