@@ -1,6 +1,6 @@
-"""The depthwise kernel for tensor cores, on each way that it cuts images and filters."""
+"""The depthwise kernels, on each way that they cut images and filters."""
 
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import pyconv
 from support import DTYPES, LAST, Guarded, assert_equal, integers, reference, seeded
 from support.conv_checks import Variant, calls
 from support.conv_problems import conv, transposed
+from support.non_finite import NON_FINITE
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 HALVES = [dtype for dtype in DTYPES if dtype.itemsize == 2]
@@ -39,6 +40,25 @@ def test_every_pass_is_right(device, name):
     conditions = [{}, {"accumulate": True}, {"data": "non-finite"}, {"data": "gaussian"}]
     for dtype, condition in zip(HALVES * 2, conditions, strict=True):
         accepted = calls(LAYERS[name], Variant(dtype, layout=LAST, **condition), device, "diagonal")
+        assert accepted
+        for call in accepted:
+            call.check()
+
+
+SIGNALS = {
+    "causal": depthwise((2, 5, 1000), 4, padding=3),
+    "strided": depthwise((1, 3, 2011), 7, stride=3, padding=2),
+    "dilated": depthwise((2, 2, 900), 3, dilation=2, padding=2),
+    "grouped": conv((2, 4, 449), 6, 2, groups=2),
+}
+
+
+@pytest.mark.parametrize("name", SIGNALS)
+def test_short_filters_on_channels_first_signals(device, name):
+    conditions = [{}, {"accumulate": True}, {"data": "non-finite"}, {"data": "gaussian"}]
+    conditions += [{"data": data} for data in NON_FINITE]
+    for dtype, condition in zip(cycle(DTYPES), conditions, strict=False):
+        accepted = calls(SIGNALS[name], Variant(dtype, **condition), device, "stencil")
         assert accepted
         for call in accepted:
             call.check()

@@ -28,6 +28,12 @@ class PaddedAxis {
     return unsigned(i) < unsigned(length_) ? i : (i < 0 ? before_ : after_) + direction_ * i;
   }
 
+  // The same, but always within the axis. It has no branch.
+  PYCONV_INLINE int nearest_source(int i) const {
+    const int before = before_ + direction_ * i, after = after_ + direction_ * i;
+    return std::min<unsigned>(i < 0 ? before : i < length_ ? i : after, length_ - 1);
+  }
+
   // The positions before the axis, and after it, that repeat index i.
   PYCONV_INLINE Range<int> repeats_before(int i) const {
     const Range<int> all = repeats(i, before_);

@@ -4,8 +4,11 @@
 // Threads  each holds a strip of results that runs down the image. For a run of taps down the
 //          filter it loads each row once, and slides the taps over them in registers. For the
 //          weight gradient a thread keeps one run of taps, and walks a split of the strips.
+//          Along a lone axis that is contiguous, a warp's strips of an image are interleaved, and a
+//          run is one tap.
 // Limits   groups of at most 8 channels and 8 filters.
-// Wins     on strided or dilated depthwise layers, and on those with a channel multiplier.
+// Wins     on strided or dilated depthwise layers, on those with a channel multiplier, and on short
+//          filters over channels-first signals.
 #include <array>
 
 #include "core/elementwise/map_reduce.h"
@@ -43,12 +46,14 @@ struct Operand {
 
 struct Stencil {
   Operand x, y, w;
+  InputArguments input;
   EpilogueArguments epilogue;
   FastWindow<int> window;
   TapAxis down;
   Divisor<int> channels, filters;  // in a group
   // A strip's results are `result_step` apart, which makes that many interleaved phases of strips.
   Divisor<int> result_step, source_step;
+  int run_taps, run_step;  // the most in a run; and how far on the next run starts in the source
   // Digits of the thread index, from the lowest. Channels are the lowest or the highest but one.
   Divisor<int> low_channels, high_channels;
   Divisor<int> tap_lanes;  // that take turns along a row of taps, to coalesce at a wide stride
@@ -71,6 +76,19 @@ PYCONV_DEVICE void load_rows(Wide<T> (&rows)[kLength], const T* first, int step,
   for (int r = 0; r < kLength; ++r) rows[r] = widen(loaded[r]);
 }
 
+// The same for a column of x under a padding mode, from row `first`.
+template <int kLength, class T>
+PYCONV_DEVICE void load_padded_rows(const Stencil& a, Wide<T> (&rows)[kLength], const T* column,
+                                    int first) {
+  const int pitch = a.window.w.input * a.x.position;
+  T loaded[kLength];
+#pragma unroll
+  for (int r = 0; r < kLength; ++r)
+    loaded[r] = *ptx::offset(column, a.input.h.nearest_source(first + r * a.source_step) * pitch);
+#pragma unroll
+  for (int r = 0; r < kLength; ++r) rows[r] = widen(loaded[r]);
+}
+
 // Bit r says whether r < count and first + r * step lies in [0, limit).
 PYCONV_DEVICE unsigned rows_inside(int first, const Divisor<int>& step, int count, int limit) {
   const Range<int> rows = step.steps_inside(first, count, limit);
@@ -83,7 +101,7 @@ PYCONV_DEVICE int first_row(const Stencil& a, int strip, int length) {
 }
 
 // False if it has stored nothing, as it needs masks.
-template <class T, int kRun, bool kForward, bool kMasks>
+template <class T, int kRun, bool kForward, bool kMasks, bool kPads = false>
 PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
   using W = Wide<T>;
   constexpr int kLength = kStrip<T>;
@@ -101,9 +119,9 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
   int group = channel;
   const int own = (kForward ? a.filters : a.channels).take(group);
   const int tap_step = (kForward ? 1 : -1) * a.down.period();
-  const auto for_each_tap = [](const FastAxis<int>& axis, int i, int lane, int lanes, auto visit) {
+  const auto for_each_tap = [&](const FastAxis<int>& axis, int i, int lane, int lanes, auto visit) {
     if constexpr (kForward) {
-      const Range<int> taps = axis.taps_inside(i);
+      const Range<int> taps = kPads ? Range<int>{0, axis.kernel} : axis.taps_inside(i);
 // Taps a stride apart read what neighbours are reading, so they go together.
 #pragma unroll 1
       for (int first = taps.begin + lane; first < min(taps.begin + axis.stride, taps.end);
@@ -129,9 +147,15 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
         for_each_tap(X, at.w, tap_lane, a.tap_lanes, [&](int sw, int tw) {
           totals.make_room(sums, kRun);
           W rows[kLength + kRun - 1], taps[kRun];
-          load_rows(rows,
-                    plane + (int64_t{sd * height + run.source} * width + sw) * source.position,
-                    a.source_step * width * source.position, valid);
+          if (kPads) sd = a.input.d.nearest_source(sd), sw = a.input.w.nearest_source(sw);
+          if (kPads && valid != (1u << (kLength + run.count - 1)) - 1) {
+            load_padded_rows(a, rows, plane + (sd * height * width + sw) * source.position,
+                             run.source);
+          } else {
+            load_rows(rows,
+                      plane + (int64_t{sd * height + run.source} * width + sw) * source.position,
+                      a.source_step * width * source.position, valid);
+          }
           load_rows(taps, filter + ((td * H.kernel + run.tap) * X.kernel + tw) * a.w.position,
                     tap_step * X.kernel * a.w.position, (1u << run.count) - 1);
 #pragma unroll
@@ -152,14 +176,15 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
                                     a.down.period().quotient(H.kernel - 1 - first) + 1}
                            : a.down.readers(at.h);
 #pragma unroll 1
-    for (; rest.count > 0; rest = {rest.source + kRun * a.source_step, rest.tap + kRun * tap_step,
-                                   rest.count - kRun}) {
-      slide({rest.source, rest.tap, min(rest.count, kRun)});
+    for (; rest.count > 0; rest = {rest.source + a.run_step, rest.tap + a.run_taps * tap_step,
+                                   rest.count - a.run_taps}) {
+      slide({rest.source, rest.tap, min(rest.count, a.run_taps)});
     }
   }
   totals.add_to(sums);
   // A weight that is not finite leaves no finite sum.
-  if (!kMasks && __any_sync(~0u, !isfinite(sums[0]) && !isfinite(sums[kLength - 1]))) return false;
+  if (!kMasks && !kPads && __any_sync(~0u, !isfinite(sums[0]) && !isfinite(sums[kLength - 1])))
+    return false;
 
   for (int distance = 1; kForward && distance < a.tap_lanes; distance *= 2) {
 #pragma unroll
@@ -186,6 +211,12 @@ __global__ void __launch_bounds__(kThreads, kRun == 2 && !kForward && sizeof(T) 
     make_strip<T, kRun, kForward, true>(a);
 }
 
+// Under a padding mode every tap is a term, so there is no need of masks.
+template <class T, int kRun>
+__global__ void __launch_bounds__(kThreads, 6) slide_over_padded_image(const ImageStencil a) {
+  make_strip<T, kRun, true, false, true>(a);
+}
+
 struct WeightStencil : Stencil {
   // More digits: lanes that share a row; a run of taps; a channel of the group.
   Divisor<int> lanes, runs_per_phase;
@@ -195,7 +226,7 @@ struct WeightStencil : Stencil {
 };
 
 // Writes a split's share of the gradient to `w`, which has the wide type. False if it needs masks.
-template <class T, int kRun, bool kMasks>
+template <class T, int kRun, bool kMasks, bool kPads = false>
 PYCONV_DEVICE bool make_share(const WeightStencil& a) {
   using W = Wide<T>;
   constexpr int kLength = kStrip<T>;
@@ -222,7 +253,8 @@ PYCONV_DEVICE bool make_share(const WeightStencil& a) {
     int n = item;
     const Point<int> at = a.strips.take(n);
     const int oh = first_row(a, at.h, kLength), ow = at.w * a.lanes + lane;
-    const int id = D.source(at.d, t.d), ih = H.source(oh, t.h), iw = X.source(ow, t.w);
+    int id = D.source(at.d, t.d), ih = H.source(oh, t.h), iw = X.source(ow, t.w);
+    if (kPads) id = a.input.d.nearest_source(id), iw = a.input.w.nearest_source(iw);
     if (ow >= X.output || unsigned(id) >= D.input || unsigned(iw) >= X.input) continue;
 
     totals.make_room(sums, kLength);
@@ -232,9 +264,15 @@ PYCONV_DEVICE bool make_share(const WeightStencil& a) {
     load_rows(gradients,
               a.y.plane<T>(n, filter) + int64_t{a.window.output_index(at.d, oh, ow)} * a.y.position,
               a.result_step * X.output * a.y.position, valid);
-    load_rows(rows,
-              a.x.plane<T>(n, channel) + (int64_t{id * H.input + ih} * X.input + iw) * a.x.position,
-              a.source_step * X.input * a.x.position, inside);
+    if (kPads && inside != (1u << (kLength + kRun - 1)) - 1) {
+      load_padded_rows(a, rows,
+                       a.x.plane<T>(n, channel) + (id * H.input * X.input + iw) * a.x.position, ih);
+    } else {
+      load_rows(
+          rows,
+          a.x.plane<T>(n, channel) + (int64_t{id * H.input + ih} * X.input + iw) * a.x.position,
+          a.source_step * X.input * a.x.position, inside);
+    }
 #pragma unroll
     for (int r = 0; r < kLength; ++r) {
 #pragma unroll
@@ -246,7 +284,7 @@ PYCONV_DEVICE bool make_share(const WeightStencil& a) {
   }
   totals.add_to(sums);
   // A gradient that is not finite leaves no finite sum.
-  if (!kMasks && __any_sync(~0u, !isfinite(sums[0]))) return false;
+  if (!kMasks && !kPads && __any_sync(~0u, !isfinite(sums[0]))) return false;
 
 #pragma unroll
   for (int u = 0; u < kRun; ++u) {
@@ -266,6 +304,11 @@ __global__ void __launch_bounds__(kThreads, kRun == 2 && sizeof(T) < 8 ? 7 : 6)
     slide_over_weights(const WeightStencil a) {
   if (!make_share<T, kRun, false>(a)) [[unlikely]]
     make_share<T, kRun, true>(a);
+}
+
+template <class T, int kRun>
+__global__ void __launch_bounds__(kThreads, 6) slide_over_padded_weights(const WeightStencil a) {
+  make_share<T, kRun, false, true>(a);
 }
 
 // ---- Planning ----
@@ -291,6 +334,7 @@ struct Launch : WeightStencil {
     const auto& [d, h, w] = turned.axes;
     const bool backward = p.pass == Pass::kBackwardData, weight = p.pass == Pass::kBackwardWeight;
     window = turned;
+    input = {p.input.padding, turned};
     down = h;
     channels = p.group_channels();
     filters = p.group_filters();
@@ -298,7 +342,14 @@ struct Launch : WeightStencil {
     result_step = backward ? wide_step : down.spacing();
     source_step = backward ? down.spacing() : wide_step;
     const int64_t taps = ceil_div(h.kernel, down.period());
-    run = run_length(taps);
+    const bool interleaves = is_short_filter_on_signals(p);
+    run = run_length(interleaves ? 1 : taps);
+    run_taps = interleaves ? 1 : run;
+    run_step = run_taps * source_step;
+    if (interleaves) {
+      const int factor = 32 / std::gcd<int, int>(32, result_step);
+      result_step = factor * result_step, source_step = factor * source_step;
+    }
 
     const auto size = backward ? &Axis::input : &Axis::output;
     const int length = p.dtype == DType::kFloat64 ? kStrip<double> : kStrip<float>;
@@ -358,6 +409,11 @@ const char* reluctance(const ConvProblem& p) {
              : reluctance_beside_tensor_cores(p);
 }
 
+bool fuses_input(const ConvProblem& p) {
+  if (has_margins(p)) return fuses_margins(p, kStencil);
+  return p.input.padding.mode != PaddingMode::kConstant && fuses_shallow_padding(p);
+}
+
 size_t copy_bytes(const ConvProblem& p) {
   return lanes_take_channels(p) ? round_up(weight_count(p) * size_of(p.dtype), 16) : 0;
 }
@@ -384,7 +440,8 @@ using ImageKernel = void (*)(ImageStencil);
 using WeightKernel = void (*)(WeightStencil);
 
 template <class T, int kRun>
-std::pair<ImageKernel, WeightKernel> kernels_for(Pass pass) {
+std::pair<ImageKernel, WeightKernel> kernels_for(Pass pass, bool pads) {
+  if (pads) return {slide_over_padded_image<T, kRun>, slide_over_padded_weights<T, kRun>};
   return {
       pass == Pass::kForward ? slide_over_image<T, kRun, true> : slide_over_image<T, kRun, false>,
       slide_over_weights<T, kRun>};
@@ -398,7 +455,7 @@ ConvRun prepare(const ConvProblem& given) {
   with_float_type(p.dtype, [&]<class T>() {
     kernels = (setup.run == 2   ? kernels_for<T, 2>
                : setup.run == 3 ? kernels_for<T, 3>
-                                : kernels_for<T, 5>)(p.pass);
+                                : kernels_for<T, 5>)(p.pass, !p.input.is_plain());
   });
   return [=](const ConvData& data, const Context& context) {
     const Grid grid{ceil_div(setup.thread_count, kThreads), kThreads};
@@ -422,14 +479,13 @@ ConvRun prepare(const ConvProblem& given) {
 
 }  // namespace
 
-const ConvAlgorithm kStencil{
-    .name = "stencil",
-    .refusal = refusal,
-    .reluctance = reluctance,
-    .scratch_size = scratch_size,
-    .mixes_orders = true,
-    .fuses_input = [](const ConvProblem& p) { return fuses_margins(p, kStencil); },
-    .fuses_epilogue = fuses_any_epilogue,
-    .prepare = prepare};
+const ConvAlgorithm kStencil{.name = "stencil",
+                             .refusal = refusal,
+                             .reluctance = reluctance,
+                             .scratch_size = scratch_size,
+                             .mixes_orders = true,
+                             .fuses_input = fuses_input,
+                             .fuses_epilogue = fuses_any_epilogue,
+                             .prepare = prepare};
 
 }  // namespace pyconv::cuda

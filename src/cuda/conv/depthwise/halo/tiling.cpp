@@ -177,6 +177,12 @@ const char* refusal(const ConvProblem& p) {
   return nullptr;
 }
 
+const char* reluctance(const ConvProblem& p) {
+  if (is_short_filter_on_signals(p) && p.input.padding.value == 0 && !is_complex(p.dtype))
+    return "its accesses would not coalesce along a channels-first signal";
+  return reluctance_beside_tensor_cores(p);
+}
+
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).partial_rows());
@@ -203,7 +209,7 @@ ConvRun prepare(const ConvProblem& p) {
 
 const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,
-                          .reluctance = reluctance_beside_tensor_cores,
+                          .reluctance = reluctance,
                           .scratch_size = scratch_size,
                           .mixes_orders = true,
                           .takes_complex = true,
