@@ -1,6 +1,7 @@
 #include "cuda/conv/depthwise/diagonal/arguments.h"
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/margins.cuh"
+#include "cuda/conv/marks.cuh"
 
 namespace pyconv::cuda::diagonal {
 namespace {
@@ -85,7 +86,8 @@ PYCONV_DEVICE T weight(const Arguments& a, int channel, Point<int> tap) {
 // Stages a pack for each column of a patch and each channel, which holds that column's rows. A
 // strip's second column meets each input one tap earlier, so there is one more column on the left.
 template <class T, int kPatchRows>
-PYCONV_DEVICE void stage_weights(const Arguments& a, Point<int> first, int first_channel) {
+PYCONV_DEVICE void stage_weights(const Arguments& a, Point<int> first, int first_channel,
+                                 bool marks) {
   Pack<T>* const packs = reinterpret_cast<Pack<T>*>(ptx::shared_memory() + a.second_part);
   const int columns = min(kFilterColumns, round_up(a.kernel.w + 1, 2) - first.w) + 1;
 #pragma unroll 1
@@ -93,15 +95,29 @@ PYCONV_DEVICE void stage_weights(const Arguments& a, Point<int> first, int first
     const int channel = first_channel + i % 32, column = first.w - 1 + i / 32;
     const int rows = channel < a.channels && within(column, a.kernel.w) ? a.kernel.h - first.h : 0;
     packs[i] = Pack<T>::of([&](int row) {
-      return row < kPatchRows && row < rows
-                 ? weight<T>(a, channel, {first.d, first.h + row, column})
-                 : T{};
+      const bool exists = row < kPatchRows && row < rows;
+      const T value = exists ? weight<T>(a, channel, {first.d, first.h + row, column}) : T{};
+      return exists && marks ? T{uint16_t(Marks<T>::kWeight)} : value;
     });
   }
 }
 
-// The diagonal's zeros spread a NaN to the other channels of its slice, so a sum that is not finite
-// is formed again from its own terms.
+// Marks or cleans the staged x.
+template <class T>
+PYCONV_DEVICE void rewrite_x(const Arguments& a, Attempt attempt) {
+  auto* const packs = reinterpret_cast<Pack<uint32_t>*>(ptx::shared_memory());
+#pragma unroll 2
+  for (int i = threadIdx.x; i < a.samples * a.x_staging.sample_size / 16; i += 32 * kSlices) {
+    const Pack<uint32_t> old = packs[i];
+    packs[i] = attempt == Attempt::kMarking
+                   ? Pack<uint32_t>::of([&](int j) { return Marks<T>::of_pixel(old[j]); })
+                   : Pack<uint32_t>::of([&](int j) { return Marks<T>::cleaned(old[j]); });
+  }
+  __syncthreads();
+}
+
+// Marks do not settle a sum that has an infinite pixel, or a weight that is not finite. It is
+// formed again from its own terms.
 template <class T>
 __device__ __noinline__ float recompute(const Arguments& a, Pixel output, int channel) {
   float sum = 0;
@@ -128,7 +144,8 @@ __device__ __noinline__ float recompute(const Arguments& a, Pixel output, int ch
 // The sums wait in shared memory as (row, strip, half of a slice, column, slice, 4 channels). A
 // thread finishes one slice of one column of a strip.
 template <class T, int kRows>
-PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_channel) {
+PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_channel,
+                               bool has_doubts) {
   const int strip = threadIdx.x / 8, channel = first_channel + threadIdx.x % kSlices * 8;
   const Pixel offset = strip_origin<kRows>(a, strip);
   Pixel p = tile + offset;
@@ -152,10 +169,10 @@ PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_
     const Pack<T> residual = next_residual;
     next_residual = residual_at(p.h + 1, ptx::offset(target, row_size));
     const Pack<float> halves[] = {Pack<float>::load(source), Pack<float>::load(source + kPairSize)};
-    float values[8], total = 0;
+    float values[8];
 #pragma unroll
-    for (int j = 0; j < 8; ++j) total += values[j] = halves[j / 4][j % 4];
-    if (!isfinite(total)) [[unlikely]] {
+    for (int j = 0; j < 8; ++j) values[j] = halves[j / 4][j % 4];
+    if (has_doubts) [[unlikely]] {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
         if (!isfinite(values[j])) values[j] = recompute<T>(a, p, channel + j);
@@ -172,10 +189,10 @@ PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_
   }
 }
 
+// The sums are (row, column, half of the strips, channel). Returns whether a thread's are finite.
 template <class T, int kRows, int kPatchRows>
-__global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant__ Arguments a) {
-  int tile = blockIdx.x;
-  const int first_channel = a.channel_blocks.take(tile) * 8 * kSlices;
+PYCONV_DEVICE bool multiply(const Arguments& a, const Pixel& origin, int first_channel,
+                            Attempt attempt, float (&sums)[kRows * 8]) {
   const int slice = threadIdx.x / 32, lane = threadIdx.x % 32, group = lane / 4, member = lane % 4;
   const bool has_channels = first_channel + 8 * slice < a.channels;
   const uint32_t shared = ptx::shared_address(ptx::shared_memory());
@@ -189,8 +206,8 @@ __global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant_
   const Pack<T>* const weights =
       reinterpret_cast<const Pack<T>*>(ptx::shared_memory() + a.second_part) + 8 * slice + group;
 
-  const Pixel origin = tile_origin<kRows>(a, tile);
-  float sums[kRows][2][4] = {};
+#pragma unroll
+  for (float& sum : sums) sum = 0;
 #pragma unroll 1
   for (int patch = 0; patch < a.patches.volume(); ++patch) {
     Point<int> tap = a.patches.split(patch);
@@ -198,8 +215,10 @@ __global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant_
     const Pixel shift{{tap.d - a.before.d, tap.h - a.before.h, tap.w - a.before.w}};
     __syncthreads();
     stage<T>(a, a.x, !a.input.is_zeros, a.x_staging, origin + shift, first_channel, shared);
-    stage_weights<T, kPatchRows>(a, tap, first_channel);
+    stage_weights<T, kPatchRows>(a, tap, first_channel, attempt == Attempt::kMarking);
     finish_staging();
+    if (attempt != Attempt::kPlain) [[unlikely]]
+      rewrite_x<T>(a, attempt);
 
     const int pairs = has_channels ? min(kFilterColumns, a.kernel.w + 2 - tap.w) / 2 : 0;
 #pragma unroll 1
@@ -220,25 +239,49 @@ __global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant_
         for (int i = 0; i < 2 * kPatchRows; ++i) {
           const int t = i % kPatchRows, column = i / kPatchRows;
           if (row - t < 0 || row - t >= kRows) continue;
-          ptx::mma(T{}, sums[row - t][column], x, diagonals[1 - column][t],
+          ptx::mma(T{}, sums + (row - t) * 8 + column * 4, x, diagonals[1 - column][t],
                    diagonals[2 - column][t]);
         }
       }
     }
   }
 
-  __syncthreads();
+  float probe = 0;
+#pragma unroll
+  for (int i = 0; i < kRows * 8; i += 2) probe += sums[i] * sums[i + 1];
+  return isfinite(probe);
+}
+
+template <class T, int kRows, int kPatchRows>
+__global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant__ Arguments a) {
+  int tile = blockIdx.x;
+  const int first_channel = a.channel_blocks.take(tile) * 8 * kSlices;
+  const Pixel origin = tile_origin<kRows>(a, tile);
+  float sums[kRows * 8];
+  MarkedSums<T, kRows * 8> marked;
+  bool has_doubts;
+#pragma unroll 1
+  for (Attempt attempt = Attempt::kPlain;; attempt = Attempt(int(attempt) + 1)) {
+    has_doubts = !multiply<T, kRows, kPatchRows>(a, origin, first_channel, attempt, sums);
+    if (attempt == Attempt::kMarking) marked.take(sums);
+    if (attempt == Attempt::kCleaning) has_doubts |= marked.spoil(sums);
+    has_doubts = __syncthreads_or(has_doubts);
+    if (attempt == Attempt::kCleaning || (attempt == Attempt::kPlain && !has_doubts)) [[likely]]
+      break;
+  }
+
+  const int slice = threadIdx.x / 32, group = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   std::byte* const mine = ptx::shared_memory() + group * kSumsSize + member / 2 * kPairSize +
                           16 * slice + member % 2 * 8;
 #pragma unroll
   for (int i = 0; i < kRows * 4; ++i) {
     const int row = i / 4, column = i / 2 % 2, half = i % 2;
-    const float* const two = sums[row][column] + 2 * half;
+    const float* const two = sums + 2 * i;
     Pack<float, 2>{two[0], two[1]}.store(mine + (row * kStrips + 8 * half) * kSumsSize +
                                          column * kPixelSize);
   }
   __syncthreads();
-  finish_tile<T, kRows>(a, origin, first_channel);
+  finish_tile<T, kRows>(a, origin, first_channel, has_doubts);
 }
 
 // ---- Backward-weight ----
