@@ -40,6 +40,9 @@ LAYERS = {
     "split sum": conv((1, 1280, 8, 8), 704, 3, padding=1),
     "split phases": conv((2, 200, 7, 7), 1024, 3, stride=2, padding=1),
     "split groups": transposed((1, 1536, 24), 160, 7, padding=3, groups=2),
+    "planar": conv((20, 104, 28, 28), 136, 1),
+    "few planes": conv((9, 40, 4, 30, 36), 24, 1),
+    "split planes": conv((1, 4096, 8, 9), 64, 1),
     "one pixel": conv((256, 1152, 1, 1), 48, 1),
     "long stride": transposed((8, 64, 2000), 48, 16, stride=8, padding=4),
 }
@@ -169,9 +172,17 @@ PADDED = {
     "dilated": conv((4, 128, 64, 64), 128, 3, padding=6, dilation=6, groups=2),
     "line": conv((5, 64, 9000), 128, 7, padding=3),
     "volume": conv((2, 64, 9, 32, 32), 64, 3, padding=1),
+    "stacked": conv((20, 32, 64, 48), 32, 3, padding=1),
+    "narrow rows": conv((6, 16, 70, 50), 40, 5, padding=2),
+    "part of a row": conv((7, 72, 33, 16), 40, 3, padding=1),
+    "split sum": conv((1, 1280, 8, 8), 128, 3, padding=1),
+    "wide stem": conv((24, 3, 128, 128), 112, 7, stride=2, padding=3),
+    "diagonal": conv((4, 40, 37, 45), 40, 7, padding=3, groups=40),
+    "merged": conv((12, 128, 28, 28), 128, 3, padding=1, groups=16),
     "few channels": conv((4, 3, 128, 128), 32, 7, padding=3),
     "depthwise": conv((8, 96, 64, 64), 96, 3, padding=1, groups=96),
     "strided depthwise": conv((8, 24, 64, 65), 24, 5, stride=2, padding=2, groups=24),
+    "strided signals": conv((4, 24, 3001), 24, 5, stride=2, padding=2, groups=24),
 }
 
 
@@ -187,6 +198,32 @@ def test_large_padded_layers_are_exact_on_integers(torch, device, name, mode):
         dx, dw, _ = pyconv.conv_backward(*given, padding_mode=mode, **problem.options)
         for label, got, right in zip(("y", "dx", "dw"), (y, dx, dw), rights, strict=True):
             assert got.equal(right.round().to(dtype)), (label, dtype, last)
+
+
+@pytest.mark.parametrize("mode", [None, "reflect"])
+@pytest.mark.parametrize("name", ["stacked", "merged", "wide stem", "diagonal", "cooperative"])
+@pytest.mark.parametrize("intruder", ["nan", "inf"])
+def test_scattered_non_finite_pixels_reach_their_own_windows(torch, device, name, mode, intruder):
+    """A weight that is really zero makes a NaN of them, and one that a reshaping adds does not."""
+    problem, draw = PADDED[name], whole_numbers(torch, device)
+    x, w = draw(problem.x), draw(problem.w)
+    generator = torch.Generator(device).manual_seed(1)
+    mask = torch.rand(x.shape, generator=generator, device=device) < 0.3 / w[0].numel()
+
+    def forward(x, w):
+        return oracle(torch, problem, x, w, None, draw, mode)[1].round()
+
+    right = forward(x.masked_fill(mask, 0), w)
+    for sign in -1, 0, 1:
+        right[forward(mask.double(), (w == sign).double()) > 0] += sign * float(intruder)
+    x[mask] = float(intruder)
+    for dtype, precision in arithmetics(torch):
+        keywords = problem.options | {"precision": precision, "padding_mode": mode or "zeros"}
+        y = draw(right.shape).to(dtype)
+        want = (right + y).to(dtype)
+        y = in_order(y, last=True)
+        pyconv.conv(in_order(x.to(dtype), last=True), w.to(dtype), residual=y, out=y, **keywords)
+        assert y.allclose(want, 0, 0, True), (dtype, precision)
 
 
 @each_family

@@ -124,6 +124,21 @@ PYCONV_DEVICE void load_pixels(uint32_t target, uint32_t barrier, const CUtensor
 #undef PYCONV_IM2COL
 }
 
+// copy_async from source + index * stride, if `wanted`. It is two instructions, and no branch.
+PYCONV_DEVICE void copy_async_if(bool wanted, uint32_t target, const void* source, int index,
+                                 int stride, bool valid) {
+  asm volatile(
+      "{ .reg .pred p, q; .reg .b64 from; setp.ne.b32 p, %2, 0; setp.eq.b32 q, %3, 0;"
+      " mad.wide.s32 from, %4, %5, %1; @p cp.async.cg.shared.global.L2::128B [%0], [from], 16, q; "
+      "}" ::"r"(target),
+      "l"(source), "r"(int{wanted}), "r"(int{valid}), "r"(index), "r"(stride));
+}
+
+// Arrives once this thread's cp.async copies have landed.
+PYCONV_DEVICE void arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // The reverse of load_matrices.
 template <bool kTransposed>
 PYCONV_DEVICE void store_matrices(uint32_t row, const uint32_t (&words)[4]) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/conv/problem.h"
+#include "cuda/conv/load.h"
 #include "cuda/conv/taps.h"
 
 namespace pyconv::cuda::implicit {
@@ -14,16 +15,20 @@ enum class Hazard : uint8_t {
   kEither,   // so does a pixel meet zero weights; or 3xTF32 splits an infinity
 };
 
-// Along one axis, the terms of a sum are evenly spaced in the source image and in the weights.
+// Along one axis, the terms of a sum are evenly spaced in the padded source image and in the
+// weights.
 class AxisTerms {
  public:
   struct Run {
-    int source, weight, count;  // the first two are offsets
+    int position, weight, count;  // `weight` is an offset
   };
 
   AxisTerms() = default;
-  AxisTerms(const Axis& axis, bool forward, int64_t source_stride, int64_t tap_stride)
+  AxisTerms(const Axis& axis, bool forward, PaddingMode mode, int64_t source_stride,
+            int64_t tap_stride)
       : forward_(forward),
+        repeats_(mode != PaddingMode::kConstant),
+        padding_(mode, axis.input),
         axis_(axis),
         phases_(axis),
         length_(forward ? axis.input : axis.output),
@@ -35,15 +40,20 @@ class AxisTerms {
   // Of the result's position i.
   PYCONV_INLINE Run run(int i) const {
     const TapRun all = forward_ ? TapRun{axis_.source(i, 0), 0, axis_.kernel} : phases_.readers(i);
-    const Range<int> inside = spacing_.steps_inside(all.source, all.count, length_);
-    return {(all.source + inside.begin * spacing_) * source_stride_,
+    const Range<int> inside =
+        repeats_ ? Range<int>{0, all.count} : spacing_.steps_inside(all.source, all.count, length_);
+    return {all.source + inside.begin * spacing_,
             (all.tap + inside.begin * tap_step_) * tap_stride_, inside.size()};
   }
-  PYCONV_INLINE int source_step() const { return spacing_ * source_stride_; }
+  // The offset of a run's term t.
+  PYCONV_INLINE int source(const Run& run, int t) const {
+    return padding_.source(run.position + t * spacing_) * source_stride_;
+  }
   PYCONV_INLINE int weight_step() const { return tap_step_ * tap_stride_; }
 
  private:
-  bool forward_;
+  bool forward_, repeats_;
+  PaddedAxis padding_;
   FastAxis<int> axis_;
   TapAxis phases_;
   int length_, source_stride_, tap_stride_;
@@ -74,7 +84,7 @@ struct ImageTerms {
     int64_t source_stride = from.position, tap_stride = by.position;
     for (int i = kMaxAxes; AxisTerms* terms : {&w, &h, &d}) {
       const Axis& axis = p.window.axes[--i];
-      *terms = {axis, forward, source_stride, tap_stride};
+      *terms = {axis, forward, p.input.padding.mode, source_stride, tap_stride};
       source_stride *= forward ? axis.input : axis.output;
       tap_stride *= axis.kernel;
     }

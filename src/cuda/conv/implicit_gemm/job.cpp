@@ -28,13 +28,22 @@ ConvProblem exchange(ConvProblem p) {
   return p;
 }
 
-// Whether that saves packing a channels-first x, or puts very few filters where they can be
+// The forward pass of a 1 x 1 layer has no use for more than one axis.
+ConvProblem flattened(ConvProblem p) {
+  const int64_t pixels = p.window.inputs();
+  if (p.pass == Pass::kForward && p.window.is_identity())
+    p.window = {p.window.rank, {{}, {}, {pixels, pixels}}};
+  return p;
+}
+
+// Whether exchanging saves packing a channels-first x, or puts very few filters where they can be
 // unfolded.
 bool is_better_exchanged(const ConvProblem& p, const Family& family) {
   const auto& [d, h, w] = p.window.axes;
   const bool has_y = p.preceded_by == Pass::kBackwardData || p.y_order == Order::kChannelsLast;
   if (p.pass != Pass::kBackwardWeight || d.stride * h.stride * w.stride > 1 ||
-      p.preceded_by == Pass::kForward || !(has_y || p.filters < p.channels)) {
+      p.preceded_by == Pass::kForward || !(has_y || p.filters < p.channels) ||
+      !p.input.is_plain()) {
     return false;
   }
   // The weights are then written an element here and an element there, so they must be few.
@@ -52,7 +61,7 @@ class Job {
   Job(const ConvProblem& p, const Family& family)
       : given_(p),
         exchanged_(is_better_exchanged(p, family)),
-        p_(exchanged_ ? exchange(p) : with_margins(p)),
+        p_(exchanged_ ? exchange(p) : flattened(with_margins(p))),
         family_(family),
         lowering_(p_, family),
         whole_(lowering_.product(p_, p_.window, p_.batch)) {}
@@ -64,9 +73,21 @@ class Job {
   size_t scratch_size() const { return lay_out(pieces().largest()).size; }
 
   bool is_one_piece() const { return pieces().count() == 1; }
+  // Whether the kernels read x under its padding mode. That slows them in proportion to their work,
+  // so a padded copy is quicker if a pixel has many products, or must be packed anyway. A weight
+  // product also needs wide tiles, to have few rows to gather.
+  bool gathers() const {
+    const auto& [d, h, w] = p_.window.axes;
+    const bool is_light =
+        d.kernel == 1 && p_.window.taps() * lowering_.filters <= 1152 * h.stride * w.stride;
+    const bool is_wide = p_.group_channels() % 64 == 0 && p_.group_filters() >= 64;
+    return family_.reads_any_half && is_16_bit(p_.dtype) && fuses_shallow_padding(given_) &&
+           whole_.padding != PaddingMode::kConstant && is_ready(true) && is_light &&
+           (is_wide || !weights_);
+  }
 
   bool fuses_dbias() const {
-    if (exchanged_ || !is_ready(false)) return false;
+    if (exchanged_ || !is_ready(false) || !p_.input.is_plain()) return false;
     const Pieces all = pieces();
     return all.count() == 1 && lay_out(all.largest()).y_sum_rows > 0;
   }
@@ -141,6 +162,7 @@ class Job {
 
   // Whether the kernels can read x, or y, where it is.
   bool is_ready(bool x) const {
+    if (x && whole_.planar) return true;
     const SpaceToDepth depth_map = lowering_.channels_of(x);
     return p_.aligned && (x ? p_.x_order : p_.y_order) == Order::kChannelsLast &&
            depth_map.phases.volume() == 1 && depth_map.channels == lowering_.packed_channels(x);
@@ -233,7 +255,7 @@ class Job {
     problem.pass = *std::exchange(problem.preceded_by, std::nullopt);
     problem.makes_dbias = false;
     const Job before(problem, family_);
-    return lowering_.packs_like(before.lowering_, x, x != exchanged_) &&
+    return lowering_.packs_like(before.lowering_, x, x != exchanged_) && !before.whole_.planar &&
            before.pieces().count() == 1 && pieces().count() == 1;
   }
 
@@ -253,6 +275,7 @@ class Job {
   // Any y meets the zeros round x, an exchanged x those round y, and any x those after a sample's
   // row of y.
   bool repairs_weights(const Scratch& scratch) const {
+    if (!p_.input.is_plain()) return false;
     return lowering_.needs_repair || overhangs(given_.window) || overhangs(p_.window) ||
            (scratch.form == GradientForm::kChannelsFirst &&
             p_.window.outputs() % (8 * lowering_.chunk) != 0);
@@ -318,9 +341,9 @@ class Job {
             .channels_last = own.channels_last,
             .in_chunks = is_aligned(to.data) && epilogue.residual_distance % 16 == 0 &&
                          runs % lowering_.chunk == 0,
-            .hazard = lowering_.needs_repair    ? Hazard::kEither
-                      : p_.window.is_identity() ? Hazard::kNone
-                                                : Hazard::kWeights,
+            .hazard = lowering_.needs_repair                            ? Hazard::kEither
+                      : p_.window.is_identity() || !p_.input.is_plain() ? Hazard::kNone
+                                                                        : Hazard::kWeights,
             .has_margins = bool(margins),
             .margins = margins,
             .terms = terms,
@@ -388,10 +411,24 @@ bool takes_pitches(const ConvProblem& p) {
                            std::max(p.filters, p.y_pitch));
 }
 
+// Whether a few tiles would each make a long sum over pixels that are mostly filled up with zeros.
+bool is_thin_and_long(const ConvProblem& p) {
+  return p.pass == Pass::kForward && p.groups == 1 && p.channels * size_of(p.dtype) <= 4 &&
+         p.window.width().stride == 1 && p.window.taps() >= 512 &&
+         p.batch * p.window.outputs() <= 32 * p.device.multiprocessors;
+}
+
 const char* reluctance(const ConvProblem& p) {
   if (p.x_pitch || p.y_pitch || p.moment_samples) return nullptr;  // cuBLAS would need another pass
-  const bool is_product =
-      p.window.is_identity() && p.groups == 1 && p.epilogue.is_plain() && !p.epilogue.has_bias;
+  if (is_thin_and_long(p) && !cublas_refusal(p.device, p.dtype))
+    return "cuBLAS is faster on a few long patches of one or two channels";
+  // Another pass over a wide result may be less work than packing the source.
+  const auto [source, result] = p.pass == Pass::kForward ? std::pair{p.channels, p.filters}
+                                                         : std::pair{p.filters, p.channels};
+  const bool finishes_apart = !is_16_bit(p.dtype) && p.x_order == Order::kChannelsFirst &&
+                              p.y_order == Order::kChannelsFirst && 2 * result <= source;
+  const bool is_product = p.window.is_identity() && p.groups == 1 &&
+                          (finishes_apart || (p.epilogue.is_plain() && !p.epilogue.has_bias));
   // cuBLAS has no 3xTF32, but a narrow layer is bound by memory anyway.
   const bool gains_by_3xtf32 =
       math_of(p) == Math::k3xTf32 && (p.x_order == Order::kChannelsLast ||
@@ -423,7 +460,10 @@ constexpr ConvAlgorithm algorithm(const char* name) {
           .prefers_channels_last = true,
           .fuses_input =
               [](const ConvProblem& p) {
-                return fuses_margins(p, kSelf) && Job(p, kFamily(p)).is_one_piece();
+                if (has_margins(p) && !fuses_margins(p, kSelf)) return false;
+                const Job job(p, kFamily(p));
+                return (has_margins(p) || job.gathers()) && job.is_one_piece() &&
+                       job.scratch_size() <= p.scratch_limit;
               },
           .fuses_epilogue = fuses_any_epilogue,
           .prepare = [](const ConvProblem& p) { return Job(p, kFamily(p)).prepare(); },

@@ -34,6 +34,12 @@ Lowering::Lowering(const ConvProblem& p, const Family& family)
   may_transpose = family.transposes && pass == Pass::kBackwardData && is_16_bit(p.dtype) &&
                   p.aligned && p.w_strides().channel == 1 && p.group_filters() % 64 == 0 &&
                   p.group_channels() % chunk == 0;
+  const int64_t pixels = p.window.inputs();
+  may_be_planar = family.reads_any_half && pass == Pass::kForward && is_16_bit(p.dtype) &&
+                  p.aligned && p.x_order == Order::kChannelsFirst && p.window.is_identity() &&
+                  p.groups == 1 && (p.channels | pixels) % chunk == 0 && p.channels >= 32 &&
+                  round_up(pixels, kPlanarPixels) <= 2 * pixels &&
+                  pixels * std::max(p.channels, p.filters) < kIntLimit / 4;
   merge(p, kWidestColumns);
   Lowering trial = *this;
   for (int width = kWidestColumns, tried = 0; width >= 16; width /= 2) {
@@ -56,8 +62,8 @@ Lowering::Lowering(const ConvProblem& p, const Family& family)
   }
   const bool pads_taps =
       product(p, p.window, 1).window.taps() * depth_map.phases.volume() > p.window.taps();
-  needs_repair =
-      math == Math::k3xTf32 || (pass != Pass::kBackwardWeight && (merged > 1 || pads_taps));
+  adds_zeros = pass != Pass::kBackwardWeight && (merged > 1 || pads_taps);
+  needs_repair = math == Math::k3xTf32 || adds_zeros;
 }
 
 // Merges groups up to `width` channels.
@@ -167,7 +173,10 @@ Product Lowering::product(const ConvProblem& p, const Window& window, int64_t ba
           result.count(),
           result.channels_last,
           may_transpose && result.count() == p.group_channels(),
-          flips};
+          flips,
+          may_be_planar,
+          p.input.padding.mode,
+          adds_zeros};
 }
 
 Window Lowering::to_depth(const Window& window) const {

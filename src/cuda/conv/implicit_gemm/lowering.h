@@ -75,6 +75,8 @@ struct Lowering {
   bool unfolds = false;  // the phases of `depth_map` are neighbouring taps, whatever the stride
   bool pads_narrow, pads_odd;  // pixels
   bool may_transpose;          // the weights of backward-data, in place of packing them
+  bool may_be_planar;          // see Product
+  bool adds_zeros = false;     // to the weights of a forward or backward-data pass
   bool needs_repair = false;
   double cost = INFINITY;  // as a Kernel's
 

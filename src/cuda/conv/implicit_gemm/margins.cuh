@@ -10,7 +10,8 @@ namespace pyconv::cuda::implicit {
 template <class Tile, int kRows, int kColumns, class Real, int kCount, class Sync>
 PYCONV_DEVICE void store_margins(const Destination& to, Line* rows, Line* columns,
                                  const Real (&sums)[kCount], Sync sync) {
-  constexpr int kThreads = 128, kOwnRows = ceil_div(kRows, kThreads);
+  constexpr int kThreads = 128, kOwnRows = ceil_div(kRows, kThreads), kRun = std::min(kCount, 16);
+  static_assert(kCount % kRun == 0);
   const Margins& m = to.margins;
   const int thread = threadIdx.x % kThreads;
   Line in_x[kOwnRows];
@@ -30,10 +31,17 @@ PYCONV_DEVICE void store_margins(const Destination& to, Line* rows, Line* column
   }
   sync();
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    const Line row = rows[Tile::row_of(i)], column = columns[Tile::column_of(i)];
-    if (row.meets(column))
-      *ptx::offset(static_cast<Real*>(m.sums.data), row.offset + column.offset) = sums[i];
+  for (int first = 0; first < kCount; first += kRun) {
+    uint32_t edges = Line::kNoRow;
+#pragma unroll
+    for (int i = first; i < first + kRun; ++i) edges &= rows[Tile::row_of(i)].edges;
+    if (edges) continue;  // as most rows are inner
+#pragma unroll
+    for (int i = first; i < first + kRun; ++i) {
+      const Line row = rows[Tile::row_of(i)], column = columns[Tile::column_of(i)];
+      if (row.meets(column))
+        *ptx::offset(static_cast<Real*>(m.sums.data), row.offset + column.offset) = sums[i];
+    }
   }
   sync();
 #pragma unroll

@@ -1,5 +1,7 @@
 #include "cuda/conv/implicit_gemm/packing.h"
 
+#include <functional>
+
 #include "cuda/conv/weight_repair.cuh"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/kernels.h"
@@ -65,8 +67,8 @@ struct PackedOperand {
 };
 
 // A chunk from offset(j) of `source`, or zero where that is negative. No load waits for another.
-template <class T, class Offset>
-PYCONV_DEVICE Pack<T> gather(const void* source, Offset offset) {
+template <class T, class Offset, class Change = std::identity>
+PYCONV_DEVICE Pack<T> gather(const void* source, Offset offset, Change change = {}) {
   int offsets[kPackSize<T>];
   T values[kPackSize<T>];
 #pragma unroll
@@ -74,7 +76,7 @@ PYCONV_DEVICE Pack<T> gather(const void* source, Offset offset) {
 #pragma unroll
   for (int j = 0; j < kPackSize<T>; ++j)
     values[j] = *ptx::offset(static_cast<const T*>(source), max(offsets[j], 0));
-  return Pack<T>::of([&](int j) { return offsets[j] < 0 ? T{} : values[j]; });
+  return Pack<T>::of([&](int j) { return offsets[j] < 0 ? T{} : change(values[j]); });
 }
 
 // ---- Images ----
@@ -225,6 +227,15 @@ struct WeightPacking {
   Point<int> stride;            // between stacked pixels
 };
 
+// A weight that would be packed as +0 becomes -0, unlike the zeros that are added (sm90/retry.cuh).
+template <class T>
+PYCONV_DEVICE T as_real_weight(T weight, Math math) {
+  if constexpr (sizeof(T) == 2) return weight.bits ? weight : T{0x8000};
+  if constexpr (sizeof(T) == 4)
+    return is_tf32(math) && __float_as_uint(weight) < 0x1000 ? -0.f : weight;
+  return weight;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) {
   int group, rest, chunk;
@@ -240,10 +251,13 @@ __global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) 
   t = {t.d, t.h - r.h * a.stride.h, t.w - r.w * a.stride.w};
   if (a.flipped) t = {size.d - 1 - t.d, size.h - 1 - t.h, size.w - 1 - t.w};
   const int first = chunk * kPackSize<T>;
+  const auto real = [&](T weight) { return as_real_weight(weight, a.packed.math); };
   const auto pack =
       a.columns_are_channels
-          ? gather<T>(a.weights, [&](int j) { return a.map.offset(group, first + j, t, own); })
-          : gather<T>(a.weights, [&](int j) { return a.map.offset(group, own, t, first + j); });
+          ? gather<T>(
+                a.weights, [&](int j) { return a.map.offset(group, first + j, t, own); }, real)
+          : gather<T>(
+                a.weights, [&](int j) { return a.map.offset(group, own, t, first + j); }, real);
   a.packed.store(((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, pack);
 }
 

@@ -26,6 +26,9 @@ PYCONV_INLINE constexpr int parts(Math math) { return math == Math::k3xTf32 ? 2 
 // Longer sums are left to cuBLAS.
 inline constexpr int64_t kLongestPatch = 1 << 16;
 
+// A planar product takes a sample's pixels in runs of this many.
+inline constexpr int kPlanarPixels = 64;
+
 // The sizes of a product, for a piece of the pass.
 struct Product {
   Pass pass;
@@ -38,6 +41,10 @@ struct Product {
   bool channels_last;     // the result
   // The weights are the problem's own, (group, channel, tap, column), and not a packed copy.
   bool transposes_weights, flips_taps;
+  // A 1 x 1 layer on one axis reads its channels-first image as it is.
+  bool planar;
+  PaddingMode padding;   // kConstant means zeros
+  bool has_added_zeros;  // among the weights
 
   bool by_phases() const { return pass == Pass::kBackwardData; }
   int chunk() const { return 16 / element_size(math); }
@@ -127,6 +134,7 @@ struct Family {
   bool pads_pixels;     // to a length that is faster to fetch
   bool rounds_to_tf32;  // so that the weights need no packing for that
   bool transposes;      // 16-bit weights with whole stages of channels, as it reads them
+  bool reads_any_half;  // a 16-bit image under a padding mode, or a planar one
   bool unfolds;         // since it is slow over narrow pixels. Its costs are then in cycles.
 };
 

@@ -18,7 +18,7 @@ class ElementTerms {
     const int column = a.group_channels.take(group);
     d_ = a.d.run(at.d), h_ = a.h.run(at.h), w_ = a.w.run(at.w);
     source_ = static_cast<const T*>(a.source) + int64_t{n} * a.sample_stride +
-              (group * a.depth * a.channel_stride + d_.source + h_.source + w_.source);
+              group * a.depth * a.channel_stride;
     weights_ = static_cast<const T*>(a.weights) +
                (group * a.group_step + column * a.column_step + d_.weight + h_.weight + w_.weight);
   }
@@ -29,7 +29,7 @@ class ElementTerms {
     for_each_line([&](const T* line, const T*) {
 #pragma unroll 4
       for (int t = 0; t < w_.count; ++t)
-        found |= isnan(widen(*ptx::offset(line, t * a_.w.source_step())));
+        found |= isnan(widen(*ptx::offset(line, a_.w.source(w_, t))));
       return false;
     });
     return found;
@@ -50,7 +50,7 @@ class ElementTerms {
         for (int i = 0; i < kBatch; ++i) {
           int t = min(first + i, count - 1);
           const int c = a_.depth.take(t);
-          x[i] = *ptx::offset(line, t * a_.w.source_step() + c * a_.channel_stride);
+          x[i] = *ptx::offset(line, a_.w.source(w_, t) + c * a_.channel_stride);
           w[i] = *ptx::offset(taps, t * a_.w.weight_step() + c * a_.depth_step);
         }
 #pragma unroll
@@ -70,7 +70,7 @@ class ElementTerms {
   PYCONV_DEVICE bool for_each_line(Visit visit) const {
     PYCONV_ROLLED for (int d = 0; d < d_.count; ++d) {
       PYCONV_ROLLED for (int h = 0; h < h_.count; ++h) {
-        if (visit(ptx::offset(source_, d * a_.d.source_step() + h * a_.h.source_step()),
+        if (visit(ptx::offset(source_, a_.d.source(d_, d) + a_.h.source(h_, h)),
                   ptx::offset(weights_, d * a_.d.weight_step() + h * a_.h.weight_step()))) {
           return true;
         }
@@ -91,8 +91,8 @@ class ElementTerms {
         for (int i = 0; i < kBatch; ++i) {
           int t = min(first + i, count - 1);
           const int c = length.take(t) * kSize;
-          packs[i] = Pack<T, kSize>::load(
-              ptx::offset(line, t * a_.w.source_step() + c * a_.channel_stride));
+          packs[i] =
+              Pack<T, kSize>::load(ptx::offset(line, a_.w.source(w_, t) + c * a_.channel_stride));
         }
 #pragma unroll
         for (int i = 0; i < kBatch * kSize; ++i) found |= isnan(packs[i / kSize][i % kSize]);

@@ -16,12 +16,24 @@ inline constexpr int kWgmmaM = 64;     // the M of wgmma
 inline constexpr int kStepBytes = 32;  // its K
 inline constexpr int kSharedBytes = 227 << 10, kBarrierBytes = 1024, kMostStages = 12;
 inline constexpr int kMostExtraPixels = 48;  // see LineReuse
+inline constexpr int kMostRetries = 1536;    // see retry.cuh
 // The first warpgroup of a block holds the producer warp and these.
 inline constexpr int kTransformWarps = 3;
+// When they gather, each thread takes a few rows of a stage, and arrives at its barrier.
+inline constexpr int kGatherThreads = 32 * kTransformWarps, kMostGatheredRows = 3 * kGatherThreads;
 
 // Equal stages of shared memory that are filled and emptied in turn.
 struct Pipeline {
   int offset, stages, stage_bytes;
+};
+
+// A 16-bit image whose padding repeats it. See gather.cuh.
+struct PaddedImage {
+  const void* data;  // null if the padding is zeros
+  PaddedAxis d, h, w;
+  Box<int> size, grid;  // the second is a Raster's, with the extra pixels
+  int batch, channels, pixel_bytes;
+  int chunk_bits;  // a row has 2^chunk_bits chunks
 };
 
 // The patches of a channels-last image. Tap u of a phase's run reads the image at
@@ -34,6 +46,7 @@ struct Raster {
   Box<int> kernel;
   int channels;  // of a group
   int row_bytes;
+  PaddedImage padded;
 };
 
 // Boxes of a matrix, a tile of its rows at a time. The TMA is very slow over rows that lie outside
@@ -56,6 +69,8 @@ struct ImageArguments {
   static constexpr int kEpilogueBytes = 13 << 10;  // for each warpgroup
 
   Raster patches;
+  // See Product. The map is then of (pixel, channel, group, sample), with boxes of kPlanarPixels.
+  bool planar;
   LineReuse reuse;
   int fetched_rows, most_uses;  // of one fetch
   bool by_phases;
@@ -80,6 +95,8 @@ struct ImageArguments {
 
   bool cooperative;  // the two consumers share a tile's pixels; otherwise they ping-pong
   Pipeline pixel_pipeline, weight_pipeline;
+  bool trusts_nan;  // in a 3xTF32 sum, if the block has met no huge pixel
+  bool retries;     // see retry.cuh
 
   // The lower digits of a tile's index. The highest is its row tile.
   Divisor<int> splits, column_tiles, groups, phase_count;

@@ -12,6 +12,28 @@ int corner(const Product& p, const Axis& a) {
   return p.by_phases() ? -floor_div(a.span() - 1 - a.before, a.stride) : -a.before;
 }
 
+CUtensorMap planar_map(const Product& p, const ImagePiece& image) {
+  return box_map(p, image.data,
+                 {{{image.size.w, 1, kPlanarPixels},
+                   {p.channels, image.strides.channel, 8 * p.chunk()},
+                   {1, image.strides.outer, 1},
+                   {p.batch, image.strides.outer, 1}}});
+}
+
+PaddedImage padded_image(const Product& p, const ImagePiece& image, int64_t line, int row_bytes) {
+  if (p.padding == PaddingMode::kConstant) return {};
+  return {.data = image.data,
+          .d = {p.padding, image.size.d},
+          .h = {p.padding, image.size.h},
+          .w = {p.padding, image.size.w},
+          .size = image.size,
+          .grid = {p.window.depth().output, p.window.height().output, line},
+          .batch = image.batch,
+          .channels = p.groups * p.channels,
+          .pixel_bytes = int(2 * image.strides.position),
+          .chunk_bits = std::countr_zero(row_bytes / 16u)};
+}
+
 Raster raster(const Product& p, const ImagePiece& image, int64_t line, int row_bytes, int pixels) {
   const auto& [d, h, w] = p.window.axes;
   const auto each = [&](auto of) { return Point<int>{int(of(d)), int(of(h)), int(of(w))}; };
@@ -23,7 +45,8 @@ Raster raster(const Product& p, const ImagePiece& image, int64_t line, int row_b
     axes[i] = {p.length(a), stride, corner(p, a), step(a), i == 0 ? line : p.pixels(a)};
   }
   axes[count] = {p.batch, image.strides.outer, 0, 1, p.batch};
-  return {raster_map(p, image.data, std::span(axes, count + 1), row_bytes, pixels),
+  return {p.planar ? planar_map(p, image)
+                   : raster_map(p, image.data, std::span(axes, count + 1), row_bytes, pixels),
           count,
           {p.pixels(d), p.pixels(h), line},
           each(step),
@@ -31,11 +54,13 @@ Raster raster(const Product& p, const ImagePiece& image, int64_t line, int row_b
           each([&](const Axis& a) { return p.by_phases() ? TapAxis(a).spacing() : a.dilation; }),
           box_of<int>(p.window, &Axis::kernel),
           p.channels,
-          row_bytes};
+          row_bytes,
+          padded_image(p, image, line, row_bytes)};
 }
 
 // Whether the taps along the depth, or the height, reach far into zero padding.
 bool has_much_padding(const Product& p) {
+  if (p.padding != PaddingMode::kConstant) return false;
   const auto is_much = [&](const Axis& a) {
     const int64_t step = p.by_phases() ? 1 : a.stride;
     const int64_t reach = p.pixels(a) * step + (a.span() - 1) / (p.by_phases() ? a.stride : 1);
@@ -86,6 +111,7 @@ class ImageKernel final : public Kernel {
     };
     ImageArguments a{
         .patches = raster(p, source, t.line, t.row_bytes, rows),
+        .planar = p.planar,
         .reuse = t.reuse,
         .fetched_rows = rows,
         .most_uses = int(ceil_div(p.most_taps(w), t.reuse.period)),
@@ -103,6 +129,8 @@ class ImageKernel final : public Kernel {
         .cooperative = t.cooperative,
         .pixel_pipeline = t.pixel_pipeline,
         .weight_pipeline = t.weight_pipeline,
+        .trusts_nan = !p.has_added_zeros && splits == 1,
+        .retries = p.has_added_zeros && splits == 1 && ceil_div(tiles, blocks) <= kMostRetries,
         .splits = splits,
         .column_tiles = t.column_tiles,
         .groups = p.groups,
@@ -261,6 +289,7 @@ const Family kSm90{.refusal = refusal,
                    .pads_pixels = true,
                    .rounds_to_tf32 = true,
                    .transposes = true,
+                   .reads_any_half = true,
                    .unfolds = true};
 
 }  // namespace pyconv::cuda::implicit

@@ -12,8 +12,9 @@
 
 namespace pyconv::cuda::implicit {
 
-// It lives in shared memory. `barrier` is the named barrier of its warpgroup.
-template <class T, int kPixels>
+// It lives in shared memory. `barrier` is the named barrier of its warpgroup. Activations are
+// as accurate as type Accuracy needs.
+template <class T, int kPixels, class Accuracy>
 class WarpgroupEpilogue {
   static constexpr int kRows = 128 / sizeof(T);  // that are staged together
   using Staging = StagingTile<T, kRows, kWgmmaM, 8>;
@@ -33,19 +34,25 @@ class WarpgroupEpilogue {
       columns_[c] = column_line<T>(to, group, first_column + c, affines_[c]);
   }
 
-  // `memory` is room for a repair. find_tile() gives the WorkTile again, which spares registers.
-  template <class FindTile>
-  PYCONV_DEVICE void store(const Destination& to, Sums& sums, int first_column,
-                           TotalsMemory<float, Sums>& memory, int barrier, FindTile find_tile) {
+  // `hazard` is what is left of the destination's for this thread's sums. If any need repair, and
+  // postpone() is true, nothing is stored. `memory` is room for a repair. find_tile() gives the
+  // WorkTile again, which spares registers.
+  template <class Postpone, class FindTile>
+  PYCONV_DEVICE void store(const Destination& to, Sums& sums, int first_column, Hazard hazard,
+                           TotalsMemory<float, Sums>& memory, int barrier, Postpone postpone,
+                           FindTile find_tile) {
     const int columns = to.depth_map.count() - first_column;
     const bool is_suspect = may_be_spoilt(to.hazard, sums, columns);
     if (ptx::sync_or(barrier, ptx::kWarpgroup, is_suspect || to.has_margins)) [[unlikely]] {
       const auto meet = [&] { sync(barrier); };
       const bool is_spoilt =
-          is_suspect && (to.hazard == Hazard::kEither || lacks_finite_sums(sums));
-      if (ptx::sync_or(barrier, ptx::kWarpgroup, is_spoilt))
+          is_suspect &&
+          (hazard == Hazard::kEither || (hazard == Hazard::kWeights && lacks_finite_sums(sums)));
+      if (ptx::sync_or(barrier, ptx::kWarpgroup, is_spoilt)) {
+        if (postpone()) return;
         repair_.template run<WarpgroupEpilogue>(to, rows_, columns_, first_column, sums, memory,
                                                 meet);
+      }
       if (to.has_margins)
         store_margins<WarpgroupEpilogue, kPixels, kWgmmaM>(to, rows_, columns_, sums, meet);
     }
@@ -78,10 +85,6 @@ class WarpgroupEpilogue {
     return thread() / 32 * 16 + i / 2 % 2 * 8 + thread() % 32 / 4;
   }
 
- private:
-  PYCONV_DEVICE static int thread() { return threadIdx.x % ptx::kWarpgroup; }
-  PYCONV_DEVICE static void sync(int barrier) { ptx::sync(barrier, ptx::kWarpgroup); }
-
   // `columns` of the tile's exist. A weight that is not finite leaves no finite sum in its column.
   PYCONV_DEVICE static bool may_be_spoilt(Hazard hazard, const Sums& sums, int columns) {
     float probes[] = {sums[0], sums[2]};  // for each of this thread's columns
@@ -92,6 +95,11 @@ class WarpgroupEpilogue {
     return (hazard != Hazard::kNone) & (((column_of(0) < columns) & !isfinite(probes[0])) |
                                         ((column_of(2) < columns) & !isfinite(probes[1])));
   }
+
+ private:
+  PYCONV_DEVICE static int thread() { return threadIdx.x % ptx::kWarpgroup; }
+  PYCONV_DEVICE static void sync(int barrier) { ptx::sync(barrier, ptx::kWarpgroup); }
+
   // In either of this thread's columns.
   PYCONV_DEVICE static bool lacks_finite_sums(const Sums& sums) {
     float least[] = {INFINITY, INFINITY};
@@ -153,11 +161,15 @@ class WarpgroupEpilogue {
 
   PYCONV_DEVICE void store_any(const Destination& to, const Sums& sums, int barrier) {
     const Affine<T> affines[] = {affines_[column_of(0)], affines_[column_of(2)]};
-    const bool has_residual = to.epilogue.has_residual;
+    const bool stages_residual = to.epilogue.has_residual && to.in_chunks;
     PYCONV_ROLLED for (int first = 0; first < kPixels; first += kRows) {
-      if (has_residual)
-        staging_.template move<Transfer::kLoadResidual>(to, rows_ + first, columns_);
-      Values values;
+      if (stages_residual) {
+        to.channels_last ? staging_.template move<Transfer::kLoadResidual, Form::kLastChunks>(
+                               to, rows_ + first, columns_)
+                         : staging_.template move<Transfer::kLoadResidual, Form::kFirstChunks>(
+                               to, rows_ + first, columns_);
+      }
+      Values values = {};  // or else their registers would be held through the main loop
       static_for<kPixels / kRows>([&]<int kPart>() {
         if (first != kPart * kRows) return;
 #pragma unroll
@@ -165,17 +177,31 @@ class WarpgroupEpilogue {
           values[i] = affines[i / 2 % 2](sums[kPart * kRows / 2 + i]);
         ptx::pin(values);
       });
-      if (has_residual) {
+      if (stages_residual) {
         sync(barrier);
         to.channels_last ? add_staged<true>(values) : add_staged<false>(values);
+      } else if (to.epilogue.has_residual) {
+        add_scattered_residual(to, values, first);
       }
-      activate_inline<T>(to.epilogue.activation, values);
-      if (!has_residual) sync(barrier);
+      activate_inline<Accuracy>(to.epilogue.activation, values);
+      if (!stages_residual) sync(barrier);
       to.channels_last ? stage<true>(values, -INFINITY) : stage<false>(values, -INFINITY);
       sync(barrier);
       staging_.template move<Transfer::kStore>(to, rows_ + first, columns_);
     }
     sync(barrier);
+  }
+
+  // Each thread loads its own elements, all at once.
+  PYCONV_DEVICE void add_scattered_residual(const Destination& to, Values& values,
+                                            int first) const {
+    const T* const residual = residual_of(to.epilogue, static_cast<const T*>(to.data));
+#pragma unroll
+    for (int i = 0; i < kRows / 2; ++i) {
+      const Line row = rows_[first + row_of(i)], column = columns_[column_of(i)];
+      values[i] +=
+          widen(row.meets(column) ? *ptx::offset(residual, row.offset + column.offset) : T{});
+    }
   }
 
   // For ldmatrix and stmatrix, on values i to i + 7. Lane 8 m + r names line r of matrix m, which

@@ -8,12 +8,16 @@
 //          multiplies.
 #pragma once
 
+#include "cuda/conv/implicit_gemm/sm90/gather.cuh"
 #include "cuda/conv/implicit_gemm/sm90/image_epilogue.cuh"
+#include "cuda/conv/implicit_gemm/sm90/retry.cuh"
 
 namespace pyconv::cuda::implicit {
 
-// Named barriers, one of each for each consumer.
-inline constexpr int kOwnBarrier = 1, kTurnBarrier = 3;
+// Named barriers: one of the first two for each consumer, and one for both.
+inline constexpr int kOwnBarrier = 1, kTurnBarrier = 3, kCommonBarrier = 5;
+// A planar stage is boxes of 64 channels, each a row of pixels.
+inline constexpr int kPlanarBoxBytes = 64 * 128;
 
 struct WorkTile {
   int first_row, first_column, first_channel, group;
@@ -80,6 +84,55 @@ struct WorkTile {
   }
 };
 
+enum class Role { kProducer, kTransformer, kConsumer };  // the first is one thread
+
+// Goes through a block's tiles, and then through those to retry. All but the consumers come to each
+// of these twice, once for each attempt.
+template <Role kRole>
+class Schedule {
+ public:
+  // Of `takers` that take the tiles in turn, this is number `own`.
+  PYCONV_DEVICE explicit Schedule(const ImageArguments& a, int own = 0, int takers = 1)
+      : a_(a), takers_(takers), index_(blockIdx.x + (own - takers) * gridDim.x), end_(a.tiles) {}
+
+  PYCONV_DEVICE bool advance() {
+    index_ += takers_ * gridDim.x;
+    return index_ < end_ || (a_.retries && find_retry());
+  }
+
+  PYCONV_DEVICE int index() const { return index_; }
+  PYCONV_DEVICE bool is_retry() const { return end_ == 0; }
+  // After the retries: whether another tile would be this taker's.
+  PYCONV_DEVICE bool has_next_turn() const { return has_turn_; }
+
+ private:
+  PYCONV_DEVICE bool find_retry() {
+    // A vote tells the compiler that the warp agrees.
+    const auto agreed = [](bool is) { return kRole == Role::kProducer ? is : __any_sync(~0u, is); };
+    Retries& retries = Retries::own();
+    if (!is_retry()) {
+      if (kRole == Role::kConsumer) retries.close();
+      retries.wait();
+      has_turn_ = takers_ == 1 || index_ - int(gridDim.x) < a_.tiles, end_ = 0;
+      if (agreed(retries.is_empty)) return false;
+    }
+    while (true) {
+      const int number = step_++ >> (kRole != Role::kConsumer);
+      index_ = blockIdx.x + number * gridDim.x;
+      if (index_ >= a_.tiles) return false;
+      if (!agreed(retries.halves(number))) continue;
+      const bool is_own = has_turn_;
+      has_turn_ ^= takers_ > 1;
+      if (is_own) return true;
+    }
+  }
+
+  const ImageArguments& a_;
+  const int takers_;
+  int index_, end_, step_ = 0;
+  bool has_turn_ = false;
+};
+
 // ---- Producer and transform warps ----
 
 // One thread can feed both pipelines only in 3xTF32, whose products are slow.
@@ -88,8 +141,8 @@ PYCONV_DEVICE void produce(const ImageArguments& a) {
   const Raster& r = a.patches;
   const int weight_bytes = a.weight_pipeline.stage_bytes / parts(kMath);
   PipelineState pixels(a.pixel_pipeline, 0), weights(a.weight_pipeline, 1);
-  PYCONV_ROLLED for (int index = blockIdx.x; index < a.tiles; index += gridDim.x) {
-    const WorkTile tile(a, index, kPixels);
+  PYCONV_ROLLED for (Schedule<Role::kProducer> schedule(a); schedule.advance();) {
+    const WorkTile tile(a, schedule.index(), kPixels);
     int n = tile.first_row;
     const Point<int> start = start_of_run(r, n);
     const int first_tap = r.kernel.flat({tile.runs[0].tap, tile.runs[1].tap, tile.runs[2].tap});
@@ -99,8 +152,17 @@ PYCONV_DEVICE void produce(const ImageArguments& a) {
       if constexpr (kLoadsPixels) {
         pixels.wait(PipelineState::kEmpty);
         ptx::arrive_expecting(pixels.barrier(PipelineState::kFull), a.fetched_rows * r.row_bytes);
-        ptx::load_pixels(pixels.address(), pixels.barrier(PipelineState::kFull), r.map, r.axes, n,
-                         start, tile.offset(r, u), tile.group * r.channels + channel);
+        if (element_size(kMath) == 2 && a.planar) {
+          PYCONV_ROLLED for (int i = 0; i < kPixels / kPlanarPixels; ++i) {
+            int sample = tile.first_row + i * kPlanarPixels;
+            const int pixel = r.grid.w.take(sample);
+            ptx::load_box(pixels.address() + i * kPlanarBoxBytes,
+                          pixels.barrier(PipelineState::kFull), r.map, pixel, channel, 0, sample);
+          }
+        } else {
+          ptx::load_pixels(pixels.address(), pixels.barrier(PipelineState::kFull), r.map, r.axes, n,
+                           start, tile.offset(r, u), tile.group * r.channels + channel);
+        }
         pixels.advance();
       }
       if constexpr (kLoadsWeights) {
@@ -134,17 +196,50 @@ PYCONV_DEVICE void produce(const ImageArguments& a) {
   }
 }
 
+// The transform warps take 32 rows each in turn.
+template <int kPixels>
+PYCONV_DEVICE void gather_pixels(const ImageArguments& a, int worker) {
+  constexpr int kBatches =
+      ceil_div(std::min(kPixels + kMostExtraPixels, kMostGatheredRows), kGatherThreads);
+  const Raster& r = a.patches;
+  PipelineState pixels(a.pixel_pipeline, 0);
+  PYCONV_ROLLED for (Schedule<Role::kTransformer> schedule(a); schedule.advance();) {
+    const WorkTile tile(a, schedule.index(), kPixels);
+    GatheredRows<false> batches[kBatches];
+#pragma unroll
+    for (int i = 0; i < kBatches; ++i)
+      batches[i] = {r, tile.first_row + 32 * worker + i * kGatherThreads, r.padded.batch};
+    tile.for_each_fetch(a, r.row_bytes / 2, [&](Point<int> u, int channel) {
+      pixels.wait(PipelineState::kEmpty);
+#pragma unroll
+      for (int i = 0; i < kBatches; ++i) {
+        const int first = 32 * worker + i * kGatherThreads;
+        batches[i].copy(r, pixels.address() + first * r.row_bytes,
+                        min(a.fetched_rows - first, 32) * r.row_bytes, tile.offset(r, u),
+                        tile.group * r.channels + channel);
+      }
+      ptx::arrive_after_copies(pixels.barrier(PipelineState::kFull));
+      pixels.advance();
+    });
+  }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
+}
+
 template <int kPixels>
 PYCONV_DEVICE void transform_pixels(const ImageArguments& a) {
   PipelineState pixels(a.pixel_pipeline, 0);
-  PYCONV_ROLLED for (int index = blockIdx.x; index < a.tiles; index += gridDim.x) {
-    WorkTile(a, index, kPixels).for_each_fetch(a, a.patches.row_bytes / 4, [&](Point<int>, int) {
-      pixels.wait(PipelineState::kFull);
-      add_low_parts<kPixels <= 128 ? 11 : 6>(pixels.data(), a.fetched_rows * a.patches.row_bytes,
-                                             a.pixel_pipeline.stage_bytes / 2);
-      pixels.finish_transform();
-      pixels.advance();
-    });
+  PYCONV_ROLLED for (Schedule<Role::kTransformer> schedule(a); schedule.advance();) {
+    WorkTile(a, schedule.index(), kPixels)
+        .for_each_fetch(a, a.patches.row_bytes / 4, [&](Point<int>, int) {
+          pixels.wait(PipelineState::kFull);
+          const float largest = add_low_parts<kPixels <= 128 ? 11 : 6>(
+              pixels.data(), a.fetched_rows * a.patches.row_bytes,
+              a.pixel_pipeline.stage_bytes / 2);
+          if (largest >= 0x1p40f) Retries::own().met_huge = true;
+          pixels.finish_transform();
+          pixels.advance();
+        });
   }
 }
 
@@ -154,7 +249,9 @@ template <Math kMath, int kPixels>
 class Consumer {
   using T = Element<kMath>;
   static constexpr bool k3xTf32 = kMath == Math::k3xTf32;
-  using Epilogue = WarpgroupEpilogue<T, kPixels>;
+  // TF32 is as coarse as float16.
+  using Epilogue =
+      WarpgroupEpilogue<T, kPixels, std::conditional_t<kMath == Math::kTf32, Float16, T>>;
   using Sums = typename Epilogue::Sums;
 
   // Where the other warpgroup's turn ended.
@@ -168,36 +265,89 @@ class Consumer {
       : a_(a), index_(index), pixels_(a.pixel_pipeline, 0), weights_(a.weight_pipeline, 1) {}
 
   PYCONV_DEVICE void run() {
-    const int step = gridDim.x, own_column = a_.cooperative ? index_ * kWgmmaM : 0;
-    PYCONV_ROLLED for (int index = blockIdx.x + (a_.cooperative ? 0 : index_ * step);
-                       index < a_.tiles; index += a_.cooperative ? step : 2 * step) {
+    const int own_column = a_.cooperative ? index_ * kWgmmaM : 0;
+    Schedule<Role::kConsumer> schedule(a_, a_.cooperative ? 0 : index_, a_.cooperative ? 1 : 2);
+    PYCONV_ROLLED while (schedule.advance()) {
+      const int index = schedule.index();
       const WorkTile tile(a_, index, kPixels);
-      if (!a_.cooperative && index >= step) take_turn();
-      Sums sums = {};
-      ptx::pin(sums);
-      TotalsMemory<float, Sums> memory;
-      Totals totals(memory);
-      multiply(tile, own_column, sums, totals);
-      if (!a_.cooperative && index + step < a_.tiles) pass_turn();
       const Destination& to = a_.result;
       const int first_column = tile.first_column + own_column;
-      epilogue().locate(to, tile.phase, tile.group, tile.first_row, first_column);
-      ptx::wgmma_wait<0>();
-      ptx::pin(sums);
-      release_held();
-      totals.add_to(sums);
+      Hazard hazard = to.hazard;
+      Sums sums;
+      TotalsMemory<float, Sums> memory;
+      if (schedule.is_retry()) [[unlikely]] {
+        hazard = retry(tile, own_column, sums, memory);
+        if (!__any_sync(~0u, Retries::own().halves(number_of(index)) >> own_column / kWgmmaM & 1))
+          continue;
+      } else {
+        if (!a_.cooperative && index >= gridDim.x) take_turn();
+        clear(sums);
+        ptx::pin(sums);
+        Totals totals(memory);
+        multiply(tile, own_column, Attempt::kPlain, sums, totals);
+        if (!a_.cooperative & ((index + gridDim.x < a_.tiles) | a_.retries)) pass_turn();
+        epilogue().locate(to, tile.phase, tile.group, tile.first_row, first_column);
+        finish(sums, totals);
+        if (k3xTf32 && a_.trusts_nan & !Retries::own().met_huge) hazard = Hazard::kWeights;
+      }
       if (a_.splits > 1) [[unlikely]] {
         store_partials(sums, index);
         continue;
       }
       PYCONV_ROLLED for (int i = 0; i < a_.finished_splits; ++i)
           add_partials(sums, index * a_.finished_splits + i);
-      epilogue().store(to, sums, first_column, memory, kOwnBarrier + index_,
+      const auto postpone = [&] {
+        if (!a_.retries || schedule.is_retry()) return false;
+        Retries::own().add(number_of(index), own_column / kWgmmaM);
+        return true;
+      };
+      epilogue().store(to, sums, first_column, hazard, memory, kOwnBarrier + index_, postpone,
                        [&] { return WorkTile(a_, __shfl_sync(~0u, index, 0), kPixels); });
     }
+    if (!a_.cooperative && a_.retries && schedule.has_next_turn()) take_turn();
   }
 
  private:
+  // Returns the hazard that is left for this thread's sums.
+  PYCONV_DEVICE Hazard retry(const WorkTile& tile, int own_column, Sums& sums,
+                             TotalsMemory<float, Sums>& memory) {
+    const Destination& to = a_.result;
+    const int first_column = tile.first_column + own_column;
+    epilogue().locate(to, tile.phase, tile.group, tile.first_row, first_column);
+    if (!a_.cooperative) take_turn();
+    MarkedSums<T, kPixels / 2> marked;
+    PYCONV_ROLLED for (int cleans = 0; cleans < 2; ++cleans) {
+      clear(sums);
+      ptx::pin(sums);
+      Totals totals(memory);
+      multiply(tile, own_column, cleans ? Attempt::kCleaning : Attempt::kMarking, sums, totals);
+      if (cleans && !a_.cooperative) pass_turn();
+      finish(sums, totals);
+      if (!cleans) marked.take(sums);
+    }
+    const bool has_doubts =
+        Epilogue::may_be_spoilt(to.hazard, sums, to.depth_map.count() - first_column);
+    return marked.spoil(sums) || has_doubts ? Hazard::kEither : Hazard::kNone;
+  }
+
+  // Waits for the last products.
+  PYCONV_DEVICE void finish(Sums& sums, Totals<float, Sums>& totals) {
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+    release_held();
+    totals.add_to(sums);
+  }
+
+  // Among the block's tiles.
+  PYCONV_DEVICE static int number_of(int index) { return index / gridDim.x; }
+  PYCONV_DEVICE static void clear(Sums& sums) {
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+  }
+  PYCONV_DEVICE Team team() const {
+    return a_.cooperative ? Team{2 * ptx::kWarpgroup, kCommonBarrier}
+                          : Team{ptx::kWarpgroup, kOwnBarrier + index_};
+  }
   PYCONV_DEVICE Epilogue& epilogue() const {
     return *reinterpret_cast<Epilogue*>(ptx::shared_memory() + kBarrierBytes +
                                         index_ * ImageArguments::kEpilogueBytes);
@@ -252,7 +402,7 @@ class Consumer {
   }
 
   // The last products may still be running on return.
-  PYCONV_DEVICE void multiply(const WorkTile& tile, int own_column, Sums& sums,
+  PYCONV_DEVICE void multiply(const WorkTile& tile, int own_column, Attempt attempt, Sums& sums,
                               Totals<float, Sums>& totals) {
     const int row_bytes = a_.patches.row_bytes;
     constexpr auto kReady = k3xTf32 ? PipelineState::kTransformed : PipelineState::kFull;
@@ -261,12 +411,26 @@ class Consumer {
     tile.for_each_fetch(a_, row_bytes / sizeof(T), [&](Point<int> u, int channel) {
       make_room(totals, sums, a_.most_uses);
       int left = idle ? 0 : a_.span - channel * int{sizeof(T)};
-      uint64_t b = ptx::matrix_descriptor(pixels_.address(), 0, row_bytes);
+      uint64_t b = ptx::matrix_descriptor(pixels_.address(), kPlanarBoxBytes, row_bytes);
       pixels_.wait(kReady);
+      if (attempt != Attempt::kPlain) [[unlikely]] {
+        const int bytes = a_.pixel_pipeline.stage_bytes;
+        attempt == Attempt::kMarking
+            ? team().rewrite(pixels_.data(), bytes,
+                             [](uint32_t w) { return Marks<T>::of_pixel(w); })
+            : team().rewrite(pixels_.data(), bytes,
+                             [](uint32_t w) { return Marks<T>::cleaned(w); });
+        clear(products);  // which frees their registers meanwhile
+      }
       PYCONV_ROLLED for (; u.w < tile.runs[2].count; weights_.advance()) {
         const uint64_t a = ptx::matrix_descriptor(
             weights_.address() + own_column * a_.weight_row_bytes, 0, a_.weight_row_bytes);
         weights_.wait(PipelineState::kFull);
+        if (attempt == Attempt::kMarking) [[unlikely]] {
+          team().rewrite(weights_.data(), a_.weight_pipeline.stage_bytes,
+                         [](uint32_t w) { return Marks<T>::of_weight(w); });
+          clear(products);
+        }
         add_products(sums, products, a, b, left);
         if constexpr (!k3xTf32) release_held();
         u.w += a_.reuse.period;
@@ -312,12 +476,19 @@ class Consumer {
       });
 #pragma unroll
       for (int i = 0; i < kPixels / 2; ++i) sums[i] += products[i];
-    } else if (sizeof(T) == 2 && a_.transposed && bytes > 0) {
-      ptx::wgmma_begin();
+    } else if (sizeof(T) == 2 && (a_.transposed | a_.planar) && bytes > 0) {
+      const auto batch = [&]<bool kIsPlanar>() {
+        constexpr bool kIsHalf = sizeof(T) == 2;
+        ptx::wgmma_begin();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::wgmma<sizeof(T) == 2>(T{}, sums, a + i * 128, b + i * kStep);
-      ptx::wgmma_commit();
-      ptx::wgmma_wait<1>();
+        for (int i = 0; i < 4; ++i) {
+          ptx::wgmma<kIsHalf && !kIsPlanar, kIsHalf && kIsPlanar>(
+              T{}, sums, a + i * (kIsPlanar ? kStep : 128), b + i * (kIsPlanar ? 128 : kStep));
+        }
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<1>();
+      };
+      a_.planar ? batch.template operator()<true>() : batch.template operator()<false>();
     } else {
       with_steps([&]<int kSteps>() {
         ptx::wgmma_begin();
@@ -338,11 +509,15 @@ class Consumer {
 template <Math kMath, int kPixels>
 __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
     image_kernel(const __grid_constant__ ImageArguments a) {
-  constexpr int kRegisters = 168, kFewRegisters = kPixels <= 128 ? 88 : 40;
+  constexpr bool kIsHalf = element_size(kMath) == 2;
+  constexpr int kRegisters = 168, kFewRegisters = kPixels <= 128 ? 88 : kIsHalf ? 56 : 40;
+  const bool gathers = kIsHalf && a.patches.padded.data;
   const int warp = ptx::uniform_warp_index();
   if (warp == 0) {
-    PipelineState(a.pixel_pipeline, 0).initialize(a.cooperative ? 8 : 4);
+    PipelineState(a.pixel_pipeline, 0)
+        .initialize(a.cooperative ? 8 : 4, gathers ? kGatherThreads : 1);
     PipelineState(a.weight_pipeline, 1).initialize(a.cooperative ? 8 : 4);
+    Retries::own().initialize();
     ptx::prefetch(a.patches.map);
     ptx::prefetch(a.weights.maps[0]);
   }
@@ -354,8 +529,9 @@ __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
       if (warp > 0) transform_pixels<kPixels>(a);
       if (warp == 0 && ptx::elect()) produce<kMath, kPixels, true, true>(a);
     } else {
-      if (warp == 0 && ptx::elect()) produce<kMath, kPixels, true, false>(a);
-      if (warp == 1 && ptx::elect()) produce<kMath, kPixels, false, true>(a);
+      if (warp > 0 && gathers) return gather_pixels<kPixels>(a, warp - 1);
+      if (warp == 0 && ptx::elect()) produce<kMath, kPixels, false, true>(a);
+      if (warp == 1 && ptx::elect()) produce<kMath, kPixels, true, false>(a);
     }
   } else {
     ptx::grow_registers<(3 * kRegisters - kFewRegisters) / 2>();

@@ -15,6 +15,7 @@ namespace pyconv::cuda::implicit {
 class PipelineState {
  public:
   enum State { kFull, kTransformed, kEmpty };
+  static constexpr int kBytes = 3 * kMostStages * 8;  // of a pipeline's barriers
 
   // `index` tells a block's pipelines apart.
   PYCONV_DEVICE PipelineState(const Pipeline& pipeline, int index)
@@ -22,9 +23,9 @@ class PipelineState {
         barriers_(ptx::shared_address(ptx::shared_memory()) + index * kBytes) {}
 
   // The first warp calls this before the block synchronises.
-  PYCONV_DEVICE void initialize(int consumer_warps) const {
+  PYCONV_DEVICE void initialize(int consumer_warps, int producers = 1) const {
     if (threadIdx.x >= pipeline_.stages) return;
-    ptx::initialize_barrier(barrier(kFull, threadIdx.x), 1);
+    ptx::initialize_barrier(barrier(kFull, threadIdx.x), producers);
     ptx::initialize_barrier(barrier(kTransformed, threadIdx.x), kTransformWarps);
     ptx::initialize_barrier(barrier(kEmpty, threadIdx.x), consumer_warps);
     ptx::fence_for_async_proxy();
@@ -56,9 +57,6 @@ class PipelineState {
   } place{};
 
  private:
-  static constexpr int kBytes = 3 * kMostStages * 8;
-  static_assert(2 * kBytes + 4 * sizeof(Place) <= kBarrierBytes);
-
   PYCONV_DEVICE uint32_t barrier(State state, int stage) const {
     return barriers_ + 8 * (state * kMostStages + stage);
   }
@@ -97,10 +95,11 @@ PYCONV_DEVICE Pack<float> low_parts(const Pack<float>& values) {
 }
 
 // The transform warps store the low parts of `bytes` of floats, `distance` further on. Each has
-// kBatch loads in flight.
+// kBatch loads in flight, and returns the largest magnitude that it met.
 template <int kBatch>
-PYCONV_DEVICE void add_low_parts(std::byte* data, int bytes, int distance) {
+PYCONV_DEVICE float add_low_parts(std::byte* data, int bytes, int distance) {
   constexpr int kStride = 16 * 32 * kTransformWarps;
+  float largest = 0;
 #pragma unroll 1
   for (int first = 16 * (threadIdx.x - 32); first < bytes; first += kBatch * kStride) {
     Pack<float> values[kBatch];
@@ -109,10 +108,13 @@ PYCONV_DEVICE void add_low_parts(std::byte* data, int bytes, int distance) {
       values[i] = Pack<float>::load(data + min(first + i * kStride, bytes - 16));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i * kStride < bytes)
-        low_parts(values[i]).store(data + distance + first + i * kStride);
+      const Pack<float>& v = values[i];
+      largest =
+          fmaxf(largest, fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))));
+      if (first + i * kStride < bytes) low_parts(v).store(data + distance + first + i * kStride);
     }
   }
+  return largest;
 }
 
 inline Grid hopper_grid(int blocks, int threads) {

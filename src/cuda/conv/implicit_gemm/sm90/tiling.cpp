@@ -107,6 +107,8 @@ void try_tiles(const Product& p, ImageTiling t, double uses, int64_t most_splits
       t.cooperative = cooperative;
       t.pixels = pixels;
       if (!has_pixel_tile(p.math, pixels) || (cooperative && p.columns <= kWgmmaM)) continue;
+      if (p.padding != PaddingMode::kConstant && pixels + t.reuse.extra > kMostGatheredRows)
+        continue;
       if (!lay_out_pipelines(t, p.math, uses)) continue;
       t.row_tiles = ceil_div(p.rows() / p.pixels(p.window.width()) * t.line, pixels);
       t.column_tiles = ceil_div(p.columns, cooperative ? 2 * kWgmmaM : kWgmmaM);
@@ -164,7 +166,7 @@ void choose_splits(const Product& p, WeightTiling& t, int fragments, int64_t mos
 ImageTiling tile_image(const Product& p, int64_t most_splits) {
   const Axis& w = p.window.width();
   const unsigned bytes = p.channels * element_size(p.math);
-  const int row_bytes = std::clamp<int>(std::bit_ceil(bytes), 32, 128);
+  const int row_bytes = p.planar ? 128 : std::clamp<int>(std::bit_ceil(bytes), 32, 128);
   ImageTiling best{.time = INFINITY};
   for (const bool reuses : {false, true}) {
     ImageTiling t{.row_bytes = row_bytes,
@@ -179,6 +181,7 @@ ImageTiling tile_image(const Product& p, int64_t most_splits) {
       uses = ceil_div(w.kernel, t.reuse.period);
     }
     t.line = p.pixels(w) + t.reuse.extra;
+    if (p.planar) t.line = round_up(t.line, kPlanarPixels);
     try_tiles(p, t, uses, most_splits, best);
     if (keeps_chunks(p, t) || room_to_spare(p.window, w) < p.chunk() * w.stride) continue;
     t.line = round_up(t.line, p.chunk());

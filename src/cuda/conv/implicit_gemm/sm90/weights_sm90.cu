@@ -8,7 +8,7 @@
 //          With few filters each takes several, so that y is fetched less often.
 #include <array>
 
-#include "cuda/conv/implicit_gemm/sm90/pipeline.cuh"
+#include "cuda/conv/implicit_gemm/sm90/gather.cuh"
 #include "cuda/conv/weight_repair.cuh"
 
 namespace pyconv::cuda::implicit {
@@ -38,14 +38,16 @@ class Block {
   PYCONV_DEVICE bool transforms() const {
     return kMath == Math::k3xTf32 || (sizeof(T) == 4 && !a_.channels_first);
   }
+  PYCONV_DEVICE bool gathers() const { return sizeof(T) == 2 && a_.patches.padded.data; }
   PYCONV_DEVICE void initialize() const {
-    stage_.initialize(4 * min(fragments(), kConsumers) + (a_.y_sums ? kTransformWarps : 0));
+    stage_.initialize(4 * min(fragments(), kConsumers) + (a_.y_sums ? kTransformWarps : 0),
+                      gathers() ? 1 + kGatherThreads : 1);
   }
 
   // A lane fetches the same panel in every step.
   PYCONV_DEVICE void produce() {
     const Raster& r = a_.patches;
-    const int lane = threadIdx.x;
+    const int lane = threadIdx.x, panels = gathers() ? 0 : panels_;
     const auto source = source_of(lane);
     const int last = first_filter_ + kFilters >= a_.filters;
     const int y_panels = min(ceil_div(a_.filters - first_filter_, kDepth), kPanels);
@@ -64,7 +66,7 @@ class Block {
           const uint32_t barrier = stage_.barrier(PipelineState::kFull), y = stage_.address();
           stage_.wait(PipelineState::kEmpty);
           if (ptx::elect()) {
-            ptx::arrive_expecting(barrier, panels_ * a_.fetched_rows * r.row_bytes + y_bytes);
+            ptx::arrive_expecting(barrier, panels * a_.fetched_rows * r.row_bytes + y_bytes);
             if (a_.channels_first) {
               ptx::load_box(y, barrier, a_.gradient.maps[last], pixel, first_filter_, group_, n);
             } else {
@@ -77,12 +79,43 @@ class Block {
             }
           }
           __syncwarp();
-          if (lane < panels_) {
+          if (lane < panels) {
             ptx::load_pixels(y + kYBytes + lane * a_.panel_bytes, barrier, r.map, r.axes, n, start,
                              source.second, source.first);
           }
           __syncwarp();
         });
+  }
+
+  // The transform warps share out the rows of every panel.
+  PYCONV_DEVICE void gather(int worker) {
+    const Raster& r = a_.patches;
+    const auto source = source_of(threadIdx.x % 32);
+    const int share = min(round_up(ceil_div(a_.fetched_rows, kTransformWarps), 8), 32);
+    const auto locate = [&](int run, int pixel) {
+      const int row = run * r.grid.volume() + pixel;
+      return std::array{row + r.grid.w.quotient(row) * a_.reuse.extra,
+                        a_.channels_first ? run + 1 : r.padded.batch};
+    };
+    for_each_step(
+        locate, [] {},
+        [&](const std::array<int, 2>& place) {
+          stage_.wait(PipelineState::kEmpty);
+          PYCONV_ROLLED for (int first = worker * share; first < a_.fetched_rows;
+                             first += kTransformWarps * share) {
+            const GatheredRows<true> rows(r, place[0] + first, place[1]);
+            uint32_t target = stage_.address() + kYBytes + first * r.row_bytes;
+            PYCONV_ROLLED for (int panel = 0; panel < panels_; ++panel, target += a_.panel_bytes) {
+              const auto of_panel = [&](int value) { return __shfl_sync(~0u, value, panel); };
+              const auto& [channel, tap] = source;
+              rows.copy(r, target, min(a_.fetched_rows - first, share) * r.row_bytes,
+                        {of_panel(tap.d), of_panel(tap.h), of_panel(tap.w)}, of_panel(channel));
+            }
+          }
+          ptx::arrive_after_copies(stage_.barrier(PipelineState::kFull));
+        });
+    ptx::commit_copies();
+    ptx::wait_for_copies<0>();
   }
 
   // The transform warps take the panels of y in turn.
@@ -465,6 +498,7 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
     } else if constexpr (element_size(kMath) == 4) {
       if (block.transforms()) block.transform(warp - 1);
     } else {
+      if (block.gathers()) return block.gather(warp - 1);
       if (a.y_sums) block.sum_y(warp - 1);
     }
   } else {
