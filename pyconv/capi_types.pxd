@@ -122,6 +122,7 @@ cdef extern from "pyconv/pyconv.h" nogil:
         double padding_value_imag
         int32_t upsampling
         pyconv_dtype result_type
+        uint32_t swapped_inputs, swapped_outputs
 
     ctypedef struct pyconv_execution:
         size_t struct_size

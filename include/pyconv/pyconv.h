@@ -209,6 +209,9 @@ typedef struct pyconv_options {
   double padding_value_imag;
   int32_t upsampling;       /* of one axis: the padded x has this many less one zeros after each */
   pyconv_dtype result_type; /* of an output that the plan lays out; by default that of x */
+
+  /* Bit i: that input, or output, has the other byte order. Only on a CPU, and not in a filter. */
+  uint32_t swapped_inputs, swapped_outputs;
 } pyconv_options;
 
 /* Sets "padding", "padding_mode", "precision" or "activation" by the name that Python takes for it,

@@ -137,12 +137,14 @@ cdef class Host(Library):
         cdef cnp.ndarray array = <cnp.ndarray>(
             operand.array if operand.memory is None else operand.memory)
         operand.writable = cnp.PyArray_ISWRITEABLE(array)
-        if not (is_aligned(array) and cnp.PyArray_ISNOTSWAPPED(array)):
+        operand.is_swapped = not cnp.PyArray_ISNOTSWAPPED(array)
+        if not is_aligned(array) or (operand.is_swapped and not operand.may_be_swapped):
             operand.memory = array = array.astype(array.dtype.newbyteorder("="))
-            operand.is_copy = True
+            operand.is_copy, operand.is_swapped = True, False
         dtype = <object>cnp.PyArray_DESCR(array)
         if dtype is not self.seen_dtype:
-            self.seen_key, self.seen_dtype = _dtypes.key_of(dtype), dtype
+            native = dtype.newbyteorder("=") if operand.is_swapped else dtype
+            self.seen_key, self.seen_dtype = _dtypes.key_of(native), dtype
         return view_ndarray(operand, array, self.seen_key)
 
 
@@ -260,14 +262,14 @@ cdef inline c.pyconv_dtype dtype_of(int key) noexcept:
     return c.pyconv_dtype(key >> 8, key & 255, 1)
 
 
-cdef Operand array_operand(object array):
-    """None unless `array` is one."""
+cdef Operand array_operand(object array, bint may_be_swapped=False):
+    """None unless `array` is one. A byte-swapped one is copied, unless it may be so."""
     found = HOST if cnp.PyArray_CheckExact(array) else LIBRARIES.get(type(array), False)
     cdef Library library = find_library(array) if found is False else <Library>found
     if library is None:
         return None
     cdef Operand operand = Operand.__new__(Operand)
-    operand.array, operand.library = array, library
+    operand.array, operand.library, operand.may_be_swapped = array, library, may_be_swapped
     library.view(operand)
     return operand
 

@@ -134,6 +134,10 @@ cdef class Call:
     cdef int hold(self, int slot, Operand operand) except -1:
         operand.previous, self.last = self.last, operand
         self.tensors[slot] = &operand.tensor
+        if operand.is_swapped and slot < self.input_count:
+            self.options.swapped_inputs |= 1 << slot
+        elif operand.is_swapped:
+            self.options.swapped_outputs |= 1 << slot - self.input_count
         if operand.library is not None:
             if self.model is None:
                 self.model = operand
@@ -150,7 +154,7 @@ cdef class Call:
                 argument = arguments[index]
                 if argument is None:
                     continue
-                operand = array_operand(argument)
+                operand = array_operand(argument, self.op != c.PYCONV_FILTER)
                 if operand is not None and self.is_indices(index):
                     self.hold(index, indices_operand(operand))
                 elif operand is not None and self.is_host_kernel(index, argument):
@@ -239,7 +243,7 @@ cdef class Call:
     cdef int set_output(self, int index, object array, unsigned wanted) except -1:
         if not wanted >> index & 1:
             raise ValueError(f"has an array at position {index}, which `needs` does not ask for")
-        operand = array_operand(array)
+        operand = array_operand(array, self.op != c.PYCONV_FILTER)
         if operand is None:
             raise TypeError(f"is a {type(array).__name__}; give an array")
         check_writable(operand)

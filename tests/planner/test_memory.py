@@ -54,7 +54,7 @@ with room_for(cap), pytest.raises(MemoryError):
 HOST_COPIES = """
 import sys
 reflects, is_cropped, is_complex = (word in sys.argv[1] for word in ("reflect", "crop", "complex"))
-dtype = np.complex64 if is_complex else np.float32
+dtype = np.dtype("c8" if is_complex else "f4").newbyteorder("S" if "swap" in sys.argv[1] else "=")
 shape = 2 if is_complex else 4, 2, 2048, 2048
 x = np.ones((*shape[:3], 2048 + is_cropped), dtype)[..., :2048]
 w, y = np.ones((2, 2, 3, 3), dtype), np.empty(shape, dtype)
@@ -97,20 +97,20 @@ with room_for(2**27):
 
 # With these, malloc holds back no freed memory that a later call could use.
 FRUGAL = {"MALLOC_MMAP_THRESHOLD_": "16384", "MALLOC_TOP_PAD_": "0", "OMP_NUM_THREADS": "1"}
-each_copy = pytest.mark.parametrize("copy", ["reflect", "crop", "complex", "reflect crop complex"])
+COPIES = ["reflect", "crop", "complex", "reflect crop complex"]
 
 
 def test_host_scratch_fits_a_cap_100_times_smaller_than_the_columns():
     run_python("-c", LIMITED + HOST_CAP, **FRUGAL)
 
 
-@each_copy
+@pytest.mark.parametrize("copy", [*COPIES, "swap", "swap complex"])
 def test_copies_on_the_host_take_what_explain_says(copy):
     run_python("-c", LIMITED + HOST_COPIES, copy, **FRUGAL)
 
 
 @on_gpu
-@each_copy
+@pytest.mark.parametrize("copy", COPIES)
 def test_copies_on_a_gpu_take_what_explain_says(torch, device, copy):
     dtype = torch.complex64 if "complex" in copy else torch.float32
     shape = 2 if dtype.is_complex else 4, 2, 2048, 2048

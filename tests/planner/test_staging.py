@@ -33,7 +33,6 @@ class Case:
         self.dtype = self.pick(*dtypes)
         self.rank = self.pick(1, 1, 2, 2, 2, 3, 4)
         self.cap = self.pick(*CAPS)
-        self.rounds_parts = False
 
     def pick(self, *choices):
         return choices[self.rng.integers(len(choices))]
@@ -58,14 +57,9 @@ class Case:
         if fills:
             keywords["padding_mode"] = mode = self.pick("zeros", *MODES)
             keywords["padding_value"] = self.pick(None, 0, 2) if mode == "zeros" else None
-            self.rounds_parts = (
-                mode != "zeros" and self.device == "cuda" and self.dtype.itemsize == 2
-            )
         return lengths, kernel, keywords
 
     def draw(self, *shape, limit=3):
-        if self.rounds_parts:
-            limit = 1  # so that the parts of a gradient are exact
         values = integers(self.rng, shape, limit)
         return values + 1j * integers(self.rng, shape, limit) if self.dtype.kind == "c" else values
 

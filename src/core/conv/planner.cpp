@@ -238,7 +238,7 @@ std::optional<ConvChoice> add_pass(Plan& plan, int output, Convolution conv,
   // An algorithm that refuses these as they are may still take them staged.
   const bool has_other_form =
       is_complex(conv.dtype) || !conv.padding.is_zeros() || problem.x_pitch || problem.y_pitch;
-  if (is_in_place(conv, problem) &&
+  if (!plan.has_swapped() && is_in_place(conv, problem) &&
       (!has_other_form || can_run(backend, problem, conv.algorithm))) {
     std::string reasons;
     ConvChoice choice = choose_algorithm(backend, problem, conv.algorithm, reasons,

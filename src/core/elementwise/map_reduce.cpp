@@ -73,7 +73,7 @@ MapReduce make_map_reduce(const Functor& functor, DType dtype, const Device& dev
   map_reduce.functor = &functor;
   map_reduce.dtype = dtype;
   map_reduce.device = device;
-  map_reduce.accumulate = 0;
+  map_reduce.accumulate = map_reduce.swapped = 0;
   std::fill_n(map_reduce.constants, kMaxConstants, 0.0);
   for (int axis : std::span(axes, end)) {
     const bool summed = !functor.summed.empty() && size_on(*operands.back(), axis, rank) == 1;

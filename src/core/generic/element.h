@@ -85,7 +85,7 @@ class GenericElement {
   // outside its window.
   PYCONV_INLINE bool make(GenericOp op) const {
     using enum GenericOp;
-    if (op == kCheckIndices) return holds(*index_at(place_));
+    if (op == kCheckIndices) return holds(index_at(place_));
     if (op == kForward || op == kBackwardData || op == kBackwardWeight) {
       convolve();
     } else if (op == kMax) {
@@ -112,17 +112,25 @@ class GenericElement {
   PYCONV_INLINE static auto with_type_of(const Operand& a, Body body) {
     return with_storage_type<typename Machine::Float16, typename Machine::BFloat16>(a.dtype, body);
   }
+  template <class T>
+  PYCONV_INLINE static T read(const Operand& a, int64_t offset) {
+    return swapped_if(a.is_swapped, static_cast<const T*>(a.data)[offset]);
+  }
+  template <class T>
+  PYCONV_INLINE static void write(const Operand& a, int64_t offset, T value) {
+    static_cast<T*>(a.data)[offset] = swapped_if(a.is_swapped, value);
+  }
   PYCONV_INLINE static double get(const Operand& a, int64_t offset) {
-    if (a.dtype == DType::kFloat32) return static_cast<const float*>(a.data)[offset];
-    return with_type_of(a, [&]<class T>() { return to_double(static_cast<T*>(a.data)[offset]); });
+    if (a.dtype == DType::kFloat32) return read<float>(a, offset);
+    return with_type_of(a, [&]<class T>() { return to_double(read<T>(a, offset)); });
   }
   PYCONV_INLINE void put(const Operand& a, int64_t offset, double value) const {
     if (p_.accumulate) value += get(a, offset);
     with_type_of(a, [&]<class T>() {
       if constexpr (std::is_integral_v<T>) {
-        static_cast<T*>(a.data)[offset] = saturated<T>(value);
+        write(a, offset, saturated<T>(value));
       } else {
-        static_cast<T*>(a.data)[offset] = Machine::template rounded<T>(value);
+        write<T>(a, offset, Machine::template rounded<T>(value));
       }
     });
   }
@@ -139,8 +147,8 @@ class GenericElement {
   PYCONV_INLINE int64_t own(const Operand& a, const Index& i) const {
     return at(a, outer_, channel_, i);
   }
-  PYCONV_INLINE int64_t* index_at(const Index& output) const {
-    return static_cast<int64_t*>(p_.indices.data) + own(p_.indices, output);
+  PYCONV_INLINE int64_t index_at(const Index& output) const {
+    return read<int64_t>(p_.indices, own(p_.indices, output));
   }
 
   // ---- Windows ----
@@ -321,7 +329,7 @@ class GenericElement {
   PYCONV_INLINE void make_maximum() const {
     int64_t index = -1;
     const double most = maximum(p_.x, place_, index);
-    if (p_.indices.data) *index_at(place_) = index;
+    if (p_.indices.data) write(p_.indices, own(p_.indices, place_), index);
     if (p_.y.data) put(p_.y, own(p_.y, place_), most);
   }
 
@@ -351,7 +359,7 @@ class GenericElement {
   // Whether this element wins the window, and `tap` is the first that reads it.
   PYCONV_INLINE bool wins(const Index& output, const Index& tap) const {
     int64_t winner = -1;
-    p_.indices.data ? void(winner = *index_at(output)) : void(maximum(p_.w, output, winner));
+    p_.indices.data ? void(winner = index_at(output)) : void(maximum(p_.w, output, winner));
     if (winner != flat(place_)) return false;
     PYCONV_ROLLED for (int a = 0; a < 4 && p_.is_padded; ++a) {
       if (first_tap(a, output.on[a], place_.on[a]) != tap.on[a]) return false;
@@ -385,9 +393,7 @@ class GenericElement {
     const int64_t offset = own(p_.y, place_) + dot(p_.y.strides + 6, tap_);
     Index input;
     if (!find_source(place_, tap_, input)) return put(p_.y, offset, p_.padding.value);
-    with_type_of(p_.y, [&]<class T>() {
-      static_cast<T*>(p_.y.data)[offset] = static_cast<T*>(p_.x.data)[own(p_.x, input)];
-    });
+    with_type_of(p_.y, [&]<class T>() { write(p_.y, offset, read<T>(p_.x, own(p_.x, input))); });
   }
 
   // Adds up what the windows that read this element give to it. Integers wrap.
@@ -398,17 +404,17 @@ class GenericElement {
     for_each_reader([&](const Index& output, const Index& tap) {
       int64_t offset = own(p_.y, output);
       if (op == GenericOp::kFromColumns) offset += dot(p_.y.strides + 6, tap);
-      if (dtype == DType::kInt64) return void(whole += static_cast<uint64_t*>(p_.y.data)[offset]);
-      if (dtype == DType::kInt32) return void(whole += static_cast<uint32_t*>(p_.y.data)[offset]);
+      if (dtype == DType::kInt64) return void(whole += read<uint64_t>(p_.y, offset));
+      if (dtype == DType::kInt32) return void(whole += read<uint32_t>(p_.y, offset));
       if (op == GenericOp::kMaxBackward && !wins(output, tap)) return;
       const double value = get(p_.y, offset);
       sum.add(op == GenericOp::kAverageBackward ? value / divisor(output) : value);
     });
     const int64_t offset = own(p_.x, place_);
     if (dtype == DType::kInt64) {
-      static_cast<uint64_t*>(p_.x.data)[offset] = whole;
+      write(p_.x, offset, whole);
     } else if (dtype == DType::kInt32) {
-      static_cast<uint32_t*>(p_.x.data)[offset] = whole;
+      write(p_.x, offset, uint32_t(whole));
     } else {
       put(p_.x, offset, sum.total());
     }

@@ -57,6 +57,7 @@ void add_generic_kernel(Plan& plan, GenericProblem p, const Geometry& geometry,
     places[i] = tensor;
     Operand& operand = p.*kOperands[i].second;
     operand.dtype = tensor.dtype;
+    operand.is_swapped = tensor.is_swapped;
     std::copy_n(tensor.strides, p.kRank, operand.strides);
   }
 

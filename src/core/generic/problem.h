@@ -31,6 +31,7 @@ struct GenericProblem {
   struct Operand {
     void* data;
     DType dtype;
+    bool is_swapped;
     int64_t strides[kRank];
   };
 

@@ -94,6 +94,7 @@ class Planner {
     if (x_.shape.elements() == 0) return;
     const NormKernel* kernel = plan_.backend().norm;
     if (!kernel) fail(PYCONV_ERROR_UNSUPPORTED, "there is no norm kernel for ", plan_.device());
+    if (plan_.has_swapped()) return add_staged_norm(plan_, norm_);
 
     NormProblem problem = norm_.problem(norm_.shape());
     std::array<Place, kOperands> places;

@@ -31,9 +31,9 @@ class StagedNorm {
     };
     for (int i = 0; i < kOperands; ++i) {
       const Tensor& whole = tensor(i);
-      is_copied_[i] =
-          whole.has_values() && (whole.accumulate || whole.dtype != kernel_type(i) ||
-                                 has_total(i) || !is_dense(i, piece) || !is_dense(i, last));
+      is_copied_[i] = whole.has_values() &&
+                      (whole.accumulate || whole.is_swapped || whole.dtype != kernel_type(i) ||
+                       has_total(i) || !is_dense(i, piece) || !is_dense(i, last));
     }
     // The kernel works in place, so its result can hold the copy of an input. Forward's result
     // might be the residual, though.

@@ -38,7 +38,7 @@ bool is_padding_fused(const Patches& patches) {
 bool add_in_place(Plan& plan, const Patches& patches) {
   PatchProblem problem = patches.problem;
   problem.padding_mode = patches.padding.mode;
-  if (is_complex(problem.dtype) || !is_padding_fused(patches) ||
+  if (plan.has_swapped() || is_complex(problem.dtype) || !is_padding_fused(patches) ||
       !patches.image.is_dense(problem.order) || !patches.columns.is_dense(problem.order)) {
     return false;
   }

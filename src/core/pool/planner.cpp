@@ -97,8 +97,8 @@ PoolProblem problem_of(const Plan& plan, const pyconv_options& options, const Po
                      pool.dx.aligned};
 }
 
-bool is_in_place(const Pooling& pool) {
-  return !is_integer(pool.image().dtype) &&
+bool is_in_place(const Plan& plan, const Pooling& pool) {
+  return !plan.has_swapped() && !is_integer(pool.image().dtype) &&
          std::ranges::all_of(
              std::array{&pool.x, &pool.y, &pool.indices, &pool.dy, &pool.dx},
              [&](const Tensor* t) { return !t->has_values() || t->is_dense(pool.order); });
@@ -240,7 +240,7 @@ std::vector<StagedPool> stage_border(Plan& plan, pyconv_options options, Pooling
 bool add_kernels(Plan& plan, const pyconv_options& options, const Pooling& pool) {
   std::vector<StagedPool> steps;
   const char* with_padding = nullptr;
-  if (is_in_place(pool) &&
+  if (is_in_place(plan, pool) &&
       (!pool.padding || (with_padding = algorithm_with_padding(plan, options, pool)) ||
        !(steps = stage_border(plan, options, pool)).empty())) {
     PoolProblem problem = problem_of(plan, options, pool);
@@ -260,7 +260,8 @@ bool add_kernels(Plan& plan, const pyconv_options& options, const Pooling& pool)
 // equal maxima wins. False if the array between them would not fit, or would have to be rounded.
 bool add_two_stages(Plan& plan, const pyconv_options& options, const Pooling& pool) {
   const bool is_exact = pool.op == PoolOp::kMax || !is_16_bit(plan.dtype());
-  if (!is_exact || !is_in_place(pool) || pool.padding || pool.indices.has_values()) return false;
+  if (!is_exact || !is_in_place(plan, pool) || pool.padding || pool.indices.has_values())
+    return false;
   const Axis& first_axis = pool.geometry.axes[0];
   const bool is_first = pool.order == Order::kChannelsFirst;
   PoolProblem inner = problem_of(plan, options, pool), outer = inner;

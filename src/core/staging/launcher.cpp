@@ -14,8 +14,8 @@ void convert(const Launcher& launcher, const Tensor& source, const Tensor& targe
       make_map_reduce(Functor::named("copy"), target.dtype, launcher.device, target.shape,
                       std::array<const Layout*, 2>{&source, &target});
   Conversion conversion{.rank = walk.shape.rank,
-                        .source = {source.dtype, launcher.at[source]},
-                        .target = {target.dtype, launcher.at[target]},
+                        .source = {source.dtype, source.is_swapped, launcher.at[source]},
+                        .target = {target.dtype, target.is_swapped, launcher.at[target]},
                         .value = value};
   std::copy_n(walk.shape.sizes, conversion.rank, conversion.sizes);
   std::copy_n(walk.strides[0], conversion.rank, conversion.source.strides);
@@ -32,9 +32,10 @@ void Launcher::apply(std::string_view name, DType dtype,
   const Layout* layouts[kMaxOperands];
   void* data[kMaxOperands];
   size_t count = 0;
-  unsigned accumulate = 0;
+  unsigned accumulate = 0, swapped = 0;
   for (const Tensor* operand : operands) {
     accumulate |= operand->accumulate << count;
+    swapped |= operand->is_swapped << count;
     layouts[count] = operand;
     data[count++] = at[*operand];
   }
@@ -42,6 +43,7 @@ void Launcher::apply(std::string_view name, DType dtype,
   broadcast({layouts, count}, shape);
   MapReduce map_reduce = make_map_reduce(functor, dtype, device, shape, {layouts, count});
   map_reduce.accumulate = accumulate >> functor.inputs.size();
+  map_reduce.swapped = swapped;
   std::ranges::copy(constants, map_reduce.constants);
   backend.map_reduce(map_reduce, data, 0, context);
 }

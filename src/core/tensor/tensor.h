@@ -26,6 +26,8 @@ struct Addresses {
 struct Tensor : Layout, Place {
   bool aligned = true;      // to 16 bytes
   bool accumulate = false;  // of an output: add to it
+  // It has the other byte order, which only a CPU's map-reduce, conversion and generic kernel read.
+  bool is_swapped = false;
 
   bool has_values() const { return slot >= 0; }
 

@@ -13,28 +13,32 @@ namespace {
 
 constexpr int64_t kBlock = 1024;
 
-// Calls visit(index, offset). The compiler turns the contiguous loop into vectors.
+// Calls visit(index, offset, swaps). The compiler turns the plain loop into vectors.
 template <class Visit>
-PYCONV_INLINE void for_each_element(int64_t count, int64_t stride, Visit visit) {
-  if (stride == 1) {
-    for (int64_t i = 0; i < count; ++i) visit(i, i);
+PYCONV_INLINE void for_each_element(int64_t count, int64_t stride, bool swaps, Visit visit) {
+  if (stride == 1 && !swaps) {
+    for (int64_t i = 0; i < count; ++i) visit(i, i, false);
   } else {
-    for (int64_t i = 0; i < count; ++i) visit(i, i * stride);
+    for (int64_t i = 0; i < count; ++i) visit(i, i * stride, swaps);
   }
 }
 
 template <class T>
-void read(const T* source, int64_t stride, int64_t count, double* __restrict block) {
-  for_each_element(count, stride, [&](int64_t i, int64_t at) { block[i] = to_double(source[at]); });
+void read(const T* source, int64_t stride, bool is_swapped, int64_t count,
+          double* __restrict block) {
+  for_each_element(count, stride, is_swapped, [&](int64_t i, int64_t at, bool swaps) {
+    block[i] = to_double(swapped_if(swaps, source[at]));
+  });
 }
 
 template <class T>
-void write(T* __restrict target, int64_t stride, int64_t count, const double* block) {
-  for_each_element(count, stride, [&](int64_t i, int64_t at) {
+void write(T* __restrict target, int64_t stride, bool is_swapped, int64_t count,
+           const double* block) {
+  for_each_element(count, stride, is_swapped, [&](int64_t i, int64_t at, bool swaps) {
     if constexpr (std::is_integral_v<T>) {
-      target[at] = saturated<T>(block[i]);
+      target[at] = swapped_if(swaps, saturated<T>(block[i]));
     } else {
-      target[at] = narrow<T>(block[i]);
+      target[at] = swapped_if(swaps, narrow<T>(block[i]));
     }
   });
 }
@@ -59,11 +63,13 @@ void convert(const Conversion& c, const Context&) {
       }
       if (c.source.data) {
         with_storage_type<Float16, BFloat16>(c.source.dtype, [&]<class T>() {
-          read(static_cast<const T*>(c.source.data) + from, c.source.strides[last], count, block);
+          read(static_cast<const T*>(c.source.data) + from, c.source.strides[last],
+               c.source.is_swapped, count, block);
         });
       }
       with_storage_type<Float16, BFloat16>(c.target.dtype, [&]<class T>() {
-        write(static_cast<T*>(c.target.data) + to, c.target.strides[last], count, block);
+        write(static_cast<T*>(c.target.data) + to, c.target.strides[last], c.target.is_swapped,
+              count, block);
       });
     }
   });
