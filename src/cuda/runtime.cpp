@@ -307,13 +307,16 @@ pyconv_status pyconv_internal_gpu_empty_cache(int32_t device) {
 pyconv_status pyconv_internal_gpu_copy(int32_t device, void* target, const void* source,
                                        size_t size) {
   return on_device(device, [&] {
-    // CUDA copies ordinary host memory aside before it returns, so an upload need not wait.
+    // CUDA copies ordinary host memory aside before it returns, so an upload need not wait. But a
+    // card that shares the host's page tables, such as a GH200, may read it later.
     cudaPointerAttributes from;
     check(cudaPointerGetAttributes(&from, source));
     check(cudaMemcpyAsync(target, source, size, cudaMemcpyDefault, nullptr));
-    if (from.type == cudaMemoryTypeUnregistered) return;
+    const bool is_ordinary = from.type == cudaMemoryTypeUnregistered;
+    if (is_ordinary && !attribute(cudaDevAttrPageableMemoryAccessUsesHostPageTables, device))
+      return;
     check(cudaStreamSynchronize(nullptr));
-    if (from.type != cudaMemoryTypeHost) check_deferred_error(device, nullptr);
+    if (!is_ordinary && from.type != cudaMemoryTypeHost) check_deferred_error(device, nullptr);
   });
 }
 
