@@ -294,12 +294,7 @@ def _should_swap(a: Operand, b: Operand, spans: _Spans, flip: bool) -> bool:
     def taps(kernel: Operand, x: Operand) -> int:
         return math.prod(kernel.shape[axis] for axis in spans if x.shape[axis] > 1 or not flip)
 
-    # A NaN in a kernel also multiplies the padding, so where that is read the gain must be large.
-    reads_padding = any(
-        b.shape[axis] > 1 and (start < a.shape[axis] - 1 or start + length > b.shape[axis])
-        for axis, (start, length) in spans.items()
-    )
-    return taps(b, a) >= taps(a, b) * (4 if reads_padding else 1)
+    return taps(b, a) >= taps(a, b)
 
 
 def _filtered(

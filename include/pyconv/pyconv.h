@@ -135,7 +135,7 @@ enum {
 };
 enum {
   /* w has the rank of x. It is the kernel along the filtered axes, and broadcasts along the rest.
-   */
+   * Padding of zeros is no term, so it hides a weight that is not finite. */
   PYCONV_FILTER_CORRELATE = 0,
   /* w is (terms, the sum of kernel_size). Each row holds one kernel for each filtered axis, and
    * they are applied in turn. The result is the sum over the rows. */

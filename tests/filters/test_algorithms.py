@@ -17,6 +17,7 @@ from support.filters import (
     oracle,
     random_filter,
     results,
+    rough,
 )
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -29,6 +30,23 @@ def test_each_result_is_accurate_beside_its_own_terms(kind, dtype, device):
     rng = seeded((kind, dtype))
     for _ in range(40):
         check_random_filter(rng, kind, np.dtype(dtype), device)
+
+
+@pytest.mark.parametrize("kind", ["correlate", "resample"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_weights_that_are_not_finite_spare_zero_padding(kind, dtype, device):
+    rng = seeded((kind, dtype))
+
+    def draw(shape):
+        w = rng.standard_normal(shape).astype(dtype)
+        w.flat[rng.integers(w.size, size=2)] = rng.choice([np.nan, np.inf, -np.inf], 2)
+        return w
+
+    for _ in range(30):
+        f, shape = random_filter(rng, kind, draw)
+        modes = tuple(mode if rng.random() < 0.3 else "zeros" for mode in f.modes)
+        f = replace(f, modes=modes, padding_value=0)
+        check_bound(rng, f, rough(rng, shape, dtype), np.dtype(dtype), device)
 
 
 @each_kind

@@ -11,7 +11,7 @@ import pytest
 from pyconv import signal
 from pyconv._filter import Filter, apply
 from support import host, put, seeded
-from support.filters import PAD_MODES, results
+from support.filters import PAD_MODES
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
@@ -73,25 +73,3 @@ def test_tall_boxes(kind, dtype, device):
             x.flat[rng.integers(x.size, size=3)] = np.nan
         found = host(apply(f, put(x, device), x.dtype, algorithm="tall_box"))
         np.testing.assert_allclose(found, apply(f, x, x.dtype), 1e-6, err_msg=str(f))
-
-
-@pytest.mark.parametrize("weight", [np.nan, np.inf])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_zero_padding_is_no_term(weight, dtype, device, rng):
-    for shape, size, down in [
-        ((700,), (9,), 1),
-        ((700,), (9,), 2),
-        ((150, 200), (5, 7), 1),
-        ((150, 200), (9, 1), 1),
-        ((9, 20, 30), (3, 3, 3), 1),
-    ]:
-        x, w = rng.integers(1, 9, shape).astype(dtype), rng.integers(1, 9, size).astype(dtype)
-        w.flat[1] = weight
-        full = np.zeros(np.add(shape, size) - 1, dtype)
-        for tap in np.ndindex(size):
-            full[tuple(map(slice, tap, np.add(tap, shape)))] += x * w[tap]
-        expected, before = full[::down], tuple(k - 1 for k in size)
-        f = Filter("correlate", tuple(range(x.ndim)), size, before, ("zeros",) * x.ndim, w)
-        f = replace(f, output_size=expected.shape, flip=True, down=down)
-        for name, y in results(rng, f, x, expected.shape, x.dtype, device):
-            np.testing.assert_array_equal(y, expected, name)

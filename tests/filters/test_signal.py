@@ -278,3 +278,13 @@ def test_a_dask_array_stays_lazy(rng):
 )
 def test_bad_arguments_raise_what_scipy_raises(function, arguments):
     assert_raises_like_scipy(function, *arguments)
+
+
+@pytest.mark.parametrize("function", ["convolve", "fftconvolve"])
+@pytest.mark.parametrize("length", [7, 2000, 3000, 5000])
+def test_a_nan_in_either_trace_spoils_what_it_does_in_numpy(function, length, rng, device):
+    first, second = rng.random(3000), rng.random(length)
+    second[length // 3] = np.nan
+    for a, b in (first, second), (second, first):
+        got = host(getattr(signal, function)(put(a, device), put(b, device)))
+        np.testing.assert_allclose(got, np.convolve(a, b), rtol=1e-12)

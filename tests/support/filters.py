@@ -23,7 +23,7 @@ PAD_MODES = {
 
 def windows(f, x, passes):
     """For each tap of these entries of f.axes: its index, its inputs, and which of them exist."""
-    outputs = {}
+    outputs, margins = {}, {}
     for i in passes:
         axis = f.axes[i]
         outputs[i] = x.shape[axis] if f.output_size is None else f.output_size[i]
@@ -32,13 +32,18 @@ def windows(f, x, passes):
         value = f.padding_value if np.iscomplexobj(x) else f.padding_value.real
         keywords = {"constant_values": value} if f.modes[i] == "zeros" else {}
         x = np.pad(x, widths, PAD_MODES[f.modes[i]], **keywords)
-        outputs[i] = np.arange(outputs[i]) * f.down - f.before[i] + widths[axis][0] * f.up
+        margins[i] = widths[axis][0]
+        outputs[i] = np.arange(outputs[i]) * f.down - f.before[i] + margins[i] * f.up
     for tap in itertools.product(*(range(f.sizes[i]) for i in passes)):
         inputs, exists = x, np.True_
         for i, t in zip(passes, tap, strict=True):
             inputs = inputs.take((outputs[i] + t) // f.up, f.axes[i])
             shape = [-1 if a == f.axes[i] else 1 for a in range(x.ndim)]
-            exists = exists & ((outputs[i] + t) % f.up == 0).reshape(shape)
+            is_term = (outputs[i] + t) % f.up == 0
+            if f.kind == "correlate" and f.modes[i] == "zeros" and f.padding_value == 0:
+                place = (outputs[i] + t) // f.up - margins[i]
+                is_term &= (place >= 0) & (place < x.shape[f.axes[i]] - 2 * margins[i])
+            exists = exists & is_term.reshape(shape)
         yield tap, inputs, exists
 
 

@@ -84,7 +84,7 @@ class FilterElement {
     for_each_tap<kMaxFilterAxes>(x_, w_, false, [&](int64_t x, int64_t w, bool is_outside) {
       const W weight = p_.has_w ? read<W>(p_.w_type, data_.w, w) : 1;
       if (weight == 0 && p_.skips_zeros) return;
-      if (is_outside && p_.device.type == PYCONV_CUDA && skips_padding(p_)) return;
+      if (is_outside && skips_padding(p_)) return;
       visit(is_outside ? W(p_.padding_value) : read<W>(p_.x_type, data_.x, x), weight);
     });
   }

@@ -10,6 +10,7 @@
 
 #include "cpu/fft/problem.h"
 #include "cpu/filter/load.h"
+#include "cpu/filter/spoilt_weights.h"
 #include "cpu/kernels.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
@@ -108,10 +109,11 @@ class Filter final : public fft::Operands {
 PreparedFilter prepare(const FilterProblem& p) {
   const fft::Prepared prepared = fft::prepare(Filter(p).problem());
   const fft::Estimate& estimate = prepared.estimate;
-  return {estimate.cost, std::isinf(estimate.cost) ? SIZE_MAX : estimate.scratch_size,
-          [=](const FilterData& data, const Context& context) {
-            prepared.correlate(Filter(p, data), context.scratch);
-          }};
+  const size_t scratch_size = std::isinf(estimate.cost) ? SIZE_MAX : estimate.scratch_size;
+  const auto run = [=](const FilterData& data, const Context& context) {
+    prepared.correlate(Filter(p, data), context.scratch);
+  };
+  return filter::sparing_padding(p, {estimate.cost, scratch_size, run});
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 // Wins     whenever there is a stride or upsampling.
 #include <algorithm>
 
+#include "cpu/filter/spoilt_weights.h"
 #include "cpu/filter/tiling.h"
 #include "cpu/kernels.h"
 #include "cpu/masks.h"
@@ -160,7 +161,8 @@ void run(const FilterProblem& p, const FilterData& data, const Context& context)
 
 PreparedFilter prepare(const FilterProblem& p) {
   return with_resampler(p, [&](const auto& resampler) {
-    return PreparedFilter{resampler.cost(), resampler.scratch_size(), std::bind_front(run, p)};
+    return filter::sparing_padding(
+        p, {resampler.cost(), resampler.scratch_size(), std::bind_front(run, p)});
   });
 }
 

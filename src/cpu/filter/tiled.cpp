@@ -15,6 +15,7 @@
 #include "core/elementwise/math.h"
 #include "core/filter/epilogue.h"
 #include "cpu/filter/reduce.h"
+#include "cpu/filter/spoilt_weights.h"
 #include "cpu/filter/tiling.h"
 #include "cpu/kernels.h"
 #include "cpu/masks.h"
@@ -310,8 +311,8 @@ PreparedFilter prepare(const FilterProblem& p) {
                                 runner_for<kMin>};
   const Tiling tiling = Tiling::choose(p);
   const Slots slots(tiling);
-  return {tiling.count() * tiling.tile_cost, slots.count * slots.size,
-          std::bind_front(kRunners[int(p.op)](tiling.type), tiling)};
+  return sparing_padding(p, {tiling.count() * tiling.tile_cost, slots.count * slots.size,
+                             std::bind_front(kRunners[int(p.op)](tiling.type), tiling)});
 }
 
 }  // namespace
