@@ -12,10 +12,8 @@ namespace pyconv::cuda {
 namespace {
 
 void check_limits(const Device& device, const Grid& grid, bool is_cooperative) {
-  const bool needs_hopper = grid.starts_early || grid.cluster > 1;
   if (grid.blocks < 1 || grid.threads < 1 || grid.threads > 1024 || grid.shared_bytes < 0 ||
-      grid.shared_bytes > device.shared_bytes || (needs_hopper && device.architecture < 90) ||
-      grid.cluster > 8 || grid.blocks % grid.cluster != 0 ||
+      grid.shared_bytes > device.shared_bytes || (grid.starts_early && device.architecture < 90) ||
       (is_cooperative && grid.blocks > blocks_that_fit(device, std::max(grid.shared_bytes, 1)) *
                                            device.multiprocessors)) {
     fail(PYCONV_ERROR_CUDA, "an sm_", device.architecture, " card cannot launch ", grid.blocks,
@@ -51,15 +49,11 @@ CUresult try_launch(const void* entry, Grid grid, bool is_cooperative, const Con
   if (device) check_limits(*device, grid, is_cooperative);
   if (device && device->is_described) return CUDA_SUCCESS;
 
-  CUlaunchAttribute attributes[3];
+  CUlaunchAttribute attributes[2];
   unsigned count = 0;
   if (grid.starts_early) {
     attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
                            .value = {.programmaticStreamSerializationAllowed = 1}};
-  }
-  if (grid.cluster > 1) {
-    attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-                           .value = {.clusterDim = {unsigned(grid.cluster), 1, 1}}};
   }
   if (is_cooperative)
     attributes[count++] = {.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE, .value = {.cooperative = 1}};

@@ -20,7 +20,6 @@ struct Grid {
   int shared_bytes = 0;
   // The kernel may start before the one ahead of it has finished, and waits for that itself.
   bool starts_early = false;
-  int cluster = 1;  // Blocks that run at the same time, and can read one another's shared memory.
 };
 
 // See launch.cuh.
