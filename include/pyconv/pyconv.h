@@ -71,9 +71,9 @@ typedef struct pyconv_tensor {
 /* Each operation takes its inputs and outputs in the order shown. A `?` marks an optional input. */
 typedef int32_t pyconv_op;
 enum {
-  PYCONV_CONV = 1,                      /* x, w, bias?, scale?, residual? -> y */
+  PYCONV_CONV = 1,                      /* x, w, bias?, scale?, residual? -> y, moments */
   PYCONV_CONV_BACKWARD = 2,             /* dy, x, w              -> dx, dw, dbias */
-  PYCONV_CONV_TRANSPOSE = 3,            /* x, w, bias?, scale?, residual? -> y */
+  PYCONV_CONV_TRANSPOSE = 3,            /* x, w, bias?, scale?, residual? -> y, moments */
   PYCONV_CONV_TRANSPOSE_BACKWARD = 4,   /* dy, x, w              -> dx, dw, dbias */
   PYCONV_IM2COL = 5,                    /* x                     -> cols */
   PYCONV_COL2IM = 6,                    /* cols                  -> x */
@@ -86,7 +86,7 @@ enum {
   PYCONV_MULTIPLY_BACKWARD = 13,        /* dz, x, y              -> dx, dy */
   PYCONV_MULTIPLY_DOUBLE_BACKWARD = 14, /* dz, x, y, ddx?, ddy?  -> dx, dy, ddz */
 
-  /* x, weight?, bias?, residual?, running_mean?, running_var?
+  /* x, weight?, bias?, residual?, running_mean?, running_var?, moments?
    *   -> y, mean, rstd, running_mean, running_var
    * Batch norm's running statistics are inputs if it is frozen, and else outputs that it updates.
    */

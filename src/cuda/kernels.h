@@ -14,7 +14,6 @@ void map_reduce(const MapReduce&, void* const* operands, size_t scratch_size, co
 
 extern const PadKernel kPad;
 extern const NormKernel kNorm;
-extern const FilterAlgorithm kTiledFilter, kFftFilter, kPolyphaseFilter, kDirectFilter;
 extern const ConvAlgorithm kFft, kDiagonal, kChannelwise, kHalo, kStencil, kImplicitSm90,
     kImplicitSm80, kGemm, kDirect;
 
