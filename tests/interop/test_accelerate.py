@@ -632,11 +632,13 @@ def test_the_report_says_what_pytorch_kept_and_why(device):
 
 
 def test_gradients_that_pytorch_keeps_on_a_gpu_only(device):
-    """The kernel spans the input, and only the CPU has a quick input gradient for that."""
+    """The kernel spans the input, and only the CPU has a quick full-accuracy gradient for that."""
 
     def program():
-        model = nn.Conv2d(1, 8, (3, 100)).to(device)
-        return step(model, torch.randn(40, 1, 20, 100, device=device))
+        model = nn.Conv2d(2, 8, (3, 100)).to(device, memory_format=torch.channels_last)
+        x = torch.randn(40, 20, 100, 2, device=device).permute(0, 3, 1, 2)
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return step(model, x)
 
     want = program()
     torch.manual_seed(0)

@@ -80,7 +80,8 @@ Box Tiling::box_of(Span sets) const {
           .rows = {0, rows},
           .columns = {0, columns},
           .sets = sets};
-  (sets_are_rows ? box.rows : box.columns) = {first * set_lines, (first + sets.size()) * set_lines};
+  const Span lines{first * set_lines, (first + sets.size()) * set_lines};
+  (sets_are_rows ? box.rows : box.columns) = lines;
   return box;
 }
 
