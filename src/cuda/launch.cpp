@@ -1,6 +1,8 @@
 // Launches go straight to the driver, since the runtime would look each kernel up again.
 #include <algorithm>
 #include <mutex>
+#include <set>
+#include <tuple>
 #include <unordered_map>
 
 #include "cuda/card.h"
@@ -80,9 +82,18 @@ void launch_entry(const void* entry, Grid grid, const Context& context, const vo
 
 bool launch_entry_cooperatively(const void* entry, Grid grid, const Context& context,
                                 const void* arguments) {
+  // A refusal would spoil a graph capture, so one that the warm-up call met is not risked again.
+  static std::mutex mutex;
+  static auto& refused = *new std::set<std::tuple<const void*, int, int64_t, int>>;
+  const Device* const device = LaunchTarget::current();
+  const std::tuple key{entry, device ? device->id : 0, grid.blocks, grid.shared_bytes};
+  if (const std::lock_guard lock(mutex); refused.contains(key)) return false;
   const CUresult status = try_launch(entry, grid, true, context, arguments);
-  if (status == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE || status == CUDA_ERROR_NOT_SUPPORTED)
+  if (status == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE || status == CUDA_ERROR_NOT_SUPPORTED) {
+    const std::lock_guard lock(mutex);
+    refused.insert(key);
     return false;
+  }
   check(status);
   return true;
 }

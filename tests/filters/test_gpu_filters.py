@@ -11,6 +11,7 @@ import pytest
 from pyconv import signal
 from pyconv._filter import Filter, apply
 from support import host, put, seeded
+from support.cards import architecture
 from support.filters import PAD_MODES
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -19,6 +20,8 @@ pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("kind", ["separable", "correlate", "mean", "max", "min", "footprint"])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8"])
 def test_blocks_that_march_far(kind, dtype, device):
+    if architecture() < 80 and (kind, dtype) == ("separable", "float64"):
+        pytest.skip("these rings do not fit Turing's shared memory")
     rng, is_dense = seeded((kind, dtype)), kind in ("correlate", "footprint")
     for shape, axes, widest in [
         ((9001, 700), (0, 1), 12 if is_dense else 70),

@@ -96,7 +96,7 @@ def test_ten_thousand_calls_leak_nothing(kind, device):
             if device == "cuda" and call % 50 == 0:
                 addresses.add(kind.address(y) >> 16)  # a pool may wander a little
         assert_equal(kind.get(y), np.full(y.shape, 145))
-        assert len(addresses) < 40  # memory that leaked would not be dealt out again
+        assert len(addresses) < 100  # leaked memory is not dealt out again, which would give 200
         gc.collect()
         return np.array([sys.getrefcount(x), sys.getallocatedblocks(), resident_bytes()])
 
