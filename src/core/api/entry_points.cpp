@@ -153,6 +153,8 @@ pyconv_status pyconv_output_shape(pyconv_op op, const pyconv_options* given_opti
     require(is_public(op), "op is ", op, "; use a constant such as PYCONV_CONV");
     require(index >= 0 && index < kMaxCallOperands && kOperations[op].outputs[index],
             "there is no output ", index);
+    require(index == 0 || (op != PYCONV_CONV && op != PYCONV_CONV_TRANSPOSE),
+            "the shape of the moments depends on the algorithm; ask a plan for it");
     require(ndim && shape, "there is nowhere to put the shape");
     pyconv_options options = extended(given_options, "options");
     options.algorithm = nullptr;

@@ -129,8 +129,8 @@ void StripTiling::choose_teams() {
   const int blocks = blocks_each_ * p_.device.multiprocessors;
   for (int team = fastest_team();; team /= 2) {
     s_.share = round_up(ceil_div(s_.rows, team), s_.row_lanes), s_.steps = steps_with(team);
-    s_.team = ceil_div(s_.rows, s_.share);
-    s_.teams = ceil_div(s_.count, ceil_div(s_.count, blocks / s_.team));
+    s_.team = ceil_div(int64_t{s_.rows}, s_.share);
+    s_.teams = ceil_div(int64_t{s_.count}, ceil_div(s_.count, blocks / s_.team));
     if (team == 1 || scratch_size() <= limit_) break;
   }
   if (p_.is_per_pixel() && p_.wants_parameter_gradients) {
