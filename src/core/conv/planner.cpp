@@ -79,15 +79,14 @@ int64_t image_pitch(Layout image, Order order) {
 // Whether the kernels can take every operand where it is.
 bool is_in_place(const Convolution& conv, const ConvProblem& p) {
   const auto is_ready = [&](const Tensor& tensor, Order order, int64_t pitch = 0) {
-    return !tensor.has_values() ||
-           (tensor.dtype == conv.dtype && (pitch || tensor.is_dense(order)));
+    return tensor.is_in_place(conv.dtype, order, pitch);
   };
   const Tensor& residual = conv.residual;
   return conv.geometry.fits_window() && is_ready(conv.x, p.x_order, p.x_pitch) &&
          is_ready(conv.y, p.y_order, p.y_pitch) && is_ready(conv.w, p.w_order) &&
          is_ready(conv.scale, p.x_order) && is_ready(conv.bias, p.x_order) &&
-         (!residual.has_values() ||
-          (residual.dtype == conv.dtype && residual.same_places(conv.result())));
+         (!residual.has_values() || (residual.is_native() && residual.dtype == conv.dtype &&
+                                     residual.same_places(conv.result())));
 }
 
 // A forward call's output 1 is the moments of the batch, and its output 2 those of each sample.
@@ -98,7 +97,8 @@ Tensor add_moments(Plan& plan, const Convolution& conv, int64_t parts) {
   const Tensor& moments =
       plan.output(moments_output(plan), moments_layout(parts, conv.moment_samples, shape[1]),
                   plan.result(0).algorithm);
-  require(parts == 0 || (moments.aligned && moments.is_dense(Order::kChannelsFirst)),
+  require(parts == 0 ||
+              (moments.aligned && moments.is_in_place(DType::kFloat32, Order::kChannelsFirst)),
           "the moments must be dense, and aligned to 16 bytes");
   return moments;
 }
@@ -238,7 +238,7 @@ std::optional<ConvChoice> add_pass(Plan& plan, int output, Convolution conv,
   // An algorithm that refuses these as they are may still take them staged.
   const bool has_other_form =
       is_complex(conv.dtype) || !conv.padding.is_zeros() || problem.x_pitch || problem.y_pitch;
-  if (!plan.has_swapped() && is_in_place(conv, problem) &&
+  if (is_in_place(conv, problem) &&
       (!has_other_form || can_run(backend, problem, conv.algorithm))) {
     std::string reasons;
     ConvChoice choice = choose_algorithm(backend, problem, conv.algorithm, reasons,
@@ -341,7 +341,7 @@ void plan_backward(Plan& plan, const pyconv_options& options, bool transposed) {
   if (plan.wants(2)) dbias = plan.output(2, Layout::dense(dy.dtype, {dy.shape[1]}), "sweep");
   const bool offers_dbias = plan.wants(2) && !transposed &&
                             dbias.accumulate == for_w.w.accumulate &&
-                            dbias.is_dense(Order::kChannelsFirst);
+                            dbias.is_in_place(dy.dtype, Order::kChannelsFirst);
 
   std::optional<ConvChoice> choice;
   if (plan.wants(0)) choice = add_pass(plan, 0, for_x);

@@ -1,10 +1,12 @@
 #include "core/elementwise/map_reduce.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "core/api/error.h"
 #include "core/elementwise/training_functors.h"
+#include "core/tensor/tensor.h"
 
 namespace pyconv {
 namespace {
@@ -27,6 +29,12 @@ int64_t size_on(const Layout& operand, int axis, int rank) {
 
 int64_t stride_on(const Layout& operand, int axis, int rank) {
   return size_on(operand, axis, rank) == 1 ? 0 : operand.strides[axis + operand.rank() - rank];
+}
+
+std::array<const Layout*, kMaxOperands> layouts_of(std::span<const Tensor* const> tensors) {
+  std::array<const Layout*, kMaxOperands> layouts{};
+  std::ranges::copy(tensors, layouts.begin());
+  return layouts;
 }
 
 }  // namespace
@@ -94,6 +102,21 @@ MapReduce make_map_reduce(const Functor& functor, DType dtype, const Device& dev
     map_reduce.shape.push_back(1);
     map_reduce.summed[0] = false;
     for (int i = 0; i < count; ++i) map_reduce.strides[i][0] = 1;
+  }
+  return map_reduce;
+}
+
+bool broadcast(std::span<const Tensor* const> operands, Shape& shape) {
+  return broadcast({layouts_of(operands).data(), operands.size()}, shape);
+}
+
+MapReduce make_map_reduce(const Functor& functor, DType dtype, const Device& device,
+                          const Shape& shape, std::span<const Tensor* const> operands) {
+  MapReduce map_reduce = make_map_reduce(functor, dtype, device, shape,
+                                         {layouts_of(operands).data(), operands.size()});
+  for (size_t i = 0; i < operands.size(); ++i) {
+    map_reduce.accumulate |= operands[i]->accumulate << i >> functor.inputs.size();
+    map_reduce.swapped |= operands[i]->is_swapped << i;
   }
   return map_reduce;
 }

@@ -83,8 +83,8 @@ class Planner {
     require(moments.shape == layout.shape, "moments has shape ", moments.shape, "; it must be ",
             layout.shape);
     const int64_t size = layout.shape.elements();
-    if (size > 0 && size <= INT32_MAX && moments.aligned && moments.same_places(layout) &&
-        wide_type(x_.dtype) == layout.dtype) {
+    if (size > 0 && size <= INT32_MAX && moments.aligned &&
+        moments.is_in_place(wide_type(x_.dtype), Order::kChannelsFirst)) {
       moments_ = moments;
     }
   }
@@ -94,7 +94,6 @@ class Planner {
     if (x_.shape.elements() == 0) return;
     const NormKernel* kernel = plan_.backend().norm;
     if (!kernel) fail(PYCONV_ERROR_UNSUPPORTED, "there is no norm kernel for ", plan_.device());
-    if (plan_.has_swapped()) return add_staged_norm(plan_, norm_);
 
     NormProblem problem = norm_.problem(norm_.shape());
     std::array<Place, kOperands> places;
@@ -102,7 +101,7 @@ class Planner {
       const Tensor& tensor = norm_.tensors[i];
       if (!tensor.has_values()) continue;
       const int64_t pitch = kernel->takes_pitches ? take_pitch(problem, i) : 0;
-      if (tensor.accumulate || !(pitch || tensor.is_dense(Order::kChannelsFirst))) {
+      if (tensor.accumulate || !tensor.is_in_place(tensor.dtype, Order::kChannelsFirst, pitch)) {
         return add_staged_norm(plan_, norm_);
       }
       problem.aligned &= (tensor.aligned && pitch * size_of(tensor.dtype) % 16 == 0) ||

@@ -26,14 +26,13 @@ class StagedNorm {
     if (has_totals_) norm_.model.parameter_type = wide_type(norm.model.dtype);
 
     const int64_t origin[kMaxRank] = {};
-    const auto is_dense = [&](int i, const Shape& shape) {
-      return part_of(tensor(i), origin, shape).is_dense(Order::kChannelsFirst);
+    const auto is_in_place = [&](int i, const Shape& shape) {
+      return part_of(tensor(i), origin, shape).is_in_place(kernel_type(i), Order::kChannelsFirst);
     };
     for (int i = 0; i < kOperands; ++i) {
       const Tensor& whole = tensor(i);
-      is_copied_[i] = whole.has_values() &&
-                      (whole.accumulate || whole.is_swapped || whole.dtype != kernel_type(i) ||
-                       has_total(i) || !is_dense(i, piece) || !is_dense(i, last));
+      is_copied_[i] = whole.has_values() && (whole.accumulate || has_total(i) ||
+                                             !is_in_place(i, piece) || !is_in_place(i, last));
     }
     // The kernel works in place, so its result can hold the copy of an input. Forward's result
     // might be the residual, though.

@@ -38,8 +38,9 @@ bool is_padding_fused(const Patches& patches) {
 bool add_in_place(Plan& plan, const Patches& patches) {
   PatchProblem problem = patches.problem;
   problem.padding_mode = patches.padding.mode;
-  if (plan.has_swapped() || is_complex(problem.dtype) || !is_padding_fused(patches) ||
-      !patches.image.is_dense(problem.order) || !patches.columns.is_dense(problem.order)) {
+  if (is_complex(problem.dtype) || !is_padding_fused(patches) ||
+      !patches.image.is_in_place(problem.dtype, problem.order) ||
+      !patches.columns.is_in_place(problem.dtype, problem.order)) {
     return false;
   }
   const Place from = problem.to_columns ? patches.image : patches.columns,

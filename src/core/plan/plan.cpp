@@ -27,13 +27,13 @@ Plan::Plan(const Operation& operation, const pyconv_options& options,
           inputs.size(), " inputs and ", outputs.size(), " outputs are too many");
   scratch_limit_ -= scratch_limit_ % kWorkspaceAlignment;
   for (int i = 0; i < input_count_; ++i) {
-    if (inputs[i]) adopt(i, *inputs[i], options.swapped_inputs >> i & 1);
+    if (inputs[i]) adopt(i, *inputs[i], options.swapped_inputs >> i);
   }
   for (int i = 0; i < output_count_; ++i) {
     Operand& output = operands_[input_count_ + i];
     output.present = outputs[i] != nullptr;
     if (!output.present || outputs[i]->dtype.bits == 0) continue;
-    adopt(input_count_ + i, *outputs[i], options.swapped_outputs >> i & 1);
+    adopt(input_count_ + i, *outputs[i], options.swapped_outputs >> i);
     output.tensor.accumulate = options.accumulate >> i & 1;
     require(!overlaps_itself(output.tensor), operation.outputs[i],
             " has elements that share memory, as in a broadcast view; give an ordinary array");
@@ -45,7 +45,8 @@ const char* Plan::name_of(int slot) const {
   return slot < input_count_ ? operation_.inputs[slot] : operation_.outputs[slot - input_count_];
 }
 
-void Plan::adopt(int slot, const pyconv_tensor& tensor, bool is_swapped) {
+// The lowest bit of `storage` says whether the tensor is byte-swapped.
+void Plan::adopt(int slot, const pyconv_tensor& tensor, uint32_t storage) {
   Operand& operand = operands_[slot];
   static_cast<Layout&>(operand.tensor) = from_public(tensor, name_of(slot));
   operand.present = true;
@@ -67,11 +68,11 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor, bool is_swapped) {
     fail(PYCONV_ERROR_TYPE, name_of(slot), " is on a device of DLPack type ", tensor.device.type,
          "; pyconv runs on the CPU and on CUDA GPUs");
   }
-  if (is_swapped && (on_gpu || operation_.planner == plan_filter)) {
+  operand.tensor.is_swapped = storage & 1;
+  if (!operand.tensor.is_native() && (on_gpu || operation_.planner == plan_filter)) {
     fail(PYCONV_ERROR_TYPE, name_of(slot),
          " is byte-swapped, which neither a GPU nor a filter takes; give a swapped copy");
   }
-  has_swapped_ |= operand.tensor.is_swapped = is_swapped;
   const pyconv_device device{tensor.device.type, on_gpu ? tensor.device.id : 0};
   if (!backend_) {
     backend_ = on_gpu ? &cuda_backend() : &cpu_backend();
@@ -184,7 +185,7 @@ void Plan::add_map_reduce(std::string_view functor, std::initializer_list<Tensor
 void Plan::add_map_reduce(const Functor& functor, DType dtype,
                           std::span<const Tensor* const> operands,
                           std::span<const double> constants) {
-  const size_t count = operands.size(), first_result = functor.inputs.size();
+  const size_t count = operands.size();
   if (is_complex(dtype)) {
     // The parts make one more axis, if there is room for it.
     const bool together =
@@ -200,26 +201,17 @@ void Plan::add_map_reduce(const Functor& functor, DType dtype,
     return;
   }
 
-  const Layout* layouts[kMaxOperands];
   std::array<Place, kMaxOperands> places{};
-  for (size_t i = 0; i < count; ++i) {
-    layouts[i] = operands[i];
-    places[i] = *operands[i];
-  }
+  for (size_t i = 0; i < count; ++i) places[i] = *operands[i];
   Shape shape;
-  require(broadcast({layouts, count}, shape), "the operands of ", functor.name,
-          " do not broadcast");
+  require(broadcast(operands, shape), "the operands of ", functor.name, " do not broadcast");
   if (shape.elements() == 0) {
     for (const Tensor* sum : operands.last(functor.summed.size())) add_zero_fill(*sum);
     return;
   }
 
-  MapReduce map_reduce = make_map_reduce(functor, dtype, device_, shape, {layouts, count});
+  MapReduce map_reduce = make_map_reduce(functor, dtype, device_, shape, operands);
   std::ranges::copy(constants, map_reduce.constants);
-  for (size_t i = 0; i < count; ++i) map_reduce.swapped |= operands[i]->is_swapped << i;
-  for (size_t i = first_result; i < count; ++i) {
-    map_reduce.accumulate |= operands[i]->accumulate << (i - first_result);
-  }
   const size_t scratch_size =
       functor.summed.empty() ? 0 : backend_->map_reduce_scratch_size(map_reduce, scratch_limit_);
   add_step(

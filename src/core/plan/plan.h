@@ -50,8 +50,6 @@ class Plan {
   // Fails if that type only holds images.
   void require_arithmetic() const;
 
-  // Whether any operand has the other byte order, and so must be staged.
-  bool has_swapped() const { return has_swapped_; }
   bool has_input(int index) const { return index < input_count_ && operands_[index].present; }
   bool wants(int index) const { return index < output_count_ && result(index).present; }
   // Whether it is, though the plan is for a GPU.
@@ -111,7 +109,7 @@ class Plan {
            const double* constants) const;
 
  private:
-  void adopt(int slot, const pyconv_tensor& tensor, bool is_swapped);
+  void adopt(int slot, const pyconv_tensor& tensor, uint32_t storage);
   const char* name_of(int slot) const;
   void check_addresses(void* const* slots) const;
 
@@ -122,7 +120,6 @@ class Plan {
   Order natural_order_;  // that of a row-major activation
   size_t scratch_limit_;
   int input_count_, output_count_;
-  bool has_swapped_ = false;
   Operand operands_[kMaxCallOperands];  // slots: the inputs, then the outputs
 
   Geometry geometry_;

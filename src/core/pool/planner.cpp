@@ -98,10 +98,10 @@ PoolProblem problem_of(const Plan& plan, const pyconv_options& options, const Po
 }
 
 bool is_in_place(const Plan& plan, const Pooling& pool) {
-  return !plan.has_swapped() && !is_integer(pool.image().dtype) &&
+  return !is_integer(plan.dtype()) && pool.indices.is_in_place(DType::kInt64, pool.order) &&
          std::ranges::all_of(
-             std::array{&pool.x, &pool.y, &pool.indices, &pool.dy, &pool.dx},
-             [&](const Tensor* t) { return !t->has_values() || t->is_dense(pool.order); });
+             std::array{&pool.x, &pool.y, &pool.dy, &pool.dx},
+             [&](const Tensor* t) { return t->is_in_place(plan.dtype(), pool.order); });
 }
 
 // The algorithm that can read the padding by itself, or null.

@@ -28,22 +28,11 @@ void convert(const Launcher& launcher, const Tensor& source, const Tensor& targe
 void Launcher::apply(std::string_view name, DType dtype,
                      std::initializer_list<const Tensor*> operands,
                      std::initializer_list<double> constants) const {
-  const Functor& functor = Functor::named(name);
-  const Layout* layouts[kMaxOperands];
   void* data[kMaxOperands];
-  size_t count = 0;
-  unsigned accumulate = 0, swapped = 0;
-  for (const Tensor* operand : operands) {
-    accumulate |= operand->accumulate << count;
-    swapped |= operand->is_swapped << count;
-    layouts[count] = operand;
-    data[count++] = at[*operand];
-  }
+  std::ranges::transform(operands, data, [&](const Tensor* operand) { return at[*operand]; });
   Shape shape;
-  broadcast({layouts, count}, shape);
-  MapReduce map_reduce = make_map_reduce(functor, dtype, device, shape, {layouts, count});
-  map_reduce.accumulate = accumulate >> functor.inputs.size();
-  map_reduce.swapped = swapped;
+  broadcast(operands, shape);
+  MapReduce map_reduce = make_map_reduce(Functor::named(name), dtype, device, shape, operands);
   std::ranges::copy(constants, map_reduce.constants);
   backend.map_reduce(map_reduce, data, 0, context);
 }

@@ -239,7 +239,7 @@ StagedOperand Staging::total() const {
 bool Staging::is_in_place(const StagedOperand& operand) const {
   const Tensor& tensor = operand.tensor;
   if (!tensor.has_values()) return true;
-  if (tensor.dtype != operand.dtype || tensor.is_swapped || operand.imaginary_sign ||
+  if (tensor.dtype != operand.dtype || !tensor.is_native() || operand.imaginary_sign ||
       (operand.shaped == kLikeX && (p_.geometry.is_filled || is_stacked())) ||
       (&operand == &result() && !kernel_finishes())) {
     return false;

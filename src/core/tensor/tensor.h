@@ -26,15 +26,25 @@ struct Addresses {
 struct Tensor : Layout, Place {
   bool aligned = true;      // to 16 bytes
   bool accumulate = false;  // of an output: add to it
-  // It has the other byte order, which only a CPU's map-reduce, conversion and generic kernel read.
-  bool is_swapped = false;
+  // Only a CPU's map-reduce, conversion and generic kernel read or write these two kinds.
+  bool is_swapped = false;  // it has the other byte order
+  bool is_packed = false;   // its elements may lie at any address, and its strides count bytes
 
   bool has_values() const { return slot >= 0; }
+  bool is_native() const { return !is_swapped && !is_packed; }
+  // The bytes that a stride of 1 takes.
+  int stride_unit() const { return is_packed ? 1 : size_of(dtype); }
+
+  // Whether a kernel for that type and order can take it where it is, or there is nothing to take.
+  // `pitch` is the tensor's own (pitch.h) if the kernel takes those, and otherwise zero.
+  bool is_in_place(DType type, Order order, int64_t pitch = 0) const {
+    return !has_values() || (is_native() && dtype == type && (pitch || is_dense(order)));
+  }
 
   // Elements first, first + step, ... of an axis.
   Tensor slice(int axis, int64_t first, int64_t count, int64_t step = 1) const {
     Tensor view = *this;
-    view.skip(first * strides[axis]);
+    view.skip(first * strides[axis] * stride_unit());
     view.shape[axis] = count;
     if (count > 1) view.strides[axis] *= step;
     return view;
@@ -44,8 +54,8 @@ struct Tensor : Layout, Place {
   Tensor part(int index) const {
     Tensor view = *this;
     view.dtype = real_type(dtype);
-    for (int axis = 0; axis < rank(); ++axis) view.strides[axis] *= 2;
-    view.skip(index);
+    for (int axis = 0; axis < rank() && !is_packed; ++axis) view.strides[axis] *= 2;
+    view.skip(index * size_of(view.dtype));
     return view;
   }
 
@@ -54,14 +64,20 @@ struct Tensor : Layout, Place {
     Tensor view = part(0);
     view.append_unit_axes(1);
     view.shape[rank()] = 2;
+    view.strides[rank()] = size_of(view.dtype) / view.stride_unit();
     return view;
   }
 
  private:
-  void skip(int64_t elements) {
-    offset += elements * size_of(dtype);
+  void skip(int64_t bytes) {
+    offset += bytes;
     aligned &= offset % 16 == 0;
   }
 };
+
+// A map-reduce that also knows how each tensor is stored, and which results accumulate.
+MapReduce make_map_reduce(const Functor& functor, DType dtype, const Device& device,
+                          const Shape& shape, std::span<const Tensor* const> operands);
+bool broadcast(std::span<const Tensor* const> operands, Shape& shape);
 
 }  // namespace pyconv
