@@ -111,6 +111,46 @@ def test_taps_that_miss_the_image_are_not_multiplied(problem):
     assert (backward.algorithm.x if problem.op == "conv" else forward.algorithm) == "scatter"
 
 
+# Some taps, or some planes of a volume, meet only zero padding.
+MOSTLY_PADDING = {
+    "causal frame": conv((2, 24, 1, 9, 10), 20, 3, padding=((2, 0), (1, 1), (1, 1))),
+    "causal clip": conv((2, 24, 2, 9, 10), 72, 3, padding=((2, 0), (1, 1), (1, 1))),
+    "planes with no tap": conv((1, 24, 3, 9, 8), 20, 3, padding=(4, 1, 1)),
+    "strided planes": conv((1, 24, 5, 9, 8), 20, (5, 3, 3), stride=(2, 1, 1), padding=(4, 1, 1)),
+    "dilated planes": conv((1, 24, 3, 9, 8), 20, 3, dilation=(2, 1, 1), padding=(2, 1, 1)),
+    "long dilation": conv((2, 24, 7, 13), 20, 3, dilation=9, padding=9),
+    "one pixel": conv((9, 24, 1, 1), 20, 5, padding=2),
+    "one tap": conv((2, 24, 7, 9), 20, 1, stride=(1, 2), padding=(1, 0)),
+    "transposed": transposed((1, 24, 2, 9, 8), 20, (5, 3, 3), padding=(2, 1, 1)),
+    "not zeros": conv((1, 24, 1, 9, 8), 20, 3, padding=1, padding_mode="replicate"),
+}
+
+
+@pytest.mark.parametrize("algorithm", ["winograd", "implicit_gemm"])
+@pytest.mark.parametrize("problem", MOSTLY_PADDING.values(), ids=MOSTLY_PADDING)
+def test_skipping_zero_padding_leaves_out_no_term(problem, algorithm):
+    variants = [Variant(data="gaussian"), Variant(FLOAT64, layout=LAST, data="gaussian")]
+    variants += [Variant(layout=LAST, data=data) for data in NON_FINITE]
+    check_all([(problem, variant) for variant in variants], "cpu", algorithm)
+
+
+@pytest.mark.parametrize("algorithm", ["winograd", "implicit_gemm"])
+def test_skipping_zero_padding_does_not_depend_on_the_cuts(algorithm, rng):
+    x, w = gaussian(rng, (1, 136, 5, 13, 16), FLOAT32), gaussian(rng, (136, 136, 3, 3, 3), FLOAT32)
+    keywords = {"padding": 1, "algorithm": algorithm}
+    before, results = pyconv.get_num_threads(), []
+    try:
+        for threads in (1, 3, 23):
+            pyconv.set_num_threads(threads)
+            y = pyconv.conv(x, w, **keywords)
+            results.append(
+                [a.tobytes() for a in (y, *pyconv.conv_backward(y, x, w, **keywords)[:2])]
+            )
+    finally:
+        pyconv.set_num_threads(before)
+    assert results[0] == results[1] == results[2]
+
+
 @pytest.mark.parametrize("algorithm", WITHOUT_SPECTRA)
 def test_scratch_does_not_grow_with_the_image(algorithm):
     channels = 1 if algorithm == "depthwise" else 32

@@ -172,7 +172,7 @@ Results::Results(const ConvProblem& p, const Operands& operands)
     : tensor_(p.pass == Pass::kBackwardWeight ? operands.w : operands.target()),
       activation_(p.epilogue.activation),
       group_axis_(p.pass == Pass::kBackwardWeight ? kOuter : kChannel),
-      is_large_(volume(tensor_.size) * size_of(tensor_.dtype) > 512 << 10) {
+      is_large_(is_large(tensor_)) {
   const auto like_tensor = [&](const void* data, const Index& stride) {
     return View{const_cast<void*>(data), tensor_.dtype, tensor_.size, stride};
   };
@@ -221,10 +221,8 @@ void Results::store(const Box& box, const View& all_sums) const {
 void Results::list_lines(const Box& box, bool holds_sums, PrefetchQueue& queue) const {
   queue.clear();
   if (!is_large_) return;
-  const Box inside = box[tensor_.inside(box)];
-  if (volume(inside.size) == 0) return;
-  if (residual_.data) queue.append(residual_[inside]);
-  if (!holds_sums && residual_.data != tensor_.data) queue.append(tensor_[inside]);
+  if (residual_.data) queue.append(residual_, box);
+  if (!holds_sums && residual_.data != tensor_.data) queue.append(tensor_, box);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

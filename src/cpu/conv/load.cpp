@@ -129,6 +129,27 @@ void StagedSource::load(const View& source, const Padding& padding, const Box& c
   });
 }
 
+const void* StagedSource::borrow(const View& source, const Box& cells, const Box& block) {
+  if (source.stride[kChannel] != 1 || source.dtype != wide_type(source.dtype) ||
+      PYCONV_ISA::positions(with(block.size, kOuter, 1)) > 1 ||
+      dot(source.size, source.stride) > INT32_MAX)
+    return nullptr;
+  Box box = cells.along(kChannel, block.begin[kChannel], block.size[kChannel]);
+  for (int axis : kSpatial) {
+    const Axis& a = stencil_[axis];
+    if (stencil_.is_backward()) {
+      box.begin[axis] -= block.begin[axis] * a.dilation / a.stride;
+    } else {
+      box.begin[axis] = a.source(cells.begin[axis], block.begin[axis]), box.step[axis] = a.stride;
+    }
+  }
+  if (source.inside(box).size != box.size) return nullptr;
+  const View pixels = source[box];
+  first_cell_ = cells.begin, anchor_ = block.begin;
+  stride_ = cell_stride_ = pixels.stride;
+  return pixels.data;
+}
+
 bool StagedSource::holds(const Box& cells, const Box& taps) const {
   return std::ranges::all_of(kSpatial, [&](int axis) {
     const Axis& a = stencil_[axis];

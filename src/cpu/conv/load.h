@@ -42,6 +42,10 @@ class StagedSource {
   // Copies it in, from the channels of `block`, which may be smaller than the constructor's.
   void load(const View& source, const Padding&, const Box& cells, const Box& block, void* memory);
 
+  // In place of that, reads the source where it lies, if that is as good: each cell is one pixel
+  // inside it, of the stage's type, with its channels side by side. Returns the address, or null.
+  const void* borrow(const View& source, const Box& cells, const Box& block);
+
   // Of backward-data: whether what was loaded is also all that these cells read through these taps.
   bool holds(const Box& cells, const Box& taps) const;
 

@@ -111,6 +111,8 @@ template <int kRows, class W>
 
 template <class W>
 void multiply(const PanelProduct<W>& p) {
+  for (size_t i = 0; p.terms.empty() && p.overwrite && i < p.rows.size(); ++i)
+    std::fill_n(p.sums + p.sum_rows[i], p.width, W{});
   for_each_run(p.terms.size(), [&](auto run) { panel_of_width<kPanelVectors>(p, run); });
 }
 

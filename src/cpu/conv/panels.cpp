@@ -4,9 +4,10 @@
 //
 // where a term is a source channel and a tap.
 //
-// Layout   any mixture of orders. The stage keeps the source's order. The sums are channels
-//          last with all phases interleaved, so they leave as one dense box. Weights are packed
-//          into panels: beforehand if there is scratch and it pays, else by each item as it goes.
+// Layout   any mixture of orders. The stage keeps the source's order, and a kernel of one tap
+//          needs none if channels come last. The sums are channels last with all phases
+//          interleaved, so they leave as one dense box. Weights are packed into panels:
+//          beforehand if there is scratch and it pays, else by each item as it goes.
 //          Across groups, a lane has a source channel of its own and the terms are only the taps.
 //          There, backward-data also takes a padding mode: an item adds its folds (folds.h).
 // Threads  share out (bundle of groups, box of targets, range of channels). Each sum belongs to one
@@ -30,9 +31,10 @@ class Panels {
  public:
   Panels(const ConvProblem& p, const ConvData& data, Across across)
       : p_(p),
-        operands_(p, data),
+        whole_(p, data),
+        operands_(whole_),
         results_(p, operands_),
-        stencil_(p),
+        stencil_(operands_.drop_dead_taps(p, kWidth)),
         lanewise_(across == Across::kGroups),
         groups_(lanewise_ ? 1 : p.groups),
         bundle_(lanewise_ ? 1 : groups_in_bundle(p)),
@@ -47,8 +49,9 @@ class Panels {
 
   size_t scratch_size() const {
     const size_t size = round_up(groups_ * group_panels_size() * sizeof(W), kWorkspaceAlignment);
-    const bool reused = positions(boxes_.counts()) > 1;
-    return reused && size <= p_.scratch_limit ? size : 0;
+    const bool may_be_cut = cells() > kFewCells && nanoseconds<W>(products()) > 20e3;
+    const bool may_be_reused = may_be_cut || positions(boxes_.counts()) > kReuses;
+    return may_be_reused && size <= p_.scratch_limit ? size : 0;
   }
 
   // Whether an item can add to its sums those of the padding. They must fit where its own do, and
@@ -68,9 +71,11 @@ class Panels {
   }
 
   void run(const Context& context) {
-    if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
+    const bool has_scratch = scratch_size();
     balance([&] { return items(); }, [&] { return nanoseconds<W>(products()); },
-            [&] { return cells() > 48 && stencil_.halve_positions(boxes_, stencil_.phases()); });
+            [&] { return smaller_box(); });
+    if (has_scratch && positions(boxes_.counts()) > kReuses)
+      pack_all(reinterpret_cast<W*>(context.scratch));
     const int64_t count = boxes_.count(), bundles = ceil_div(groups_, bundle_);
     parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* memory) {
       // Neighbouring groups share cache lines if channels come last.
@@ -86,6 +91,8 @@ class Panels {
   using Memory = ThreadMemory<W>;
   static constexpr int64_t kPanel = kPanelWidth<W>;
   static constexpr int64_t kMaxTerms = 1152;
+  // Packed weights go through memory, which pays only if more than so many boxes use each.
+  static constexpr int64_t kReuses = 2, kFewCells = 48;
   static_assert(kMaxTerms * kPanel * sizeof(W) <= Memory::kPanelBytes);
 
   // ---- Planning ----
@@ -118,15 +125,21 @@ class Panels {
   int64_t runs_in_block() const { return runs_in(stencil_.terms_in(blocks_.size)); }
   int64_t few_channels() const { return std::min<int64_t>(blocks_.total[kChannel], 16); }
 
+  bool fewer_cells(int64_t above) {
+    return cells() > above && stencil_.halve_positions(boxes_, stencil_.phases());
+  }
+  bool fewer_channels(int64_t above) {
+    return boxes_.size[kChannel] > std::max(above, panel_) && (boxes_.halve(kChannel, panel_), 1);
+  }
+  // Fewer cells repeat the work on the weights, and fewer channels that on the source.
+  bool smaller_box() {
+    return fewer_cells(400) || fewer_channels(64) || fewer_cells(96) || fewer_channels(0) ||
+           fewer_cells(kFewCells);
+  }
+
   void choose_boxes() {
     const auto sum_bytes = [&] {
       return 1.0 * positions(boxes_.size) * sum_pitch(boxes_.size[kChannel]) * sizeof(W);
-    };
-    const auto fewer_cells = [&](int64_t above) {
-      return cells() > above && stencil_.halve_positions(boxes_, stencil_.phases());
-    };
-    const auto fewer_channels = [&](int64_t above) {
-      return boxes_.size[kChannel] > std::max(above, panel_) && (boxes_.halve(kChannel, panel_), 1);
     };
     if (lanewise_)
       while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 128 : 0));
@@ -135,12 +148,10 @@ class Panels {
            (fewer_cells(256) || fewer_channels(lanewise_ ? 128 : 64) || fewer_cells(128)));
     while (sum_bytes() > Memory::kSumBytes && (fewer_channels(0) || fewer_cells(0)));
     while (largest_stage(few_channels()).bytes() > 224 << 10 &&
-           (fewer_cells(128) || (lanewise_ && fewer_channels(0))));
+           (fewer_cells(96) || (lanewise_ && fewer_channels(0))));
     // Where channels come last, blocks of them would cut the source into short pieces.
     while (order_ == StageOrder::kInterleaved &&
            largest_stage(blocks_.total[kChannel]).bytes() > 224 << 10 && fewer_cells(256));
-    while (items() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
-           (fewer_cells(192) || fewer_channels(64) || fewer_cells(96) || fewer_channels(0)));
   }
 
   void choose_blocks() {
@@ -214,25 +225,32 @@ class Panels {
       long_sums.expect(runs_in_block());
       const Box block = blocks_[b];
       std::optional<StagedSource> stage;
+      const W* staged;
       const auto load_stage = [&](const Box& own_cells, const Box& taps) {
         const Box read = lanewise_ ? taps.along(kChannel, first, width) : taps;
         stage.emplace(stencil_, own_cells.size, read.size, order_, sizeof(W));
+        staged =
+            lanewise_ ? nullptr : static_cast<const W*>(stage->borrow(source, own_cells, read));
+        if (staged) return;
         stage->load(source, operands_.source_padding, own_cells, read, memory.source);
+        staged = memory.source;
       };
       load_stage(cells, block);
       add_terms(group, box, block, packed_ ? b : -1, *stage, sums,
-                {.overwrite = b == 0 && overwrites,
+                {.stage = staged,
+                 .overwrite = b == 0 && overwrites,
                  .prefetches = b + 1 == blocks ? &memory.prefetches : nullptr},
                 memory);
       if (!has_folds(p_)) continue;
       for_each_fold(p_, box, [&](const Fold& fold) {
         const Box places = stencil_.cells_of(fold.places);
         if (!stage->holds(places, fold.taps)) load_stage(places, fold.taps);
-        add_terms(group, fold.places, fold.taps, -1, *stage, sums[fold.targets], {}, memory);
+        add_terms(group, fold.places, fold.taps, -1, *stage, sums[fold.targets], {.stage = staged},
+                  memory);
       });
     }
     long_sums.finish();
-    drop_absent_terms(p_, operands_, group * target.size[kChannel], box, stencil_.phases(), sums);
+    drop_absent_terms(p_, whole_, group * target.size[kChannel], box, stencil_.phases(), sums);
     results.store(box, sums);
   }
 
@@ -241,7 +259,7 @@ class Panels {
                  const StagedSource& stage, const View& sums, PanelProduct<W> product,
                  Memory& memory) const {
     const int64_t first = box.begin[kChannel], width = round_up(box.size[kChannel], kLanes<W>);
-    const W* const source = memory.source + stage.offset_of(stencil_.cells_of(box).begin);
+    const W* const source = product.stage + stage.offset_of(stencil_.cells_of(box).begin);
     product.panel = memory.panel, product.lanewise = lanewise_;
     int64_t terms_before = 0;
     stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
@@ -275,7 +293,8 @@ class Panels {
   }
 
   const ConvProblem& p_;
-  const Operands operands_;
+  const Operands whole_;
+  Operands operands_;  // without dead taps
   const Results results_;
   const Stencil stencil_;
   const bool lanewise_;

@@ -10,7 +10,10 @@ void PrefetchQueue::append(const View& view) {
   const int64_t element = size_of(view.dtype);
   // The innermost axes make runs of bytes, as long as they skip no whole line.
   std::array axes{kWidth, kHeight, kDepth, kChannel, kOuter};
-  if (view.stride[kChannel] == 1) std::rotate(axes.begin(), axes.begin() + 3, axes.end() - 1);
+  for (int i = 1; i < kAxes; ++i) {
+    for (int j = i; j > 0 && view.stride[axes[j]] < view.stride[axes[j - 1]]; --j)
+      std::swap(axes[j], axes[j - 1]);
+  }
   Index runs = view.size;
   int64_t length = element;
   for (int axis : axes) {
@@ -29,6 +32,11 @@ void PrefetchQueue::append(const View& view) {
     }
   });
   end = out;
+}
+
+void PrefetchQueue::append(const View& tensor, const Box& box) {
+  const Box inside = box[tensor.inside(box)];
+  if (volume(inside.size) > 0) append(tensor[inside]);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -15,7 +15,8 @@
 
 namespace pyconv::cpu::PYCONV_ISA {
 
-// Work is cut into about this many items if it can be, whatever the number of threads.
+// Where a cut changes how a sum is rounded, `balance` cannot make it. Work is then cut into about
+// this many items if it can be, whatever the number of threads.
 inline constexpr int64_t kEnoughItems = 32;
 
 // A rough time for so many multiply-adds, as parallel_for wants it.
@@ -32,12 +33,14 @@ void parallel_items(int64_t count, double cost, const Body& body) {
   });
 }
 
-// Goes on cutting the work until the threads can share it evenly, or cut() returns false. A cut may
-// change which item makes a result, but not how, since no result may depend on the thread count.
+// Goes on cutting the work until the threads can share it evenly, with two items or more for each,
+// or cut() returns false. A cut may change which item makes a result, but not how, since no result
+// may depend on the thread count.
 template <class Items, class Cost, class Cut>
 void balance(Items items, Cost nanoseconds_each, Cut cut) {
   const int threads = pyconv_get_num_threads();
-  while (items() < 4 * threads && items() % threads && nanoseconds_each() > 20e3 && cut());
+  const auto is_uneven = [&] { return items() < (items() % threads ? 4 : 2) * threads; };
+  while (threads > 1 && is_uneven() && nanoseconds_each() > 20e3 && cut());
 }
 
 // Where channels come last, a small group has only a piece of each cache line, and of each vector

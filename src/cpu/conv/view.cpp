@@ -143,6 +143,21 @@ View Operands::weights(int64_t group, int64_t groups) const {
   return backward_data ? part.transposed() : part;
 }
 
+ConvProblem Operands::drop_dead_taps(ConvProblem p, int last_axis) {
+  for (int axis = kDepth; axis <= last_axis && p.input.padding.is_zeros(); ++axis) {
+    Axis& a = p.window.axes[axis - kDepth];
+    if (a.stride > 1 || a.span() <= std::min(a.input, a.output)) continue;
+    const int64_t first = std::max<int64_t>(a.before - a.output + a.dilation, 0) / a.dilation;
+    const int64_t end = std::min(a.kernel, ceil_div(a.input + a.before, a.dilation));
+    if (first >= end || first * a.dilation > a.before) continue;
+    a.before -= first * a.dilation;
+    w.size[axis] = a.kernel = end - first;
+    if (w.data)
+      w.data = static_cast<std::byte*>(w.data) + first * w.stride[axis] * size_of(w.dtype);
+  }
+  return p;
+}
+
 void copy(const View& from, const View& to) { transfer(from, to, false); }
 
 void add(const View& from, const View& to) { transfer(from, to, true); }

@@ -110,6 +110,9 @@ struct Operands {
   const View& target() const { return backward_data ? x : y; }
   // A group's weights, with the target's channels on the outer axis.
   View weights(int64_t group, int64_t groups) const;
+  // Crops w to the taps that ever meet the image, on the axes up to `last_axis`. The others read
+  // only zero padding, which is no term. Returns the problem with that kernel.
+  ConvProblem drop_dead_taps(ConvProblem, int last_axis);
 
   View x, y, w;
   EpilogueData epilogue;

@@ -142,7 +142,6 @@ class WeightGradient {
     const auto smaller_block = [&] {
       return fewer_groups() || fewer_filters(64) || fewer_channels(96) || fewer_filters(0);
     };
-    while (too_few() && smaller_block());
     balance(items, [&] { return nanoseconds<W>(products()); }, smaller_block);
   }
 

@@ -5,7 +5,7 @@
 
 #include "cpu/conv/microkernel.h"
 #include "cpu/conv/scatter.h"
-#include "cpu/conv/winograd/transforms.h"
+#include "cpu/conv/winograd/tiles.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -293,6 +293,7 @@ class Counter {
                  each = groups_ * phases * points;
     const double in = vectors(source_.in_group), out = vectors(target_.in_group);
     const double terms = source_.in_group * depth_taps, weights = each * terms * out;
+    const bool packs_once = !makes_w && winograd::transforms_once(weights * kVectorBytes, tiles);
     // A weight gradient transforms each image again for every block of the other's channels.
     double channels = source_.in_group, filters = makes_w ? out * lanes_ : 128;
     while (makes_w &&
@@ -322,11 +323,13 @@ class Counter {
     const double boxes =
         makes_w
             ? std::clamp(std::min(tiles / 48, 16 / (phases * groups_ * source_times)), 1.0, 16.0)
-            : parts(tiles, 48);
-    const double packings = makes_w || boxes <= 2 || weights * kVectorBytes > 16 << 20 ? boxes : 1;
+            : parts(tiles, packs_once ? 48 : 64);
+    const double packings = packs_once ? 1 : boxes;
     work_[kPoints] += weights * packings;
     copy_weights(target_.in_group, phases > 1 ? 1 : taps_ / depth.kernel, packings + !makes_w);
-    work_[kWeights] = weights * boxes;
+    // Weights that an item transforms for itself stay in its cache.
+    work_[kWeights] =
+        (makes_w || packs_once ? weights : groups_ * source_.in_group * taps_ * out) * boxes;
   }
 
   void scatter() {

@@ -2,11 +2,12 @@
 //
 //   sums[tile, channel] = sum over terms of  source[tile, term] * panel[term, channel]
 //
-// where a term is a source channel and a depth tap. The guard watches the source go by, and the
+// where a term is a depth tap and a source channel. The guard watches the source go by, and the
 // positions that it refuses are computed again before the epilogue.
 //
 // Layout   any mixture of orders. Weights are transformed into panels: beforehand if there is
 //          scratch and it pays, else by each item as it goes.
+//          Planes of zero padding are neither transformed nor multiplied.
 // Threads  share out (group, box of tiles, range of channels), and backward-data's phases, which
 //          make different targets. The forward pass sums over its phases.
 #include <atomic>
@@ -24,10 +25,10 @@ template <class W>
 class DataPass {
  public:
   DataPass(const ConvProblem& p, const ConvData& data)
-      : p_(p),
-        operands_(p, data),
+      : operands_(p, data),
+        p_(operands_.drop_dead_taps(p, kDepth)),
         results_(p, operands_),
-        tiles_(p),
+        tiles_(p_),
         boxes_(with(tiles_.total(), kChannel, operands_.weights(0, p.groups).size[kOuter])),
         blocks_(with(kOnes, kChannel, operands_.weights(0, p.groups).size[kChannel])),
         target_phases_(operands_.backward_data ? tiles_.phases() : 1) {
@@ -37,9 +38,7 @@ class DataPass {
   size_t scratch_size() const {
     const size_t size =
         round_up(packed_blocks() * packed_block_size() * sizeof(W), kWorkspaceAlignment);
-    // Weights that come from beyond the caches cost more than transforming them again.
-    const bool pays = positions(boxes_.counts()) > 2 && size <= size_t{16} << 20;
-    return pays && size <= p_.scratch_limit ? size : 0;
+    return packs_once() && size <= p_.scratch_limit ? size : 0;
   }
 
   bool run(const Context& context) {
@@ -49,13 +48,14 @@ class DataPass {
     if (!probe()) return false;
     if (scratch_size()) pack_all(reinterpret_cast<W*>(context.scratch));
     balance([&] { return items(); }, [&] { return nanoseconds<W>(products()); },
-            [&] { return positions(boxes_.size) > 24 && tiles_.halve(boxes_); });
-    const int64_t boxes = boxes_.count();
-    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t item, std::byte* memory) {
-      const int64_t box = item / target_phases_;
-      make(box / boxes, boxes_[box % boxes], item % target_phases_,
-           *reinterpret_cast<Memory<W>*>(memory));
-    });
+            [&] {
+              return (packed_ && fewer_tiles(48)) || fewer_channels(64) || fewer_tiles(24) ||
+                     fewer_channels(32);
+            });
+    parallel_for(items(), nanoseconds<W>(products()),
+                 [&](int64_t i, int64_t end, std::byte* memory) {
+                   for (; i < end; ++i) make(i, i + 1 < end, *reinterpret_cast<Memory<W>*>(memory));
+                 });
     return true;
   }
 
@@ -71,27 +71,33 @@ class DataPass {
   }
   int64_t terms() const { return blocks_.size[kChannel] * tiles_.taps()[kDepth]; }
 
+  bool packs_once() const {
+    const double weights = 1.0 * p_.groups * tiles_.phases() * tiles_.taps()[kDepth] *
+                           boxes_.total[kChannel] * blocks_.total[kChannel];
+    return transforms_once(weights * tiles_.points() * sizeof(W), positions(boxes_.total));
+  }
+
+  bool fewer_tiles(int64_t above) { return positions(boxes_.size) > above && tiles_.halve(boxes_); }
+  bool fewer_channels(int64_t above) {
+    return boxes_.size[kChannel] > std::max(above, kPanel) && (boxes_.halve(kChannel, kPanel), 1);
+  }
+
   void choose_sizes() {
     const auto too_large = [&](int64_t point_stride) {
       return point_stride * tiles_.points() > Memory<W>::kSize;
-    };
-    const auto fewer_tiles = [&](int64_t above) {
-      return positions(boxes_.size) > above && tiles_.halve(boxes_);
-    };
-    const auto fewer_channels = [&](int64_t above) {
-      return boxes_.size[kChannel] > std::max(above, kPanel) && (boxes_.halve(kChannel, kPanel), 1);
     };
     const auto source_too_large = [&](int64_t channels) {
       return too_large(Points<W>::in(nullptr, with(tiles_.read_by(boxes_.size), kChannel, channels))
                            .point_stride);
     };
+    // Fewer channels repeat the source's transform, and fewer tiles the weights', unless those are
+    // ready. A strided pass has few taps in a phase, which are quickly transformed.
+    const int64_t wide = packs_once() || target_phases_ > 1 ? 128 : 64;
     while (fewer_channels(Memory<W>::kChannels));
     while (fewer_tiles(std::min<int64_t>(256, Memory<W>::kPositions / tiles_.points())));
     while (too_large(Points<W>::in(nullptr, boxes_.size).point_stride) &&
-           (fewer_channels(128) || fewer_tiles(40) || fewer_channels(0) || fewer_tiles(0)));
+           (fewer_channels(wide) || fewer_tiles(40) || fewer_channels(0) || fewer_tiles(0)));
     while (source_too_large(16) && fewer_tiles(0));
-    while (items() < kEnoughItems / 2 && nanoseconds<W>(products()) > 20e3 &&
-           (fewer_tiles(48) || fewer_channels(64) || fewer_tiles(24) || fewer_channels(32)));
     while (source_too_large(blocks_.size[kChannel]) || terms() > kMaxTerms ||
            too_large(spread(terms() * kPanel, sizeof(W)))) {
       blocks_.halve(kChannel, 16);
@@ -110,17 +116,23 @@ class DataPass {
     return std::min(kPanel, round_up(boxes_.total[kChannel] - first, kLanes<W>));
   }
 
-  // Transforms the weights of one panel of the `index`-th packed block.
+  // The weights of some target channels in the `index`-th packed block, within their group.
+  Box weights_in(int64_t index, int64_t first, int64_t width) const {
+    const int64_t blocks = blocks_.count();
+    const Box block = blocks_[index % blocks];
+    return tiles_.taps_of(index / blocks % tiles_.phases())
+        .along(kOuter, first, width)
+        .along(kChannel, block.begin[kChannel], block.size[kChannel]);
+  }
+
+  // Transforms one panel of them.
   void pack(int64_t index, int64_t first, W* panel, int64_t point_stride, W* taps) const {
     const int64_t blocks = blocks_.count(), width = panel_width(first);
-    const Box block = blocks_[index % blocks];
-    const Box box = tiles_.taps_of(index / blocks % tiles_.phases())
-                        .along(kOuter, first, width)
-                        .along(kChannel, block.begin[kChannel], block.size[kChannel]);
+    const Box box = weights_in(index, first, width);
     const int64_t length = box.size[kChannel] * box.size[kDepth] * width;
     const int64_t pitch = spread(length, sizeof(W));
     Runs<W> runs{taps, box.size[kWidth] * pitch, pitch};
-    const Index stride{1, box.size[kDepth] * width, width, runs.row_stride, pitch};
+    const Index stride{1, width, box.size[kChannel] * width, runs.row_stride, pitch};
     gather(operands_.weights(index / blocks / tiles_.phases(), p_.groups), box,
            view_of(taps, box.size, stride));
     if (operands_.backward_data) {  // which meets the taps in reverse
@@ -178,20 +190,40 @@ class DataPass {
     return 3 * refused <= count * volume(tiles_.outputs());
   }
 
-  void make(int64_t group, Box box, int64_t target_phase, Memory<W>& memory) const {
+  struct Item {
+    int64_t group;
+    Box box;
+    int64_t target_phase;
+  };
+  Item item(int64_t index) const {
+    const int64_t box = index / target_phases_, boxes = boxes_.count();
+    return {box / boxes, boxes_[box % boxes], index % target_phases_};
+  }
+
+  // `goes_on` says that this thread will also make the next item.
+  void make(int64_t index, bool goes_on, Memory<W>& memory) const {
+    const Item own = item(index);
+    const int64_t group = own.group, target_phase = own.target_phase;
+    Box box = own.box;
     box.size[kChannel] = round_up(box.size[kChannel], kLanes<W>);
     const Points<W> sums = Points<W>::in(memory.sums, box.size);
     DataGuard<W> guard(tiles_, filters_, box, memory);
     const Results results = results_.part(group, p_.groups);
     Box targets = tiles_.elements_of(box, target_phase, false);
     targets.size[kOuter] = ceil_div(box.size[kOuter] * p_.batch, boxes_.total[kOuter]);
-    results.list_lines(targets, false, memory.prefetches);
     for (auto [phase, end] = phases_of(target_phase); phase < end; ++phase) {
       for (int64_t block = 0, blocks = blocks_.count(); block < blocks; ++block) {
         if (should_stop()) return;
         const bool is_last = phase + 1 == end && block + 1 == blocks;
+        memory.prefetches.clear();
+        if (is_last) results.list_lines(targets, false, memory.prefetches);
+        if (block + 1 < blocks) list_lines(group, box, phase, block + 1, memory.prefetches);
+        if (is_last && goes_on) {
+          const Item next = item(index + 1);
+          list_lines(next.group, next.box, next.target_phase, 0, memory.prefetches);
+        }
         add_block(group, box, phase, block, phase == target_phase && block == 0, sums, guard,
-                  is_last, memory);
+                  memory);
       }
       guard.end_phase(phase);
     }
@@ -221,9 +253,32 @@ class DataPass {
     });
   }
 
+  // Queues what a box will load for a block.
+  void list_lines(int64_t group, const Box& box, int64_t phase, int64_t block,
+                  PrefetchQueue& queue) const {
+    const Box weights =
+        weights_in(phase * blocks_.count() + block, box.begin[kChannel], box.size[kChannel]);
+    if (!packed_ && is_large(operands_.w))
+      queue.append(operands_.weights(group, p_.groups), weights);
+    if (!is_large(operands_.source())) return;
+    const Box read = box.along(kChannel, weights.begin[kChannel], weights.size[kChannel]);
+    Box elements = tiles_.elements_of({read.begin, tiles_.read_by(read.size)}, phase, true);
+    elements.size[kOuter] = ceil_div(box.size[kOuter] * p_.batch, boxes_.total[kOuter]);
+    queue.append(operands_.source().part(kChannel, group, p_.groups), elements);
+  }
+
+  // The planes of the source that a box reads and that can hold terms, counted from its corner.
+  Range<int64_t> live_planes(const Box& box, int64_t phase) const {
+    const Box planes = tiles_.elements_of({box.begin, tiles_.read_by(box.size)}, phase, true);
+    // With dilation, they would differ from one subgrid to the next.
+    if (!operands_.source_padding.is_zeros() || p_.window.depth().dilation > 1)
+      return {0, planes.size[kDepth]};
+    return steps_inside(planes.begin[kDepth], planes.step[kDepth], planes.size[kDepth],
+                        operands_.source().size[kDepth]);
+  }
+
   void add_block(int64_t group, const Box& box, int64_t phase, int64_t block_index, bool overwrite,
-                 const Points<W>& sums, DataGuard<W>& guard, bool is_last,
-                 Memory<W>& memory) const {
+                 const Points<W>& sums, DataGuard<W>& guard, Memory<W>& memory) const {
     const int64_t first = box.begin[kChannel], width = box.size[kChannel];
     const int64_t index = (group * tiles_.phases() + phase) * blocks_.count() + block_index;
     const Box block = blocks_[block_index];
@@ -231,45 +286,72 @@ class DataPass {
         box.along(kChannel, block.begin[kChannel], round_up(block.size[kChannel], kLanes<W>));
     const Points<W> source = Points<W>::in(memory.source, tiles_.read_by(read.size));
     const View image = operands_.source().part(kChannel, group, p_.groups);
+    const Range<int64_t> live = live_planes(box, phase);
     tiles_.for_each_plane(read, phase, true, memory.stage, [&](const Plane& plane) {
+      if (plane.at[kDepth] < live.begin || plane.at[kDepth] >= live.end) return;
       gather(image, plane.box, plane.stage, operands_.source_padding);
       guard.measure(plane);
       tiles_.transform(Matrix::kInputsToPoints, plane, box.size, source);
     });
 
-    const Box rows{{}, with(box.size, kChannel, 1)};
-    PanelProduct<W> product{.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data(),
-                            .overwrite = overwrite,
-                            .prefetches = is_last ? &memory.prefetches : nullptr};
-    const int64_t depth = tiles_.taps()[kDepth];
-    Box terms{{}, with(block.size, kDepth, depth)};
-    if (operands_.backward_data) terms.begin[kDepth] = depth - 1, terms.step[kDepth] = -1;
-    product.rows = offsets_of(rows, source.stride, memory.rows);
-    product.terms = offsets_of(terms, source.stride, memory.terms);
-
     // Weights that are ready are taken point by point, which reads the source only once.
-    const int64_t span = packed_ ? width : kPanel;
+    const int64_t span = packed_ ? width : kPanel, channels = block.size[kChannel];
     const int64_t point_stride =
-        packed_ ? packed_point_stride() : spread(this->terms() * kPanel, sizeof(W));
+        packed_ ? packed_point_stride() : spread(terms() * kPanel, sizeof(W));
+    PanelProduct<W> product{.overwrite = overwrite, .prefetches = &memory.prefetches};
     for (int64_t begin = 0; begin < width; begin += span) {
       const W* panels = memory.panels;
-      if (packed_) panels = packed_ + index * packed_block_size() + first * this->terms();
+      if (packed_) panels = packed_ + index * packed_block_size() + first * terms();
       if (!packed_) pack(index, first + begin, memory.panels, point_stride, memory.taps);
-      for (int64_t point = 0; point < tiles_.points(); ++point) {
-        product.stage = source.data + point * source.point_stride;
-
-        for (int64_t j = begin; j < std::min(width, begin + span); j += kPanel) {
-          product.panel = panels + point * point_stride + (j - begin) * this->terms();
-          product.width = panel_width(first + j);
-          product.sums = sums.data + point * sums.point_stride + j;
-          multiply(product);
+      for_each_slab(box.size[kDepth], live, [&](Range<int64_t> planes, Range<int64_t> taps) {
+        const Box rows =
+            Box{{}, with(box.size, kChannel, 1)}.along(kDepth, planes.begin, planes.size());
+        product.rows = offsets_of(rows, source.stride, memory.rows);
+        product.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data();
+        const auto plane_of = [&](int64_t t) {
+          return flipped(taps.begin + t) * source.stride[kDepth];
+        };
+        product.terms = Table(memory.terms, 0)
+                            .repeat(with(kOnes, kChannel, channels), source.stride)
+                            .repeat(taps.size(), plane_of);
+        for (int64_t point = 0; point < tiles_.points(); ++point) {
+          product.stage = source.data + point * source.point_stride;
+          for (int64_t j = begin; j < std::min(width, begin + span); j += kPanel) {
+            product.width = panel_width(first + j);
+            product.panel = panels + point * point_stride + (j - begin) * terms() +
+                            taps.begin * channels * product.width;
+            product.sums = sums.data + point * sums.point_stride + j;
+            multiply(product);
+          }
         }
-      }
+      });
     }
   }
 
-  const ConvProblem& p_;
-  const Operands operands_;
+  // Between a depth tap and the plane that it reads, counted from a target's first.
+  int64_t flipped(int64_t tap) const {
+    return operands_.backward_data ? tiles_.taps()[kDepth] - 1 - tap : tap;
+  }
+
+  // Calls visit(planes, taps) for each run of a box's planes whose depth taps on the `live` planes
+  // of the source are the same. The other taps would only multiply zero padding.
+  template <class Visit>
+  void for_each_slab(int64_t count, Range<int64_t> live, Visit visit) const {
+    const int64_t depth = tiles_.taps()[kDepth];
+    const auto reach = [&](int64_t plane) {
+      const int64_t end = std::clamp<int64_t>(live.end - plane, 0, depth);
+      return std::pair(std::clamp<int64_t>(live.begin - plane, 0, end), end);
+    };
+    for (int64_t plane = 0, next = 0; plane < count; plane = next) {
+      while (next < count && reach(next) == reach(plane)) ++next;
+      const auto [begin, end] = reach(plane);
+      visit(Range{plane, next},
+            operands_.backward_data ? Range{depth - end, depth - begin} : Range{begin, end});
+    }
+  }
+
+  Operands operands_;
+  const ConvProblem p_;
   const Results results_;
   const Tiles tiles_;
   Grid boxes_;   // of one group's tiles and target channels

@@ -17,17 +17,19 @@ struct TapSums {
   // One channel's magnitude, not zero if it can be helped, and how many others about equal it.
   Vector<W> reference, ties;
 
-  void add(const W* begin, const W* end, int64_t step, Vector<W> scale) {
+  void add(const W* begin, const W* end, int64_t step, Vector<W> scale, PrefetchQueue& queue) {
     TapSums sums = *this;
+    const char** line = queue.next;
     const Vector<W> scaled = reference * scale;
     for (const W* at = begin; at < end; at += step) {
+      if (line < queue.end) __builtin_prefetch(*line++, 0, 2);
       const Vector<W> value = load(at) * scale, magnitude = math::absolute(value);
       const Vector<W> s = guard::shortfall(magnitude, splat<W>(1));
       sums.ties += math::absolute(magnitude - scaled) <= scaled * W(0x1p-9) ? splat<W>(1) : 0;
       sums.shortfalls += s * s, sums.squares += value * value, sums.products += value * sums.last;
       sums.product_magnitudes += magnitude * math::absolute(sums.last), sums.last = value;
     }
-    *this = sums;
+    *this = sums, queue.next = line;
   }
 };
 
@@ -53,24 +55,29 @@ Vector<W> largest_point(const Vector<W> (&squares)[kMaxTaps][kMaxTaps], int heig
 // Sums over the channels for up to kSlice filters.
 template <class W>
 struct FilterSums {
-  static constexpr int64_t kVectors = kSlice / kLanes<W>, kSample = 2048, kBlock = 256;
+  static constexpr int64_t kVectors = kSlice / kLanes<W>, kBlock = 1024;
 
   // `width` is whole vectors. The levels, and whether the weights look whole, come from the first
   // block of channels.
   void measure(const View& weights, int64_t first, int64_t width) {
     const int64_t count = volume(with(with(weights.size, kOuter, 1), kChannel, 1));
-    for (int64_t c = 0, block, channels = weights.size[kChannel]; c < channels; c += block) {
-      block = ceil_div(c == 0 ? kSample : kBlock, count);
-      const Box box = Box{{}, weights.size}
-                          .along(kOuter, first, width)
-                          .along(kChannel, c, std::min(block, channels - c));
+    const int64_t channels = weights.size[kChannel];
+    int64_t block = ceil_div(kBlock, count);
+    if (block > 8) block = round_up(block, 16);
+    const Box own = Box{{}, weights.size}.along(kOuter, first, width);
+    for (int64_t c = 0; c < channels; c += block) {
+      const Box box = own.along(kChannel, c, std::min(block, channels - c));
       gather_panel(weights, box, stage);
+      const Box next = c + block < channels ? own : own.along(kOuter, first + width, width);
+      queue.clear();
+      if (is_large(weights))
+        queue.append(weights, next.along(kChannel, c + block < channels ? c + block : 0, block));
       const W* end = stage + volume(box.size);
       for (int64_t v = 0; v < width / kLanes<W>; ++v) {
         const W* begin = stage + v * kLanes<W>;
         if (c == 0) sample(v, begin, end, width, count);
         for (int64_t t = 0; t < count; ++t)
-          taps[v][t].add(begin + t * width, end, count * width, scales[v]);
+          taps[v][t].add(begin + t * width, end, count * width, scales[v], queue);
       }
     }
   }
@@ -131,9 +138,10 @@ struct FilterSums {
     return true;
   }
 
-  W stage[(kSample + kMaxKernel) * kSlice];
+  W stage[(2 * kBlock + kMaxKernel) * kSlice];
   TapSums<W> taps[kVectors][kMaxKernel];
   Vector<W> scales[kVectors];
+  PrefetchQueue queue;
 };
 static_assert(sizeof(FilterSums<double>) <= kTileBytes);
 

@@ -14,6 +14,12 @@ namespace pyconv::cpu::PYCONV_ISA::winograd {
 // Images are staged this many channels at a time, and a product has at most so many terms.
 inline constexpr int64_t kSlice = 32, kMaxTerms = 256;
 
+// Whether a pass's weights, of so many bytes once transformed, are better transformed beforehand.
+// They then come from beyond a core's own caches, which pays only if many tiles share them.
+inline bool transforms_once(double bytes, double tiles) {
+  return bytes <= 16 << 20 && tiles > std::min(256.0, 64 + bytes / 8192);
+}
+
 // How a thread's memory is divided. Each of the first three holds a matrix for every point.
 template <class W>
 struct Memory {
