@@ -180,7 +180,9 @@ def _with_upsampling(
         later = [0, 0] * (len(factors) - 1 - axis)
         first, *rest = [functional.pad(w, [*later, i, factor - 1 - i]) for i in range(factor)]
         w = sum(rest, first)
-    w = w.reshape(groups, -1, *w.shape[1:]).transpose(1, 2).flatten(0, 1).contiguous()
+    w = w.reshape(groups, -1, *w.shape[1:]).transpose(1, 2).flatten(0, 1)
+    # A CPU's kernels want the result's channels side by side.
+    w = w.contiguous() if w.is_cuda else in_order(w, channels_last(w.dim()))
     pairs = zip(kernel, window["padding"], strict=True)
     padding = tuple([(k - 1 - before, k - 1 - after) for k, (before, after) in pairs])
     return w, window | {"stride": tuple(factors), "padding": padding}
@@ -192,6 +194,23 @@ def linear(
     bias = None if bias is None else bias.to(dtype)
     y = functional.linear(x.to(dtype).flatten(1), w.to(dtype).flatten(1), bias)
     return in_order(y.reshape(*y.shape, *x.shape[2:]), order)
+
+
+def linear_as_conv(
+    x: Tensor, w: Tensor, bias: Tensor | None, residual: Tensor | None,
+    activation: Activation | None, *, order: Order,
+) -> Tensor:  # fmt: skip
+    """The rows of x are the pixels of a one-dimensional image."""
+
+    def image(rows: Tensor) -> Tensor:
+        return rows.reshape(1, -1, rows.shape[-1]).transpose(1, 2)
+
+    window = {"stride": (1,), "padding": ((0, 0),), "dilation": (1,), "groups": 1}
+    y = conv(
+        image(x), w.unsqueeze(2), bias, x.dtype, False, window, order=channels_last(3),
+        residual=None if residual is None else image(residual), activation=activation,
+    )  # fmt: skip
+    return in_order(y.transpose(1, 2).reshape(*x.shape[:-1], -1), order)
 
 
 def norm(
@@ -228,4 +247,4 @@ def weight_norm(v: Tensor, g: Tensor, axis: int, *, order: Order) -> Tensor:
     return in_order(v * (g * v.square().sum(others, keepdim=True).rsqrt()), order)
 
 
-ALL = conv, linear, norm, pool, upsample, weight_norm
+ALL = conv, linear, linear_as_conv, norm, pool, upsample, weight_norm

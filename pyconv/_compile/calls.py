@@ -36,6 +36,13 @@ class Conv:
 
 
 @dataclass
+class Linear:
+    x: fx.Node
+    w: fx.Node
+    bias: fx.Node | None
+
+
+@dataclass
 class Norm:
     x: fx.Node
     weight: fx.Node | None
@@ -101,7 +108,10 @@ class Identity:
     x: fx.Node
 
 
-Call = Conv | Norm | FrozenNorm | Pool | Activate | Add | Pad | Upsample | WeightNorm | Identity
+Call = (
+    Conv | Linear | Norm | FrozenNorm | Pool | Activate | Add | Pad | Upsample | WeightNorm
+    | Identity
+)  # fmt: skip
 
 
 def example(node: Any) -> Any:
@@ -290,6 +300,15 @@ def _interpolate(
 # fmt: on
 
 
+def _linear(_: fx.Node, input: Any, weight: Any, bias: Any = None) -> Linear | None:
+    w = example(weight)
+    if bias is not None:  # which PyTorch would broadcast
+        shape = example(bias).shape
+        if len(shape) != 1 or not is_always(shape[0] == w.shape[0]):
+            return None
+    return Linear(input, weight, bias) if w.dim() == 2 else None
+
+
 def _pad(_: fx.Node, input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Pad | None:
     axes = example(input).dim() - 2
     widths = [*pad, *[0] * (2 * axes - len(pad))]
@@ -346,6 +365,7 @@ def _spellings(name: str) -> list[Any]:
 
 
 _READERS: dict[Any, Callable[..., Call | None]] = {
+    functional.linear: _linear,
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,
     functional.group_norm: _group_norm,

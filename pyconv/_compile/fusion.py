@@ -1,6 +1,7 @@
 """Finds chains of calls in Dynamo's graph, and replaces each by one of `blocks`:
 
     [pad or upsample] -> convolution -> [frozen batch norm] -> [+ residual] -> [activation]
+                         linear layer -> [+ residual] -> [activation]
                          norm -> [+ residual] -> [activation]
 
 Each link must be the only user of the one before. Every other node stays as it is, so grad mode,
@@ -8,14 +9,19 @@ autocast, hooks and custom autograd functions mean what they did.
 """
 
 from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_always
+from torch.nn import functional
 
+from pyconv._bindings import about
 from pyconv._compile import blocks, calls, orders
 from pyconv._compile.calls import example, name_of, read
+from pyconv._torch_ops import size_hint
 
 _Call = TypeVar("_Call")
 
@@ -30,6 +36,8 @@ _UNREADABLE = {
 _CASTS = {"to", "type", "type_as", "float", "half", "bfloat16"}
 # These move values, and do no arithmetic.
 _MOVES = {"permute", "transpose", "movedim", "reshape", "flatten", "contiguous"}
+# Fewer rows do not pay for packing a linear layer's weights, and fewer products for the call.
+_LEAST_ROWS, _LEAST_PRODUCTS = 16, 1 << 21
 
 
 def fuse(module: fx.GraphModule) -> None:
@@ -41,6 +49,10 @@ def fuse(module: fx.GraphModule) -> None:
             _Chain(node).replace(blocks.linear, call.x, call.w, call.bias, example(node).dtype)
         elif isinstance(call, calls.Conv):
             _fuse_conv(node, call)
+        elif isinstance(call, calls.Linear) and _is_better_as_conv(node, call):
+            chain = _Chain(node)
+            residual, activation = chain.take_residual(example(node).dtype), chain.take_activation()
+            chain.replace(blocks.linear_as_conv, call.x, call.w, call.bias, residual, activation)
         elif isinstance(call, calls.Norm):
             _fuse_norm(node, call)
         elif isinstance(call, calls.Pool):
@@ -167,6 +179,25 @@ def _is_linear(node: fx.Node, conv: calls.Conv) -> bool:
     return is_plain and conv.window["groups"] == 1 and all(is_always(n == 1) for n in sizes)
 
 
+@cache
+def _outruns_blas() -> bool:
+    """Whether the CPU has AVX-512 that MKL leaves unused, as it does on AMD's."""
+    has_mkl = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    cpus = Path("/proc/cpuinfo")
+    if not (has_mkl and about.instruction_set() == "avx512" and cpus.exists()):
+        return False
+    return "AuthenticAMD" in cpus.read_text()
+
+
+def _is_better_as_conv(node: fx.Node, linear: calls.Linear) -> bool:
+    x, y = example(linear.x), example(node)
+    if y.device.type != "cpu" or y.dtype.itemsize < 4:
+        return False
+    rows = size_hint(x.numel()) // size_hint(x.shape[-1])
+    products = rows * size_hint(example(linear.w).numel())
+    return rows >= _LEAST_ROWS and products >= _LEAST_PRODUCTS and _outruns_blas()
+
+
 def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
     chain, x, window, dtype = _Chain(node), conv.x, conv.window, example(node).dtype
     kernel, others = example(conv.w).shape[2:], dict[str, Any]()
@@ -193,6 +224,7 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
             window |= {"padding_mode": pad.mode, "padding_value": pad.value or None}
     if upsample := chain.extend_back(x, can_fold):
         x, others["factors"] = upsample.x, upsample.factors
+    _keep_no_mask(x)
 
     if (norm := chain.next_call(calls.FrozenNorm)) and norm.x is node:
         chain.extend()
@@ -202,6 +234,22 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
     others |= {"residual": chain.take_residual(dtype), "activation": chain.take_activation()}
     x, others["is_stored"] = chain.operand(x, node), conv.w.op == "placeholder"
     chain.replace(blocks.conv, x, conv.w, conv.bias, dtype, conv.transposed, window, **others)
+
+
+def _keep_no_mask(node: fx.Node) -> None:
+    """If a convolution's input is a leaky ReLU, has that take its gradient from its result.
+
+    Inductor would keep a mask of booleans, which its CPU kernels write slowly.
+    """
+    call = read(node)
+    if not (isinstance(call, calls.Activate) and call.activation[0] == "leaky_relu"):
+        return
+    is_in_place = _storages([node]) & _storages([call.x])
+    if example(node).device.type == "cpu" and _only_user(node) and not is_in_place:
+        with node.graph.inserting_before(node):
+            copy = node.graph.call_method("clone", (call.x,))
+        copy.meta["example_value"] = example(node)
+        node.target, node.args, node.kwargs = functional.leaky_relu_, (copy, call.activation[1]), {}
 
 
 def _fuse_norm(node: fx.Node, norm: calls.Norm) -> None:
@@ -242,7 +290,7 @@ def _is_only_multiplied(node: fx.Node, dtype: torch.dtype) -> bool:
         )
         if user.args[:1] != (node,) or node in user.all_input_nodes[1:]:
             return False
-        if isinstance(call, calls.Conv) or user.target is torch.nn.functional.linear:
+        if isinstance(call, calls.Conv) or user.target is functional.linear:
             if example(user).dtype != dtype:
                 return False
         elif not (is_move and _is_only_multiplied(user, dtype)):

@@ -23,7 +23,16 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import pyconv.torch
-from pyconv._compile import blocks, compile_graph, launches, layout, moments, nodes, operators
+from pyconv._compile import (
+    blocks,
+    compile_graph,
+    fusion,
+    launches,
+    layout,
+    moments,
+    nodes,
+    operators,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -409,6 +418,69 @@ def test_a_wide_u_net_is_as_accurate_as_eager(device, monkeypatch):
 def test_a_cpu_reads_mirrored_padding_in_place(calls):
     check(chain(conv(padding_mode="reflect"), conv(padding_mode="replicate")), torch.randn(IMAGE))
     assert has(calls, {"block": 2, "_unsafe_index": 0}), calls
+
+
+@pytest.fixture
+def _as_on_amd(monkeypatch):
+    """Linear layers of any size run as convolutions, on any CPU."""
+    monkeypatch.setattr(fusion, "_outruns_blas", lambda: True)
+    monkeypatch.setattr(fusion, "_LEAST_ROWS", 1)
+    monkeypatch.setattr(fusion, "_LEAST_PRODUCTS", 1)
+
+
+def attention(x, qkv, out):
+    q, k, v = qkv(x).view(*x.shape[:2], 3, 2, -1).permute(2, 0, 3, 1, 4)
+    y = fn.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+    return x + out(y)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(4, 7), nn.GELU(), nn.Linear(7, 4, bias=False))
+
+
+LINEAR = {
+    "convnext": (lambda: Net(convnext_block, conv(groups=4), nn.LayerNorm(4), mlp()), IMAGE, 3),
+    "attention": (lambda: Net(attention, nn.Linear(4, 12), nn.Linear(4, 4)), (2, 5, 4), 2),
+    "strided": (lambda: Net(lambda x, a: a(x.transpose(1, 2)[:, ::2]).mT, mlp()), SOUND, 2),
+    "vector": (lambda: chain(nn.Linear(4, 1), nn.ReLU(), nn.Linear(1, 3)), (4,), 2),
+    "transposed weights": (
+        lambda: Net(lambda x, a: fn.linear(a(x), a.weight.T), nn.Linear(4, 6)),
+        (5, 4),
+        2,
+    ),
+    "broadcast bias": (
+        lambda: Net(lambda x, a: fn.linear(x, a.weight, a.bias[:1]), nn.Linear(4, 6)),
+        (5, 4),
+        0,
+    ),
+}
+
+
+@pytest.mark.usefixtures("_as_on_amd")
+@pytest.mark.parametrize("records", [True, False])
+@pytest.mark.parametrize("case", LINEAR)
+def test_a_cpu_runs_linear_layers_as_convolutions(case, records, calls):
+    build, shape, count = LINEAR[case]
+    check(build(), torch.randn(shape), records=records, fullgraph=True)
+    assert calls["block"] == count, calls
+
+
+@pytest.mark.usefixtures("_as_on_amd")
+def test_linear_layers_take_other_sizes_without_compiling_again(calls):
+    model = LINEAR["attention"][0]().double()
+    compiled = torch.compile(model, backend=compile_graph, dynamic=True)
+    for shape in (3, 5, 4), (6, 9, 4):
+        x = torch.randn(shape, dtype=torch.float64)
+        assert_close(step(compiled, x), step(model, x))
+    assert calls["block"] == 2
+
+
+@pytest.mark.parametrize("slope", [0.0, 0.2])
+@pytest.mark.parametrize("inplace", [False, True])
+def test_a_cpu_keeps_no_mask_for_a_leaky_relu_before_a_convolution(slope, inplace, calls):
+    model = Net(lambda x, a: x + a(fn.leaky_relu(x, slope, inplace)), conv())
+    check(model, torch.randn(IMAGE), fullgraph=True)
+    assert inplace or calls["gt"] == 2, calls  # one in each pass
 
 
 def test_a_folded_norm_still_cancels_a_large_mean(device):
