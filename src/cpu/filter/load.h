@@ -18,6 +18,9 @@ struct Region {
   Sizes begin, size, stride;
 };
 
+template <class W>
+void fill(W* tile, int64_t count, int64_t stride, W value);
+
 // tile = the padded x. The region may lie outside x, in part or whole.
 template <class W>
 void load_input(const FilterProblem&, const void* x, const Region&, W* tile);

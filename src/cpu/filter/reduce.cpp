@@ -231,8 +231,8 @@ void box_by_scans(W* row, int64_t length, int64_t size, W* suffixes) {
 }  // namespace
 
 template <class W, FilterOp kOp>
-[[gnu::flatten, gnu::noinline]] void Reduce<W, kOp>::taps(W* target, const W* source, int64_t rows,
-                                                          int64_t length, const Taps<W>& given) {
+[[gnu::flatten, gnu::noipa]] void Reduce<W, kOp>::taps(W* target, const W* source, int64_t rows,
+                                                       int64_t length, const Taps<W>& given) {
   const Taps<W> taps = given;  // which no store can then change
   const int64_t pitch = taps.pitch;
   const Quotient<kOp, W> quotient(taps.mean_of);

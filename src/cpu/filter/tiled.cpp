@@ -87,11 +87,26 @@ void truncate_row(const FilterProblem& p, W* row, int64_t length) {
   }
 }
 
-template <class W, FilterOp kOp>
+// The main loops of one operation. A correlation has no boxes.
+template <class W>
+struct Loops {
+  decltype(&Reduce<W, FilterOp::kMax>::taps) taps;
+  decltype(&Reduce<W, FilterOp::kMax>::box_down) box_down;
+  decltype(&Reduce<W, FilterOp::kMax>::box_step) box_step;
+  decltype(&Reduce<W, FilterOp::kMax>::box_along) box_along;
+};
+
+template <class W>
 class Tile {
  public:
-  Tile(const Tiling& tiling, const FilterData& data, const Region& results, Memory<W> memory)
-      : p_(tiling.p), data_(data), row_axis_(tiling.row_axis), memory_(memory), results_(results) {
+  Tile(const Loops<W>& loops, const Tiling& tiling, const FilterData& data, const Region& results,
+       Memory<W> memory)
+      : loops_(loops),
+        p_(tiling.p),
+        data_(data),
+        row_axis_(tiling.row_axis),
+        memory_(memory),
+        results_(results) {
     held_ = tiling.layout(results_.size);
     results_.stride = held_.stride;
     for (int i = 0; i < p_.rank; ++i) held_.begin[i] = p_.axes[i].source(results_.begin[i], 0);
@@ -122,9 +137,8 @@ class Tile {
     load_rows(0, blocks.trailing(), memory_.tile);
     for (int64_t t = follows ? 0 : -blocks.totals(); t <= 0; ++t) {
       load_rows(blocks.window + t * blocks.rows, blocks.rows, leading);
-      Reduce<W, kOp>::box_step(t == 0 ? memory_.tile : nullptr, leading, totals,
-                               floor_mod(index + t, blocks.totals()), blocks, span(axis + 1),
-                               pitch);
+      loops_.box_step(t == 0 ? memory_.tile : nullptr, leading, totals,
+                      floor_mod(index + t, blocks.totals()), blocks, span(axis + 1), pitch);
     }
     held_.size[axis] = results_.size[axis];
     finish(1);
@@ -137,7 +151,7 @@ class Tile {
       const auto [axis, first_weight] = p_.passes[i];
       if (i > 0) truncate(), pad_again(axis);
       held_.size[axis] = results_.size[axis];
-      if constexpr (kOp == FilterOp::kCorrelate) {
+      if (p_.op == FilterOp::kCorrelate) {
         Region kernel{};
         kernel.size.fill(1);
         kernel.size[axis] = p_.axes[axis].kernel;
@@ -177,8 +191,8 @@ class Tile {
     const auto [first, last] = steps_inside<int64_t>(held_.begin[axis], 1, size, a.input);
     if (a.mode != PaddingMode::kConstant || last - first == size) return;
     for_each_run(axis, [&](W* run, int64_t) {
-      std::fill(run, run + first * stride, p_.padding_value);
-      std::fill(run + last * stride, run + size * stride, p_.padding_value);
+      fill<W>(run, first * stride, 1, p_.padding_value);
+      fill<W>(run + last * stride, (size - last) * stride, 1, p_.padding_value);
     });
   }
 
@@ -186,11 +200,11 @@ class Tile {
     const int64_t size = p_.axes[axis].kernel, stride = held_.stride[axis];
     if (axis >= row_axis_) {
       for_each_run(row_axis_, [&](W* row, int64_t length) {
-        Reduce<W, kOp>::box_along(row, length, size, stride, memory_.spare);
+        loops_.box_along(row, length, size, stride, memory_.spare);
       });
     } else {
       for_each_run(axis, [&](W* run, int64_t) {
-        Reduce<W, kOp>::box_down(run, held_.size[axis], span(axis + 1), size, stride);
+        loops_.box_down(run, held_.size[axis], span(axis + 1), size, stride);
       });
     }
   }
@@ -211,7 +225,7 @@ class Tile {
     if (down >= 0) taps.pitch = held_.stride[down], kernel.size[down] = 1;
     // Columns cannot leave out a tap, so then each tap is a column.
     const bool drops_taps = p_.skips_zeros && std::count(taps.weights, taps.weights + count, 0);
-    const bool is_flat = drops_taps || kOp != FilterOp::kCorrelate;
+    const bool is_flat = drops_taps || p_.op != FilterOp::kCorrelate;
     const W* weight = memory_.weights;
     for_each_offset(kernel, 0, p_.rank, [&](int64_t offset) {
       if (!is_flat) return void(memory_.columns[taps.count++] = offset);
@@ -225,9 +239,10 @@ class Tile {
 
     const int64_t rows = down < 0 ? 1 : held_.size[down], length = span(down + 1);
     for_each_run(std::max(down, 0),
-                 [&](W* run, int64_t) { Reduce<W, kOp>::taps(run, run, rows, length, taps); });
+                 [&](W* run, int64_t) { loops_.taps(run, run, rows, length, taps); });
   }
 
+  const Loops<W>& loops_;
   const FilterProblem& p_;
   const FilterData& data_;
   const int row_axis_;
@@ -237,8 +252,8 @@ class Tile {
 
 // To start anywhere a box must first load a whole window, so each thread takes few, long runs of
 // blocks. The totals are the same wherever it starts.
-template <class W, FilterOp kOp>
-void run_blocks(const Tiling& tiling, const FilterData& data) {
+template <class W>
+void run_blocks(const Loops<W>& loops, const Tiling& tiling, const FilterData& data) {
   const FilterProblem& p = tiling.p;
   const int axis = p.passes[0].axis;
   const int64_t count = tiling.count(), rows = tiling.blocks.rows;
@@ -254,21 +269,20 @@ void run_blocks(const Tiling& tiling, const FilterData& data) {
       Region block = tile_of(p, strip, i / along);
       block.begin[axis] = i % along * rows;
       block.size[axis] = std::min(rows, block.size[axis] - block.begin[axis]);
-      Tile<W, kOp>(tiling, data, block, memory).slide(tiling.blocks, i > first && i % along > 0);
+      Tile<W>(loops, tiling, data, block, memory).slide(tiling.blocks, i > first && i % along > 0);
     }
   };
   parallel_for(runs, tiling.tile_cost * count / runs, slide);
 }
 
-template <class W, FilterOp kOp>
-void run_tiles(const Tiling& tiling, const FilterData& data, const Context& context) {
-  if constexpr (kOp != FilterOp::kCorrelate) {
-    if (tiling.slides()) return run_blocks<W, kOp>(tiling, data);
-  }
+template <class W>
+void run_tiles(const Loops<W>& loops, const Tiling& tiling, const FilterData& data,
+               const Context& context) {
+  if (loops.box_step && tiling.slides()) return run_blocks(loops, tiling, data);
   const auto make = [&](int64_t begin, int64_t end, std::byte* bytes) {
     const Memory<W> memory(bytes, tiling);
     for (int64_t i = begin; i < end; ++i) {
-      Tile<W, kOp>(tiling, data, tile_of(tiling.p, tiling.size, i), memory).make();
+      Tile<W>(loops, tiling, data, tile_of(tiling.p, tiling.size, i), memory).make();
     }
   };
   const int64_t count = tiling.count();
@@ -282,19 +296,29 @@ void run_tiles(const Tiling& tiling, const FilterData& data, const Context& cont
   });
 }
 
+template <class W, FilterOp kOp>
+void run(const Tiling& tiling, const FilterData& data, const Context& context) {
+  using R = Reduce<W, kOp>;
+  if constexpr (kOp == FilterOp::kCorrelate) {
+    run_tiles<W>({R::taps}, tiling, data, context);
+  } else {
+    run_tiles<W>({R::taps, R::box_down, R::box_step, R::box_along}, tiling, data, context);
+  }
+}
+
 template <FilterOp kOp>
 auto runner_for(DType type) {
   if constexpr (kOp >= FilterOp::kMax) {
-    if (type == DType::kUInt8) return run_tiles<uint8_t, kOp>;
-    if (type == DType::kInt16) return run_tiles<int16_t, kOp>;
+    if (type == DType::kUInt8) return run<uint8_t, kOp>;
+    if (type == DType::kInt16) return run<int16_t, kOp>;
   }
   if constexpr (kOp == FilterOp::kMean) {
-    if (type == DType::kUInt32) return run_tiles<uint32_t, kOp>;
+    if (type == DType::kUInt32) return run<uint32_t, kOp>;
   }
   if constexpr (kOp != FilterOp::kCorrelate) {
-    if (type == DType::kUInt16) return run_tiles<uint16_t, kOp>;
+    if (type == DType::kUInt16) return run<uint16_t, kOp>;
   }
-  return type == DType::kFloat64 ? run_tiles<double, kOp> : run_tiles<float, kOp>;
+  return type == DType::kFloat64 ? run<double, kOp> : run<float, kOp>;
 }
 
 const char* refusal(const FilterProblem& p) {
