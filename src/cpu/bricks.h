@@ -86,16 +86,23 @@ struct View {
   }
 };
 
+// The views' strides count elements of the copier's types.
 template <class From, class To>
-void copy_brick(const View<From>& from, const View<To>& to, const Extents& size, int64_t channels,
-                bool add = false) {
+void copy_brick(const Copier& copy, const View<From>& from, const View<To>& to, const Extents& size,
+                int64_t channels) {
   const auto loop = [&](int a) { return Loop{size[a], from.strides[a], to.strides[a]}; };
   const Loop across{channels, from.channel_stride, to.channel_stride};
   if (from.channel_stride == 1 || to.channel_stride == 1) {
-    copy_strided(from.data, to.data, {loop(0), loop(1), loop(2), across}, add);
+    copy(from.data, to.data, {loop(0), loop(1), loop(2), across});
   } else {
-    copy_strided(from.data, to.data, {across, loop(0), loop(1), loop(2)}, add);
+    copy(from.data, to.data, {across, loop(0), loop(1), loop(2)});
   }
+}
+
+template <class From, class To>
+void copy_brick(const View<From>& from, const View<To>& to, const Extents& size, int64_t channels,
+                bool add = false) {
+  copy_brick(Copier::of<std::remove_const_t<From>, To>(add), from, to, size, channels);
 }
 
 template <class T>

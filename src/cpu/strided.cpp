@@ -24,18 +24,49 @@ PYCONV_INLINE auto resize(V values) {
 template <class From, class To>
 constexpr bool kSaturates = std::is_same_v<From, uint64_t> && std::is_same_v<To, uint32_t>;
 
+// An element at a time.
+template <class From, class To, bool kAdd>
+[[gnu::noinline]] void move_elements(const From* from, To* to, Loop rows, Loop columns) {
+  if (columns.size < kLanes<float> && rows.size > columns.size) std::swap(rows, columns);
+  for (int64_t row = 0; row < rows.size; ++row, from += rows.from, to += rows.to) {
+    const From* source = from;
+    To* target = to;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < columns.size; ++i, source += columns.from, target += columns.to) {
+      if constexpr (std::is_same_v<From, To> && !kAdd) {
+        std::memcpy(target, source, sizeof(To));
+      } else if constexpr (kSaturates<From, To>) {
+        *target = std::min<From>(*source, UINT32_MAX);
+      } else {
+        const Wide<To> value = widen(*source);
+        *target = narrow<To>(kAdd ? widen(*target) + value : value);
+      }
+    }
+  }
+}
+
 template <class From, class To, bool kAdd,
           int kCount = kSaturates<From, To> ? kLanes<To> : kLanes<From>>
 struct Block {
   static constexpr bool kMovesBits = std::is_same_v<From, To> && sizeof(To) == 2 && !kAdd;
+  static constexpr bool kIsWidest = kCount == (kSaturates<From, To> ? kLanes<To> : kLanes<From>);
+  // These get only plain runs: sums of integers or of two 16-bit numbers, and labels that become
+  // floating-point numbers.
+  static constexpr bool kIsRare = std::is_integral_v<From> ? kAdd || !std::is_integral_v<To>
+                                                           : kAdd && sizeof(From) + sizeof(To) == 4;
+  // Strides of 2 and 3 come from windows, which are not read from indices or added to 16-bit data.
+  static constexpr bool kTakesSteps = !std::is_integral_v<From> && (!kAdd || sizeof(To) > 2);
+  static constexpr bool kZips = kIsWidest && !kIsRare;
   using Lane = std::conditional_t<kMovesBits, uint16_t, Wide<To>>;
   using V = Lanes<Lane, kCount>;
 
   template <class T>
   PYCONV_INLINE static Lane get_one(const T* source) {
-    if constexpr (kMovesBits) return source->bits;
-    if constexpr (kSaturates<From, To>) return std::min<T>(*source, UINT32_MAX);
-    return widen(*source);
+    T value;
+    std::memcpy(&value, source, sizeof value);
+    if constexpr (kMovesBits) return value.bits;
+    if constexpr (kSaturates<From, To>) return std::min<T>(value, UINT32_MAX);
+    return widen(value);
   }
 
   template <class T>
@@ -67,14 +98,21 @@ struct Block {
   // Every kStep-th element, without touching any beyond the last.
   template <int kStep>
   PYCONV_INLINE static V every(const From* source) {
-    if constexpr (kStep == 1) return get(source);
-    const V last = get(source + (kStep - 1) * (kCount - 1));
-    if constexpr (kStep == 2) {
-      return shuffle(get(source), last, [](int i) { return 2 * i + (2 * i >= kCount); });
+    [[maybe_unused]] const auto last = [&]() __attribute__((always_inline)) {
+      return get(source + (kStep - 1) * (kCount - 1));
+    };
+    if constexpr (kStep == 0) {
+      const V first{get_one(source)};  // with no arithmetic, as a plain copy carries any bits
+      return shuffle(first, first, [](int) { return 0; });
+    } else if constexpr (kStep == 1) {
+      return get(source);
+    } else if constexpr (kStep == 2) {
+      return shuffle(get(source), last(), [](int i) { return 2 * i + (2 * i >= kCount); });
     } else {
       const V most =
           shuffle(get(source), get(source + kCount), [](int i) { return 3 * i % (2 * kCount); });
-      return shuffle(most, last, [](int i) { return 3 * i < 2 * kCount ? i : 3 * i - kCount + 2; });
+      return shuffle(most, last(),
+                     [](int i) { return 3 * i < 2 * kCount ? i : 3 * i - kCount + 2; });
     }
   }
 
@@ -90,16 +128,24 @@ struct Block {
     }
   }
 
-  template <class Read>
-  PYCONV_INLINE static void runs(const From* from, To* to, Loop rows, int64_t length, Read read) {
+  // The source has a stride of kStep along the columns, and the target is contiguous along them.
+  template <int kStep>
+  PYCONV_INLINE static void runs(const From* from, To* to, Loop rows, int64_t length) {
     for (int64_t row = 0; row < rows.size; ++row, from += rows.from, to += rows.to) {
-      const auto result = [&](int64_t i) {
-        return kAdd ? get(to + i) + read(from, i) : read(from, i);
+      const auto result = [&](int64_t i) __attribute__((always_inline)) {
+        const V values = every<kStep>(from + kStep * i);
+        return kAdd ? get(to + i) + values : values;
       };
       const int64_t last = length - kCount;
       const V end = result(last);
+      if constexpr (!kIsWidest) {
+        put(to, result(0));  // as wider vectors took any longer run
+      } else if constexpr (kStep < 2) {
 #pragma GCC unroll 2
-      for (int64_t i = 0; i < last; i += kCount) put(to + i, result(i));
+        for (int64_t i = 0; i < last; i += kCount) put(to + i, result(i));
+      } else {
+        for (int64_t i = 0; i < last; i += kCount) put(to + i, result(i));
+      }
       put(to + last, end);
     }
   }
@@ -125,13 +171,14 @@ struct Block {
         (put_part.template operator()<kPart * kCount>(), ...);
       }(std::make_integer_sequence<int, kRuns>());
     }
-    elements(from + whole, to + kRuns * whole, {kRuns, apart, 1}, {length - whole, 1, kRuns});
+    move_elements<From, To, kAdd>(from + whole, to + kRuns * whole, {kRuns, apart, 1},
+                                  {length - whole, 1, kRuns});
   }
 
   // The source has a stride of kStep along the rows, and the target is contiguous along the
   // columns.
   template <int kStep>
-  static void transpose(const From* from, To* to, Loop rows, Loop columns) {
+  [[gnu::noinline]] static void transpose(const From* from, To* to, Loop rows, Loop columns) {
     // So many source lines stay in the cache, unless they are far apart and share its sets.
     const int64_t strip_width = columns.from >= 256 && columns.from > rows.to ? 16 : 64;
     // Processors do not foresee short lines that lie apart, so these are fetched ahead.
@@ -143,6 +190,7 @@ struct Block {
                                    : 0;
     const int64_t to_ahead = is_scattered(columns.size, rows.to) ? 2 * kCount * rows.to : 0;
     V lane;
+#pragma GCC unroll 16
     for (int i = 0; i < kCount; ++i) lane[i] = i;
     for (int64_t strip = 0; strip < columns.size; strip += strip_width) {
       const int64_t strip_end = std::min(strip + strip_width, columns.size);
@@ -173,64 +221,50 @@ struct Block {
     }
   }
 
-  static void elements(const From* from, To* to, Loop rows, Loop columns) {
-    if (columns.size < kLanes<float> && rows.size > columns.size) std::swap(rows, columns);
-    for (int64_t row = 0; row < rows.size; ++row, from += rows.from, to += rows.to) {
-      const From* source = from;
-      To* target = to;
-#pragma GCC unroll 4
-      for (int64_t i = 0; i < columns.size; ++i, source += columns.from, target += columns.to) {
-        if constexpr (std::is_same_v<From, To> && !kAdd) {
-          *target = *source;
-        } else {
-          const Wide<To> value = get_one(source);
-          *target = narrow<To>(kAdd ? widen(*target) + value : value);
-        }
-      }
-    }
-  }
-
-  static void move(const From* from, To* to, Loop rows, Loop columns) {
+  [[gnu::noinline]] static void move(const void* source, void* target, const Loop& rows,
+                                     const Loop& columns) {
+    const From* const from = static_cast<const From*>(source);
+    To* const to = static_cast<To*>(target);
     if (columns.to == 1 && columns.size >= kCount) {
-      if (columns.from == 1) {
-        return runs(from, to, rows, columns.size,
-                    [](const From* p, int64_t i) { return get(p + i); });
+      if (columns.from == 1) return runs<1>(from, to, rows, columns.size);
+      if (columns.from == 0) return runs<0>(from, to, rows, columns.size);
+      if constexpr (!kIsRare) {
+        if (rows.from == 1 && rows.size >= kCount) return transpose<1>(from, to, rows, columns);
       }
-      if (columns.from == 0) {
-        return runs(from, to, rows, columns.size,
-                    [](const From* p, int64_t) { return get_one(p) - V{}; });
+      if constexpr (kTakesSteps) {
+        if (columns.from == 2) return runs<2>(from, to, rows, columns.size);
       }
-      if (rows.from == 1 && rows.size >= kCount) return transpose<1>(from, to, rows, columns);
-      if (columns.from == 2) {
-        return runs(from, to, rows, columns.size,
-                    [](const From* p, int64_t i) { return every<2>(p + 2 * i); });
-      }
-      if constexpr (!std::is_integral_v<To> && (!kAdd || sizeof(To) > 2)) {
+      if constexpr (kTakesSteps && kCount * sizeof(Wide<To>) * 2 >= kVectorBytes) {
         if (rows.from == 2 && rows.size >= kCount) return transpose<2>(from, to, rows, columns);
       }
-      if constexpr (!kAdd && !std::is_integral_v<To>) {
-        if (columns.from == 3) {
-          return runs(from, to, rows, columns.size,
-                      [](const From* p, int64_t i) { return every<3>(p + 3 * i); });
-        }
+      if constexpr (kTakesSteps && !kAdd) {
+        if (columns.from == 3) return runs<3>(from, to, rows, columns.size);
       }
     }
-    if (columns.to == 1 && rows.from == 1 && rows.to == columns.size && rows.size >= kCount) {
-      if (columns.size == 2) return zip<2>(from, to, rows.size, columns.from);
-      if (columns.size == 3) return zip<3>(from, to, rows.size, columns.from);
+    if constexpr (kZips) {
+      if (columns.to == 1 && rows.from == 1 && rows.to == columns.size && rows.size >= kCount) {
+        if (columns.size == 2) return zip<2>(from, to, rows.size, columns.from);
+        if (columns.size == 3) return zip<3>(from, to, rows.size, columns.from);
+      }
     }
-    if constexpr (kCount * std::min(sizeof(Wide<From>), sizeof(Wide<To>)) > 16) {
+    if constexpr (!kIsRare && kCount * std::min(sizeof(Wide<From>), sizeof(Wide<To>)) > 16) {
       Block<From, To, kAdd, kCount / 2>::move(from, to, rows, columns);
     } else {
-      elements(from, to, rows, columns);
+      move_elements<From, To, kAdd>(from, to, rows, columns);
     }
   }
 };
 
+// A plain copy moves bits, so one floating-point type of each size serves all.
+template <class T>
+using Carrier =
+    std::conditional_t<sizeof(T) == 2, Float16, std::conditional_t<sizeof(T) == 4, float, double>>;
+
 }  // namespace
 
-template <class From, class To>
-void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, bool add) {
+void Copier::operator()(const void* source, void* target, std::initializer_list<Loop> loops) const {
+  auto* from = static_cast<const std::byte*>(source);
+  auto* to = static_cast<std::byte*>(target);
   // Innermost first, without loops of one step, and merged where both sides are crossed evenly.
   Loop nest[kMaxLoops];
   int depth = 0;
@@ -247,23 +281,28 @@ void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, b
   while (depth < 2) nest[depth++] = {1, 0, 0};
   if (nest[0].to != 1 && nest[1].to == 1) std::swap(nest[0], nest[1]);
 
-  const auto move = add ? Block<From, To, true>::move : Block<From, To, false>::move;
   int64_t steps[kMaxLoops] = {};
   for (int level = 0; level < depth;) {
-    move(from, to, nest[1], nest[0]);
+    move_block(from, to, nest[1], nest[0]);
     for (level = 2; level < depth; ++level) {
       const Loop& loop = nest[level];
       const int64_t step = steps[level] + 1 < loop.size ? 1 : -steps[level];
       steps[level] += step;
-      from += step * loop.from;
-      to += step * loop.to;
+      from += step * loop.from * from_size;
+      to += step * loop.to * to_size;
       if (step > 0) break;
     }
   }
 }
 
-#define PYCONV_COPY(From, To) \
-  template void copy_strided(const From*, To*, std::initializer_list<Loop>, bool);
+template <class From, class To>
+Copier Copier::of(bool add) {
+  using Copy = std::conditional_t<std::is_same_v<From, To>, Block<Carrier<To>, Carrier<To>, false>,
+                                  Block<From, To, false>>;
+  return {add ? Block<From, To, true>::move : Copy::move, sizeof(From), sizeof(To)};
+}
+
+#define PYCONV_COPY(From, To) template Copier Copier::of<From, To>(bool);
 #define PYCONV_NARROW_COPIES(T) PYCONV_COPY(T, T) PYCONV_COPY(T, float) PYCONV_COPY(float, T)
 PYCONV_COPY(double, double)
 PYCONV_COPY(float, float)

@@ -18,8 +18,20 @@ inline constexpr int kMaxLoops = 5;
 // If `add`, it adds to the target, whose elements may then be visited more than once. It runs in
 // vectors if the inner loop is contiguous in the target and has a stride of 0 to 3 in the
 // source, or if the inner two are a transposition or interleave two or three runs.
+struct Copier {
+  template <class From, class To>
+  static Copier of(bool add = false);
+
+  void operator()(const void* from, void* to, std::initializer_list<Loop>) const;
+
+  void (*move_block)(const void* from, void* to, const Loop& rows, const Loop& columns);
+  int from_size, to_size;
+};
+
 template <class From, class To>
-void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, bool add = false);
+void copy_strided(const From* from, To* to, std::initializer_list<Loop> loops, bool add = false) {
+  Copier::of<From, To>(add)(from, to, loops);
+}
 
 // A source of zeros, for strides of 0.
 template <class T>

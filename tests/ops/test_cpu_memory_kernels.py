@@ -257,3 +257,15 @@ def test_results_that_are_written_past_the_cache(rng):
     assert np.array_equal(pyconv.avg_pool_backward(dy, x, 2), spread / 4)
     spread[:, :, 1::2] = spread[:, :, :, 1::2] = 0
     assert np.array_equal(pyconv.max_pool_backward(dy, np.ones_like(x), 2), spread)
+
+
+@pytest.mark.parametrize("length", [3, 5, 9, 17, 40])
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_copies_of_integers_keep_bits_that_would_be_nan(dtype, length, rng):
+    """They share the code of the floating-point type of their size."""
+    infinity = np.array(np.inf, f"f{np.dtype(dtype).itemsize}").view(dtype)
+    x = infinity + rng.integers(1, 1000, (2, length, 3 * length), dtype)
+    for stride in (1, 2, 3):
+        assert_equal(pyconv.im2col(x, 1, stride=stride), x[..., ::stride])
+    assert_equal(pyconv.add(x, x[..., :1]), x + x[..., :1])
+    assert_equal(pyconv.add(x, np.asfortranarray(x)), x + x)

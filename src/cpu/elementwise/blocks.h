@@ -16,7 +16,7 @@ class Blocks {
  public:
   static constexpr int64_t kMaxBytes = 8 << 10;  // of one operand, in the wide type
 
-  explicit Blocks(const MapReduce& map_reduce)
+  [[gnu::noinline]] explicit Blocks(const MapReduce& map_reduce)
       : map_reduce_(map_reduce), column_axis(map_reduce.shape.rank - 1) {
     const int64_t capacity = kMaxBytes / size_of(wide_type(map_reduce.dtype));
     const int transposed = transposed_axis();
@@ -44,7 +44,7 @@ class Blocks {
   }
 
   // Moves `origin` to block `index` of the summed axes, or of the others.
-  void seek(int64_t* origin, bool summed, int64_t index) const {
+  [[gnu::noinline]] void seek(int64_t* origin, bool summed, int64_t index) const {
     for (int a = column_axis; a >= 0; --a) {
       if (map_reduce_.summed[a] != summed) continue;
       const int64_t count = index ? steps(a) : 1;

@@ -19,7 +19,11 @@ void loop(W* const* operands, int64_t length, const double* constants, bool addi
   Vector<W> splatted[kMaxConstants];
   for (int i = 0; i < kMaxConstants; ++i) splatted[i] = splat(W(constants[i]));
 
-  const auto apply = [&](int64_t at) __attribute__((always_inline)) {
+  constexpr int64_t kLine = kLineBytes / sizeof(W), kAhead = kAheadBytes / sizeof(W);
+  for (int64_t at = 0; at < length; at += kLanes<W>) {
+    for (int i = 0; (kLanes<W> == kLine || at % kLine == 0) && i < kInputs + kMapped; ++i) {
+      if (i < kInputs || !streaming) __builtin_prefetch(data[i] + at + kAhead);
+    }
     Vector<W> in[kInputs + 1], out[kResults];
     for (int i = 0; i < kInputs; ++i) in[i] = load(data[i] + at);
     F::apply(in, out, splatted);
@@ -28,16 +32,7 @@ void loop(W* const* operands, int64_t length, const double* constants, bool addi
       store(result, i >= kMapped && adding ? load(result) + out[i] : out[i],
             i < kMapped && streaming);
     }
-  };
-  constexpr int64_t kLine = kLineBytes / sizeof(W), kAhead = kAheadBytes / sizeof(W);
-  int64_t at = 0;
-  for (; at + kLine <= length; at += kLine) {
-    for (int i = 0; i < kInputs + kMapped; ++i) {
-      if (i < kInputs || !streaming) __builtin_prefetch(data[i] + at + kAhead);
-    }
-    for (int64_t lane = 0; lane < kLine; lane += kLanes<W>) apply(at + lane);
   }
-  for (; at < length; at += kLanes<W>) apply(at);
 }
 
 template <class F, class W>

@@ -55,6 +55,16 @@ void add_row_sums(const W* values, int64_t rows, int64_t length, Total* totals) 
   }
 }
 
+// Adds a block of sums to the totals: along its rows if `across`, or else down its columns.
+template <class W, class Total>
+[[gnu::noinline]] void add_sums(const W* sums, int64_t rows, int64_t columns, bool across,
+                                Total* __restrict totals) {
+  if (across) return add_row_sums(sums, rows, columns, totals);
+  for (int64_t row = 0; row < rows; ++row, sums += columns) {
+    for (int64_t column = 0; column < columns; ++column) totals[column] += sums[column];
+  }
+}
+
 // One thread's walk over blocks.
 template <class T>
 class Walker {
@@ -63,7 +73,8 @@ class Walker {
  public:
   using Total = std::conditional_t<std::is_integral_v<T>, T, double>;
 
-  Walker(const MapReduce& map_reduce, const Blocks& blocks, void* const* data, std::byte* tile)
+  [[gnu::noinline]] Walker(const MapReduce& map_reduce, const Blocks& blocks, void* const* data,
+                           std::byte* tile)
       : s_(map_reduce),
         blocks_(blocks),
         data_(data),
@@ -152,7 +163,7 @@ class Walker {
   }
 
   // Calls visit(element of the operand, its place in the buffer) over the block.
-  void for_each_element(int i, auto* first, auto visit) const {
+  [[gnu::cold, gnu::noinline]] void for_each_element(int i, auto* first, auto visit) const {
     W* staged = buffer(i);
     for (int64_t row = 0; row < size_.rows; ++row, first += row_stride(i)) {
       const int64_t columns = size_.columns, stride = column_stride(i);
@@ -190,7 +201,7 @@ class Walker {
   }
 
   // Writes `count` results, which must interleave if there are two.
-  void write(int i, int64_t at, int count = 1) const {
+  [[gnu::noinline]] void write(int i, int64_t at, int count = 1) const {
     const auto to = [&]<class U>(U* data) {
       if (is_swapped(i)) {
         return for_each_element(i, data + at, [adds = accumulates(i)](U& y, W from) {
@@ -253,11 +264,7 @@ class Walker {
                across = blocks_.is_summed(blocks_.column_axis);
     const auto [rows, columns] = down == across ? Size{1, size_.rows * size_.columns} : size_;
     for (int i = first_summed_; i < count_; ++i, totals += blocks_.sums()) {
-      const W* sums = buffer(i);
-      if (across) add_row_sums(sums, rows, columns, totals);
-      for (int64_t row = 0; !across && row < rows; ++row, sums += columns) {
-        for (int64_t column = 0; column < columns; ++column) totals[column] += sums[column];
-      }
+      add_sums(buffer(i), rows, columns, across, totals);
     }
   }
 
@@ -308,7 +315,7 @@ void run(const MapReduce& s, void* const* data, size_t scratch_size, std::byte* 
                        chunks > 1 ? partial + task * chunks * count : walker.own_totals();
                    if (chunks == 1) walker.run({0, summed}, totals);
                    for (int64_t chunk = 1; chunk < chunks; ++chunk) {
-                     for (int64_t i = 0; i < count; ++i) totals[i] += totals[chunk * count + i];
+                     add_sums(totals + chunk * count, 1, count, false, totals);
                    }
                    if (count) walker.write_sums(totals);
                  }

@@ -41,14 +41,28 @@ struct RepeatCache {
   Repeat repeats[kCapacity];
 };
 
+// A view of any type, whose strides count its elements.
+using Bytes = View<std::byte>;
+alignas(8) constexpr std::byte kZeros[8] = {};
+
+// The copies between data of a problem's type and sums of its wide type.
+struct Copiers {
+  Copier data, to_sums, add_to_sums, sums, add_sums, from_sums;
+
+  template <class T, class W = Wide<T>>
+  static Copiers of() {
+    return {Copier::of<T, T>(), Copier::of<T, W>(),     Copier::of<T, W>(true),
+            Copier::of<W, W>(), Copier::of<W, W>(true), Copier::of<W, T>()};
+  }
+};
+
 // The copies between a brick of the image and a brick of the columns.
 class Walk {
  public:
   // The window is cropped to the bricks; `columns` has the strides of tap 0.
-  template <class A, class B>
-  Walk(const Window& window, int64_t channels, const View<A>& image, const View<B>& columns,
-       int64_t tap_stride, const PatchProblem& p)
-      : window_(window), channels_(channels), pixel_(image.strides) {
+  Walk(const Copier& copier, const Window& window, int64_t channels, const Bytes& image,
+       const Bytes& columns, int64_t tap_stride, const PatchProblem& p)
+      : copier_(copier), window_(window), channels_(channels), pixel_(image.strides) {
     for (int a = 0; a < kMaxAxes; ++a) {
       image_[a] = window.axes[a].stride * image.strides[a];
       columns_[a] = columns.strides[a];
@@ -71,10 +85,9 @@ class Walk {
     }
   }
 
-  template <class T>
-  void to_columns(const T* image, T* columns, bool pads_with_zeros) const {
+  void to_columns(const std::byte* image, std::byte* columns, bool pads_with_zeros) const {
     for_each_region([&](Region all, const Region& inside, int64_t image_at, int64_t columns_at) {
-      copy(inside, image, image_at, image_, columns, columns_at, columns_, false);
+      copy(inside, image, image_at, image_, columns, columns_at, columns_);
       if (!pads_with_zeros) return;
       // What is left is padding: two slices for each loop.
       for (int a : nesting_) {
@@ -82,34 +95,32 @@ class Walk {
         for (Range<int64_t> slice :
              {Range{whole.begin, kept.begin}, Range{std::max(whole.begin, kept.end), whole.end}}) {
           all[a] = slice;
-          if (slice.size()) copy(all, &kZero<T>, 0, {}, columns, columns_at, columns_, false);
+          if (slice.size()) copy(all, kZeros, 0, {}, columns, columns_at, columns_);
         }
         all[a] = kept;
       }
     });
   }
 
-  template <class T, class Sum>
-  void to_image(const T* columns, Sum* image, bool add) const {
+  void to_image(const std::byte* columns, std::byte* image) const {
     for_each_region([&](const Region&, const Region& inside, int64_t image_at, int64_t columns_at) {
-      copy(inside, columns, columns_at, columns_, image, image_at, image_, add);
+      copy(inside, columns, columns_at, columns_, image, image_at, image_);
     });
   }
 
   // The same two for padding that repeats the image `whole`, in which the brick starts at `origin`.
-  template <class T>
-  void padding_to_columns(PaddingMode mode, const Window& whole, const T* image, T* columns) const {
+  void padding_to_columns(PaddingMode mode, const Window& whole, const std::byte* image,
+                          std::byte* columns) const {
     for_each_repeat(mode, whole, {}, [&](const Repeat& r) {
-      copy(r.region, image, r.image_at, r.steps, columns, r.columns_at, columns_, false);
+      copy(r.region, image, r.image_at, r.steps, columns, r.columns_at, columns_);
     });
   }
 
-  template <class T, class Sum>
   void padding_to_image(PaddingMode mode, const Window& whole, const Extents& origin,
-                        const T* columns, Sum* image, const RepeatCache::Key& key,
+                        const std::byte* columns, std::byte* image, const RepeatCache::Key& key,
                         RepeatCache& cache) const {
     const auto add = [&](const Repeat& r) {
-      copy(r.region, columns, r.columns_at, columns_, image, r.image_at, r.steps, true);
+      copy(r.region, columns, r.columns_at, columns_, image, r.image_at, r.steps);
     };
     if (std::exchange(cache.key, key) == key && cache.count <= RepeatCache::kCapacity) {
       std::for_each_n(cache.repeats, cache.count, add);
@@ -188,9 +199,9 @@ class Walk {
     }
   }
 
-  template <class From, class To>
-  void copy(const Region& region, const From* from, int64_t from_at, const Strides& from_strides,
-            To* to, int64_t to_at, const Strides& to_strides, bool add) const {
+  void copy(const Region& region, const std::byte* from, int64_t from_at,
+            const Strides& from_strides, std::byte* to, int64_t to_at,
+            const Strides& to_strides) const {
     for (int a = 0; a < kMaxLoops; ++a) {
       if (!region[a].size()) return;
       from_at += region[a].begin * from_strides[a];
@@ -200,9 +211,11 @@ class Walk {
       const int a = nesting_[level];
       return Loop{region[a].size(), from_strides[a], to_strides[a]};
     };
-    copy_strided(from + from_at, to + to_at, {loop(0), loop(1), loop(2), loop(3), loop(4)}, add);
+    copier_(from + from_at * copier_.from_size, to + to_at * copier_.to_size,
+            {loop(0), loop(1), loop(2), loop(3), loop(4)});
   }
 
+  const Copier& copier_;
   const Window& window_;
   int64_t channels_;
   Extents pixel_;
@@ -211,15 +224,19 @@ class Walk {
   bool whole_rows_;
 };
 
-template <class T>
-void run(const PatchProblem& p, T* image_data, T* column_data) {
-  using W = Wide<T>;
+void run(const PatchProblem& p, std::byte* image_data, std::byte* column_data) {
+  const Copiers copiers = with_type(p.dtype, []<class T>() { return Copiers::of<T>(); });
+  const int64_t size = copiers.data.to_size, wide_size = copiers.sums.to_size;
+  const auto moved = [&](Bytes view, const Extents& pixel, int64_t elements = 0) {
+    view.data += (view.offset(pixel) + elements) * size;
+    return view;
+  };
   const Extents inputs = extents(p.window, &Axis::input),
                 outputs = extents(p.window, &Axis::output);
   const int64_t taps = p.window.taps();
   const bool repeats = p.padding_mode != PaddingMode::kConstant;
-  const auto image = View<T>::dense(image_data, inputs, p.channels, p.order);
-  auto columns = View<T>::dense(column_data, outputs, p.channels * taps, p.order);
+  const auto image = Bytes::dense(image_data, inputs, p.channels, p.order);
+  auto columns = Bytes::dense(column_data, outputs, p.channels * taps, p.order);
   const int64_t tap_stride = columns.channel_stride * (p.taps_outermost ? p.channels : 1);
   if (!p.taps_outermost) columns.channel_stride *= taps;
 
@@ -236,18 +253,18 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
 
   // How many elements of the owned side a task takes, and from how many channels.
   const Extents& owned = p.to_columns ? outputs : inputs;
-  int64_t elements = kBrickBytes / sizeof(W), group;
+  int64_t elements = kBrickBytes / wide_size, group;
   if (p.to_columns) elements /= ceil_div(volume(inputs), volume(outputs));
   if (p.order == Order::kChannelsFirst) {
     group = std::clamp<int64_t>(elements / 16 / volume(owned), 1, p.channels);
   } else {
-    if (p.to_columns) elements = kColumnBytes / sizeof(W) / taps;
-    group = std::min<int64_t>(p.channels, kBrickBytes / sizeof(W));
+    if (p.to_columns) elements = kColumnBytes / wide_size / taps;
+    group = std::min<int64_t>(p.channels, kBrickBytes / wide_size);
   }
   const Bricks bricks(owned, contiguous_step(owned, elements / group));
   const int64_t groups = ceil_div(p.channels, group), per_sample = groups * bricks.count();
   const double cost =
-      0.03 * sizeof(T) * p.channels * (volume(inputs) + 1.0 * taps * volume(outputs)) / per_sample;
+      0.03 * size * p.channels * (volume(inputs) + 1.0 * taps * volume(outputs)) / per_sample;
 
   parallel_for(p.batch * per_sample, cost, [&](int64_t begin, int64_t end, std::byte* tile) {
     RepeatCache& cache = *reinterpret_cast<RepeatCache*>(tile + 2 * kBrickBytes);
@@ -261,39 +278,43 @@ void run(const PatchProblem& p, T* image_data, T* column_data) {
         window.axes[a] = (p.to_columns ? crop_outputs : crop_inputs)(
             window.axes[a], brick.origin[a], brick.size[a]);
       }
-      View<T> own_image = image.at(p.to_columns ? Extents{} : brick.origin, first);
-      View<T> own_columns = columns.at(p.to_columns ? brick.origin : Extents{}, first);
-      own_image.data += sample * p.channels * volume(inputs);
-      own_columns.data += sample * p.channels * taps * volume(outputs);
+      const Bytes own_image =
+          moved(image, p.to_columns ? Extents{} : brick.origin,
+                sample * p.channels * volume(inputs) + first * image.channel_stride);
+      const Bytes own_columns =
+          moved(columns, p.to_columns ? brick.origin : Extents{},
+                sample * p.channels * taps * volume(outputs) + first * columns.channel_stride);
 
       if (p.to_columns) {
-        const Walk walk(window, channels, own_image, own_columns, tap_stride, p);
+        const Walk walk(copiers.data, window, channels, own_image, own_columns, tap_stride, p);
         walk.to_columns(own_image.data, own_columns.data, !repeats);
         if (repeats)
           walk.padding_to_columns(p.padding_mode, p.window, own_image.data, own_columns.data);
         continue;
       }
-      auto sums = View<W>::dense(reinterpret_cast<W*>(tile), brick.size, channels, p.order);
-      if constexpr (std::is_same_v<T, W>) sums = own_image;
-      const auto part =
-          View<W>::dense(reinterpret_cast<W*>(tile + kBrickBytes), brick.size, channels, p.order);
+      auto sums = Bytes::dense(tile, brick.size, channels, p.order);
+      if (size == wide_size) sums = own_image;
+      const auto part = Bytes::dense(tile + kBrickBytes, brick.size, channels, p.order);
       for (int64_t b = 0; b < blocks.count(); ++b) {
         const Brick block = blocks[b];
         Window cropped = window;
         for (int a = 0; a < kMaxAxes; ++a)
           cropped.axes[a] = crop_outputs(window.axes[a], block.origin[a], block.size[a]);
-        const View<W>& to = b ? part : sums;
-        if (!tiles_exactly) zero_brick(to, brick.size, channels);
-        const Walk walk(cropped, channels, to, own_columns, tap_stride, p);
-        const T* from = own_columns.at(block.origin).data;
-        walk.to_image(from, to.data, !tiles_exactly);
+        const Bytes& to = b ? part : sums;
+        if (!tiles_exactly)
+          copy_brick(copiers.sums, View<const std::byte>{kZeros}, to, brick.size, channels);
+        const Walk walk(tiles_exactly ? copiers.to_sums : copiers.add_to_sums, cropped, channels,
+                        to, own_columns, tap_stride, p);
+        const std::byte* from = moved(own_columns, block.origin).data;
+        walk.to_image(from, to.data);
         if (repeats) {
-          walk.padding_to_image(p.padding_mode, p.window, brick.origin, from, to.data,
+          Walk(copiers.add_to_sums, cropped, channels, to, own_columns, tap_stride, p)
+              .padding_to_image(p.padding_mode, p.window, brick.origin, from, to.data,
                                 {task % bricks.count(), b, channels}, cache);
         }
-        if (b) copy_brick(part, sums, brick.size, channels, true);
+        if (b) copy_brick(copiers.add_sums, part, sums, brick.size, channels);
       }
-      if constexpr (!std::is_same_v<T, W>) copy_brick(sums, own_image, brick.size, channels);
+      if (size < wide_size) copy_brick(copiers.from_sums, sums, own_image, brick.size, channels);
     }
   });
 }
@@ -322,8 +343,7 @@ void patches(const PatchProblem& given, const void* source, void* target, const 
   for (int a = 1; a < kMaxAxes; ++a) join_whole_rows(problem);
   void *image = const_cast<void*>(source), *columns = target;
   if (!problem.to_columns) std::swap(image, columns);
-  with_type(problem.dtype,
-            [&]<class T>() { run(problem, static_cast<T*>(image), static_cast<T*>(columns)); });
+  run(problem, static_cast<std::byte*>(image), static_cast<std::byte*>(columns));
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

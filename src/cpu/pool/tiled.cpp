@@ -188,10 +188,21 @@ class RunCache {
   std::array<bool, kMaxAxes> unrolls_{};
 };
 
+// Some channels of x, y or a gradient, in the problem's type. Its strides count bytes.
+using Image = View<std::byte>;
+
+template <class To, class From>
+View<To> reinterpreted(const View<From>& view) {
+  const auto stride = [](int64_t s) { return s * int64_t{sizeof(From)} / int64_t{sizeof(To)}; };
+  const auto [d, h, w] = view.strides;
+  return {reinterpret_cast<To*>(view.data),
+          {stride(d), stride(h), stride(w)},
+          stride(view.channel_stride)};
+}
+
 // One thread's share of the work: the tables of its current brick, and the buffers in its tile.
-template <class T>
+template <class W>
 class Worker {
-  using W = Wide<T>;
   using I = Index<W>;
 
  public:
@@ -230,46 +241,56 @@ class Worker {
   void run(int64_t group, const Brick& brick) {
     const bool same_group = std::exchange(group_index_, group) == group;
     group_ = groups_[group];
-    in_place_ = sizeof(T) > 2 && p_.order == Order::kChannelsLast && group_.channels >= kLanes<T>;
-    width_ = in_place_ ? group_.channels : round_up(group_.channels, kLanes<T>);
+    in_place_ =
+        !is_16_bit(p_.dtype) && p_.order == Order::kChannelsLast && group_.channels >= kLanes<W>;
+    width_ = in_place_ ? group_.channels : round_up(group_.channels, kLanes<W>);
     const bool forward = p_.op == PoolOp::kMax || p_.op == PoolOp::kAverage;
     if (p_.op != PoolOp::kMaxBackward) prepare(brick);
-    const View<T> to = (forward ? like_y(data_.y) : like_x(data_.dx)).at(brick.origin);
+    const Image to = (forward ? like_y(data_.y) : like_x(data_.dx)).at(brick.origin);
     const View<W> place = p_.accumulate ? View<W>{} : in_place(to);
     View<W> result;
     if (p_.op == PoolOp::kMaxBackward) {
       result = route(brick, place, same_group);
     } else if (spreads_) {
-      result = pool<Sum<false>>(like_y(data_.dy), place);
-    } else if (p_.op == PoolOp::kAverage) {
-      result = pool<Sum<false>, Sum<true>>(like_x(data_.x), place);
-    } else if (!data_.indices) {
-      result = pool<Max<Indices::kNone>>(like_x(data_.x), place);
+      result = pool(like_y(data_.dy), place);
     } else {
-      result = pool<Max<Indices::kCounted>>(like_x(data_.x), place);
-      copy_brick(indices_, like_y<uint64_t>(data_.indices).at(brick.origin), brick.size,
-                 group_.channels);
+      result = pool(like_x(data_.x), place);
+      if (p_.op == PoolOp::kMax && data_.indices)
+        copy_brick(indices_, given_indices().at(brick.origin), brick.size, group_.channels);
     }
-    if (!place.data) copy_brick(result, to, brick.size, group_.channels, p_.accumulate);
+    if (place.data) return;
+    with_stored_type([&]<class T>() {
+      copy_brick(result, reinterpreted<T>(to), brick.size, group_.channels, p_.accumulate);
+    });
   }
 
   bool found_stray_index() const { return found_stray_index_; }
 
  private:
-  View<T> like_x(const void* tensor) const { return groups_.view<T>(tensor, &Axis::input, group_); }
-  template <class U = T>
-  View<U> like_y(const void* tensor) const {
-    return groups_.view<U>(tensor, &Axis::output, group_);
+  auto with_stored_type(auto body) const {
+    if constexpr (std::is_same_v<W, float>) {
+      if (p_.dtype == DType::kFloat16) return body.template operator()<Float16>();
+      if (p_.dtype == DType::kBFloat16) return body.template operator()<BFloat16>();
+    }
+    return body.template operator()<W>();
+  }
+  Image image_of(const void* tensor, int64_t Axis::* side) const {
+    return is_16_bit(p_.dtype)
+               ? reinterpreted<std::byte>(groups_.view<Float16>(tensor, side, group_))
+               : reinterpreted<std::byte>(groups_.view<W>(tensor, side, group_));
+  }
+  Image like_x(const void* tensor) const { return image_of(tensor, &Axis::input); }
+  Image like_y(const void* tensor) const { return image_of(tensor, &Axis::output); }
+  View<uint64_t> given_indices() const {
+    return groups_.view<uint64_t>(data_.indices, &Axis::output, group_);
   }
   template <class U>
   View<U> in_tile(U* data, const Extents& size) const {
     return View<U>::dense(data, size, width_, Order::kChannelsLast);
   }
   // The same memory if passes can use it as it is, else null.
-  View<W> in_place(const View<T>& view) const {
-    if (!in_place_) return {};
-
-    return {reinterpret_cast<W*>(view.data), view.strides, 1};
+  View<W> in_place(const Image& view) const {
+    return in_place_ ? reinterpreted<W>(view) : View<W>{};
   }
   bool streams_to(const View<W>& place) const {
     return place.data && starts_line(place.data) && starts_line(place.data + width_) &&
@@ -277,15 +298,18 @@ class Worker {
            p_.batch * p_.channels * p_.window.inputs() * int64_t{sizeof(W)} >= kStreamBytes;
   }
   // The same for a brick of an image of size `whole`.
-  View<W> in_place(const View<T>& image, const Extents& whole, const Brick& brick) const {
+  View<W> in_place(const Image& image, const Extents& whole, const Brick& brick) const {
     return is_inside(brick, whole) ? in_place(image.at(brick.origin)) : View<W>{};
   }
-  View<W> stage(const View<T>& image, const Extents& whole, const Brick& brick, W* buffer) const {
+  View<W> stage(const Image& image, const Extents& whole, const Brick& brick, W* buffer) const {
     // Stale bits in idle lanes could be subnormal, and so slow.
     if (group_.channels < width_) std::fill_n(buffer, volume(brick.size) * width_, W{});
     const View<W> staged = in_tile(buffer, brick.size);
     for_each_lap(whole, brick, [&](const Brick& part, const Extents& at) {
-      copy_brick(image.at(part.origin), staged.at(at), part.size, group_.channels);
+      with_stored_type([&]<class T>() {
+        copy_brick(reinterpreted<T>(image.at(part.origin)), staged.at(at), part.size,
+                   group_.channels);
+      });
     });
     return staged;
   }
@@ -343,13 +367,20 @@ class Worker {
   }
   using PassRunner = void (Worker::*)(const Pass<W>&, int) const;
 
-  // Pools the prepared brick, into `place` unless that is null. `Last` is for the last pass.
-  template <class Operation, class Last = Operation>
-  View<W> pool(const View<T>& image, const View<W>& place) {
+  PassRunner runner_of(int a, bool is_last) const {
+    if (spreads_ || (p_.op == PoolOp::kAverage && !is_last)) return &Worker::run_along<Sum<false>>;
+    if (p_.op == PoolOp::kAverage) return &Worker::run_along<Sum<true>>;
+    if (p_.op == PoolOp::kMax && !data_.indices) return &Worker::run_along<Max<Indices::kNone>>;
+    return a == 2 ? &Worker::run_along<Max<Indices::kCounted>>
+                  : &Worker::run_along<Max<Indices::kStored>>;
+  }
+
+  // Pools the prepared brick, into `place` unless that is null.
+  View<W> pool(const Image& image, const View<W>& place) {
     int outermost = 0;
     while (outermost < 2 && p_.window.axes[outermost].is_identity()) ++outermost;
     Pass<W> pass{.size = source_.size, .width = width_, .taps = taps_, .divisors = divisors_};
-    if constexpr (std::is_same_v<Last, Sum<true>>) {
+    if (p_.op == PoolOp::kAverage) {
       count_through(target_.size, {}, pass.label, pass.point_labels);
     } else {
       count_through(inputs(), source_.origin, pass.label, pass.window_labels);
@@ -368,9 +399,7 @@ class Worker {
       pass.points = is_last && place.data ? place : in_tile(results, pass.size);
       pass.streaming = is_last && streams_to(place);
       pass.point_indices = indices_ = in_tile(indices_of(results), pass.size);
-      PassRunner run = is_last ? &Worker::run_along<Last> : &Worker::run_along<Operation>;
-      if (a < 2 && std::is_same_v<Operation, Max<Indices::kCounted>>)
-        run = &Worker::run_along<Max<Indices::kStored>>;
+      const PassRunner run = runner_of(a, is_last);
       a == 2 ? first_pass(image, pass, run) : (this->*run)(pass, a);
       if (is_last) break;
     }
@@ -378,7 +407,7 @@ class Worker {
   }
 
   // Runs the pass that reads the source. If it pools only the width, that is a few rows at a time.
-  void first_pass(const View<T>& image, const Pass<W>& whole, PassRunner run) {
+  void first_pass(const Image& image, const Pass<W>& whole, PassRunner run) {
     const Extents &staged = tiling_.staged, &origin = source_.origin;
     const int64_t slices = tiling_.separate ? source_.size[0] : 1;
     const int64_t rows = tiling_.separate ? source_.size[1] : 1;
@@ -403,7 +432,7 @@ class Worker {
   }
 
   // Stages a part of the source, which is of dy, over its divisors.
-  View<W> divide(const View<T>& dy, const Brick& part) const {
+  View<W> divide(const Image& dy, const Brick& part) const {
     const View<W> quotients = in_tile(staged_, part.size);
     const auto divide_from = [&](const View<W>& from, const Extents& size, Extents at) {
       Pass<W> division{.windows = from,
@@ -434,19 +463,19 @@ class Worker {
       W* spent = results_[0];  // where dy may go
       indices_ = in_tile(indices_of(spent), outputs.size);
       if (data_.indices) {
-        const View<uint64_t> given = like_y<uint64_t>(data_.indices).at(outputs.origin);
+        const View<uint64_t> given = given_indices().at(outputs.origin);
         copy_brick(given, indices_, outputs.size, group_.channels);
         // The copy has narrower lanes, but only enough channels fill them.
-        found_stray_index_ |= group_.channels >= kLanes<T>
+        found_stray_index_ |= group_.channels >= kLanes<W>
                                   ? !are_taps(p_.window, indices_, outputs, group_.channels)
                                   : !are_taps(p_.window, given, outputs, group_.channels);
       } else if (volume(outputs.size)) {
         prepare(outputs);
-        spent = pool<Max<Indices::kCounted>>(like_x(data_.x), {}).data;
+        spent = pool(like_x(data_.x), {}).data;
       }
       has_row_maxima_ = spent != results_[0];
       // It is read where it is if it is laid out like the indices.
-      const View<T> dy = like_y(data_.dy);
+      const Image dy = like_y(data_.dy);
       dy_ = in_place(dy, all_outputs(), outputs);
       for (int a = 0; a < kMaxAxes; ++a) {
         if (outputs.size[a] > 1 && dy_.strides[a] != indices_.strides[a]) dy_ = {};
@@ -557,17 +586,18 @@ void run_tiles(const PoolProblem& p, const PoolTiling& tiling, const PoolData& d
   const Bricks bricks(extents(p.window, forward ? &Axis::output : &Axis::input), tiling.brick);
   const double cost = 0.05 * size_of(wide_type(p.dtype)) * tiling.width *
                       (p.window.inputs() + p.window.outputs()) / bricks.count();
-  with_float_type(p.dtype, [&]<class T>() {
+  const auto run = [&]<class W>() {
     parallel_for(groups.count() * bricks.count(), cost,
                  [&](int64_t begin, int64_t end, std::byte* tile) {
-                   Worker<T> worker(p, data, tiling, groups, tile);
+                   Worker<W> worker(p, data, tiling, groups, tile);
                    for (int64_t task = begin; task < end && !should_stop(); ++task) {
                      worker.run(task / bricks.count(), bricks[task % bricks.count()]);
                    }
                    end_streaming();
                    if (worker.found_stray_index()) has_stray_index = true;
                  });
-  });
+  };
+  p.dtype == DType::kFloat64 ? run.operator()<double>() : run.operator()<float>();
   require(!has_stray_index, kStrayIndex);
 }
 
