@@ -30,9 +30,24 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 include_directories(include src)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+# A release has no unused code, aligns only loops, and has no unwind tables where nothing throws.
+set(lean -ffunction-sections -fdata-sections -falign-functions=1 -falign-jumps=1
+  -fno-asynchronous-unwind-tables -fno-dwarf2-cfi-asm)
+add_compile_options("$<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:C,CXX>>:${lean}>"
+  "$<$<AND:$<CONFIG:Release>,$<COMPILE_LANGUAGE:CXX>>:-fno-rtti>")
+add_link_options(LINKER:--gc-sections)
+
+# A release is compiled with -O3, which pays only in inner loops. This lowers it for some sources.
+function(optimize level)
+  set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS "$<$<CONFIG:Release>:${level}>")
+endfunction()
+
 # The core library, which needs no Python.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/core/*.cpp)
 add_library(pyconv SHARED ${core_sources})
+optimize(-O2 src/core/plan/plan.cpp src/core/staging/execution.cpp src/core/staging/staging.cpp)
+list(FILTER core_sources INCLUDE REGEX "/(planner|staged|steps|choice|geometry).cpp$")
+optimize(-Os ${core_sources})  # these run once for a plan
 set_source_files_properties(src/core/api/entry_points.cpp PROPERTIES
   COMPILE_DEFINITIONS PYCONV_VERSION="${PROJECT_VERSION}")
 target_link_options(pyconv PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)

@@ -11,14 +11,25 @@ foreach(source ${modules})
   cmake_path(GET source STEM module)
   cmake_path(GET source PARENT_PATH package)
   cmake_path(ABSOLUTE_PATH source)
+  # Functions that Python can inspect take more code, and only these modules have public ones.
+  set(binding False)
+  if(module MATCHES "^(about|arrays|device|threads)$")
+    set(binding True)
+  endif()
   add_custom_command(
     OUTPUT ${module}.c
-    COMMAND Python::Interpreter -m cython -I "${PROJECT_SOURCE_DIR}" "${source}" -o ${module}.c
+    COMMAND Python::Interpreter -m cython -X binding=${binding}
+      -I "${PROJECT_SOURCE_DIR}" "${source}" -o ${module}.c
     DEPENDS "${source}" ${declarations} VERBATIM)
   python_add_library(${module} MODULE USE_SABI 3.11 WITH_SOABI ${module}.c)
   target_include_directories(${module} SYSTEM PRIVATE "${tvm_ffi}/include" ${Python_NumPy_INCLUDE_DIRS})
   target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION)
-  target_compile_options(${module} PRIVATE -O2 -fno-plt)
+  if(module MATCHES "^(arrays|calls|dispatcher|frameworks|memo)$")  # which every call goes through
+    target_compile_options(${module} PRIVATE -O2 -fno-plt)
+  else()
+    target_compile_options(${module} PRIVATE -Os -fno-plt)
+  endif()
+  target_link_options(${module} PRIVATE LINKER:-z,noseparate-code)
   target_link_libraries(${module} PRIVATE pyconv)
   set_target_properties(${module} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/..")
   install(TARGETS ${module} LIBRARY DESTINATION ${package})

@@ -10,8 +10,9 @@ set(avx2_flags -march=x86-64-v3)
 set(avx512_flags -march=x86-64-v4 -mprefer-vector-width=512)
 
 # These are compiled once. Every other source is compiled for each instruction set.
-set(common checksum.cpp dispatch.cpp threads.cpp)
+set(common checksum.cpp dispatch.cpp filter/direct.cpp generic.cpp threads.cpp)
 add_library(cpu_common OBJECT ${common})
+target_compile_definitions(cpu_common PRIVATE PYCONV_ISA=common)
 target_link_libraries(cpu_common PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_link_libraries(pyconv PRIVATE cpu_common)
 
@@ -22,6 +23,7 @@ list(REMOVE_ITEM kernels ${common} ${amx} conv/no_amx.cpp)
 set(baseline_sources conv/no_amx.cpp)
 set(avx2_sources conv/no_amx.cpp)
 set(avx512_sources ${amx})
+
 # The linker keeps the first copy of an inline function that it meets, so linking the oldest
 # instruction set first means that none calls into code built for a newer one.
 foreach(isa ${PYCONV_INSTRUCTION_SETS})
@@ -33,3 +35,21 @@ foreach(isa ${PYCONV_INSTRUCTION_SETS})
   target_compile_definitions(cpu_common PRIVATE PYCONV_HAS_${upper})
   target_link_libraries(pyconv PRIVATE cpu_${isa})
 endforeach()
+
+# Beside AVX2, the baseline serves only old processors. It is then compiled for size, but for its
+# innermost loops.
+if(TARGET cpu_baseline AND TARGET cpu_avx2)
+  set_target_properties(cpu_baseline PROPERTIES IS_SMALL ON)
+  target_compile_options(cpu_baseline PRIVATE "$<$<CONFIG:Release>:-Os;-includecpu/small.h>")
+endif()
+set(is_small "$<BOOL:$<TARGET_PROPERTY:IS_SMALL>>")
+optimize($<${is_small}:-O3> conv/microkernel.cpp filter/reduce.cpp)
+
+# These gain nothing from more inlining. Only two need loops of unknown length in vectors.
+set(vectorized elementwise/map_reduce.cpp norm/norm.cpp)
+optimize(-O2 filter/direct.cpp filter/load.cpp generic.cpp)
+optimize($<$<NOT:${is_small}>:-O2>
+  conv/absent_terms.cpp filter/tiled.cpp patches/patches.cpp strided.cpp ${vectorized})
+optimize(-fvect-cost-model=dynamic ${vectorized})
+# Cost models, and last resorts.
+optimize(-Os conv/direct.cpp conv/work.cpp filter/spoilt_weights.cpp filter/tiling.cpp pool/plain.cpp)

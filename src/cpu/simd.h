@@ -17,6 +17,13 @@ inline constexpr int kVectorBytes = 16, kVectorRegisters = 32;
 inline constexpr int kVectorBytes = 16, kVectorRegisters = 16;
 #endif
 
+// Whether this instruction set is compiled for size, and so should unroll little.
+#ifdef PYCONV_SMALL
+inline constexpr bool kIsSmallBuild = true;
+#else
+inline constexpr bool kIsSmallBuild = false;
+#endif
+
 // How many elements of type T a vector holds once they are widened.
 template <class T>
 inline constexpr int kLanes = kVectorBytes / sizeof(Wide<T>);
@@ -45,6 +52,23 @@ PYCONV_INLINE auto sum_of_lanes(V values) {
   }
 }
 
+#ifndef __AVX2__
+// With no instruction for them, conversions of float16 are too long to inline.
+[[gnu::noinline]] inline Vector<float> widen_lanes(Lanes<uint16_t, kLanes<float>> bits) {
+  using Words = Lanes<int32_t, kLanes<float>>;
+  const Words words = __builtin_convertvector(bits, Words), magnitude = words & 0x7fff;
+  const Words small = Words(__builtin_convertvector(magnitude, Vector<float>) * 0x1p-24f);
+  const Words large = (magnitude << 13) + (magnitude >= 0x7c00 ? 224 << 23 : 112 << 23);
+  return Vector<float>((magnitude < 0x400 ? small : large) | (words ^ magnitude) << 16);
+}
+
+[[gnu::noinline]] inline Lanes<uint16_t, kLanes<float>> narrow_lanes(Vector<float> values) {
+  Lanes<uint16_t, kLanes<float>> bits{};
+  for (int i = 0; i < kLanes<float>; ++i) bits[i] = narrow<Float16>(values[i]).bits;
+  return bits;
+}
+#endif
+
 // Loads and widens kLanes<T> elements from any address.
 template <class T>
 PYCONV_INLINE Vector<T> load(const T* source) {
@@ -62,9 +86,8 @@ PYCONV_INLINE Vector<T> load(const T* source) {
     if constexpr (std::is_same_v<T, Float16>) return _mm256_cvtph_ps(__m128i(bits));
     return Vector<T>(_mm256_slli_epi32(_mm256_cvtepu16_epi32(__m128i(bits)), 16));
 #else
-    Vector<T> values;
-    for (int i = 0; i < kLanes<T>; ++i) values[i] = widen(T{bits[i]});
-    return values;
+    if constexpr (std::is_same_v<T, Float16>) return widen_lanes(bits);
+    return Vector<T>(__builtin_convertvector(bits, Lanes<uint32_t, kLanes<T>>) << 16);
 #endif
   }
 }
@@ -88,7 +111,7 @@ PYCONV_INLINE void store(T* target, Vector<T> values) {
 #elif defined(__AVX2__)
       bits = decltype(bits)(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #else
-      for (int i = 0; i < kLanes<T>; ++i) bits[i] = narrow<T>(values[i]).bits;
+      bits = narrow_lanes(values);
 #endif
     }
     std::memcpy(target, &bits, sizeof bits);

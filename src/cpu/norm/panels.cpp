@@ -156,9 +156,6 @@ class Sums {
   V chains_[2][kChains] = {};
 };
 
-// The activations that usually follow a norm have loops of their own.
-enum class Family { kNone, kRelu, kSilu, kOther };
-
 template <class V>
 PYCONV_INLINE V silu_slope(V x) {
   const V small = decay(x), inverse = 1 / (1 + small), size = math::absolute(x);
@@ -167,7 +164,7 @@ PYCONV_INLINE V silu_slope(V x) {
   return x < 0 ? at_minus_size : 1 - at_minus_size;
 }
 
-// The others are called, rather than inlined into each of many loops.
+// Activations other than ReLU and SiLU are called, rather than inlined into each of many loops.
 template <class V>
 [[gnu::noinline]] V value_at(const Activation& activation, V a) {
   return activate(activation, a);
@@ -178,13 +175,13 @@ template <class V>
   return with_activation(activation, [a](auto f) -> V { return f.derivative(a); });
 }
 
-template <class T, bool kSetsAreRows, bool kChannelsAreRows, Family kFamily>
+// If kIsSimple, the activation is ReLU or there is none.
+template <class T, bool kSetsAreRows, bool kChannelsAreRows, bool kIsSimple>
 struct Kernels {
   using W = Wide<T>;
   using V = Vector<T>;
   static constexpr bool kAreCrossed = kSetsAreRows != kChannelsAreRows;
-  static constexpr bool kIsSimple = kFamily <= Family::kRelu;
-  static constexpr int kChains = kIsSimple ? 2 : 1;
+  static constexpr int kChains = kIsSimple && !kIsSmallBuild ? 2 : 1;
 
   static T* row_of(const void* data, int64_t offset) {
     return data ? static_cast<T*>(const_cast<void*>(data)) + offset : nullptr;
@@ -193,6 +190,8 @@ struct Kernels {
   // One row's operands.
   struct Row {
     const Activation& activation;
+    const bool is_inline;  // whether it is ReLU, or else SiLU
+    const V least;         // of a simple activation's results
     const T *x, *residual, *dy, *y;
     T* dresidual;
     Coefficient<W, kSetsAreRows> mean, set_gain;
@@ -201,6 +200,9 @@ struct Kernels {
     PYCONV_INLINE Row(const NormProblem& p, const NormData& data, const Lines<W>& lines,
                       int64_t row, int64_t offset)
         : activation(p.activation),
+          is_inline(kIsSimple ? bool(activation)
+                              : activation.kind == Activation::kSilu && !kIsSmallBuild),
+          least(splat<W>(is_inline ? 0 : -INFINITY)),
           x(static_cast<const T*>(data.x) + offset),
           residual(row_of(data.residual, offset)),
           dy(row_of(data.dy, offset)),
@@ -222,17 +224,19 @@ struct Kernels {
       return a;
     }
     PYCONV_INLINE V activated(V a) const {
-      if constexpr (kIsSimple) return kFamily == Family::kRelu ? activations::Relu{}(a) : a;
-      return kFamily == Family::kSilu ? silu(a) : value_at(activation, a);
+      if constexpr (kIsSimple) return least > a ? least : a;
+      if (is_inline) [[likely]]
+        return silu(a);
+      return value_at(activation, a);
     }
     PYCONV_INLINE V gradient(auto at, V d) const {
       V g = at.read(dy);
-      if constexpr (kFamily != Family::kNone) {
+      if (!kIsSimple || is_inline) {
         const V a = __builtin_expect(y != nullptr, 0) ? at.read(y) : affine(at, d);
         if constexpr (kIsSimple) {
           g = a <= 0 ? V{} : g;
         } else {
-          const V slope = kFamily == Family::kSilu ? silu_slope(a) : slope_at(activation, a);
+          const V slope = __builtin_expect(is_inline, 1) ? silu_slope(a) : slope_at(activation, a);
           g = slope == 0 ? V{} : slope * g;
         }
       }
@@ -333,21 +337,13 @@ struct Kernels {
 
 template <class T, bool kSetsAreRows, bool kChannelsAreRows>
 Loops<Wide<T>> loops_of(const Activation& activation) {
-  const auto of = []<Family kFamily>() -> Loops<Wide<T>> {
-    using K = Kernels<T, kSetsAreRows, kChannelsAreRows, kFamily>;
-    return {Kernels<T, kSetsAreRows, true, Family::kOther>::sum_moments, K::normalize,
-            K::sum_gradients, K::differentiate};
+  const auto of = []<bool kIsSimple>() -> Loops<Wide<T>> {
+    using K = Kernels<T, kSetsAreRows, kChannelsAreRows, kIsSimple>;
+    return {Kernels<T, kSetsAreRows, true, false>::sum_moments, K::normalize, K::sum_gradients,
+            K::differentiate};
   };
-  switch (activation.kind) {
-    case Activation::kNone:
-      return of.template operator()<Family::kNone>();
-    case Activation::kRelu:
-      return of.template operator()<Family::kRelu>();
-    case Activation::kSilu:
-      return of.template operator()<Family::kSilu>();
-    default:
-      return of.template operator()<Family::kOther>();
-  }
+  return activation.kind <= Activation::kRelu ? of.template operator()<true>()
+                                              : of.template operator()<false>();
 }
 
 template <class T>

@@ -27,9 +27,9 @@ PYCONV_INLINE Vector<T> load_first(const T* source, int count) {
   return first_lanes<T>(count) & ~first_lanes<T>(count - 1) ? splat(widen(source[count - 1]))
                                                             : values;
 #else
-  Vector<T> values{};
-  for (int i = 0; i < count; ++i) values[i] = widen(source[i]);
-  return values;
+  T elements[kLanes<T>] = {};
+  for (int i = 0; i < count; ++i) elements[i] = source[i];
+  return load(elements);
 #endif
 }
 

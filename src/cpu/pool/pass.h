@@ -120,7 +120,7 @@ template <class Operation, class W>
 void run_cell(const Cell<W>& cell) {
   static constexpr auto kNests = []<int... kTaps>(std::integer_sequence<int, kTaps...>) {
     return std::array{run_nest<Operation, W, kTaps>...};
-  }(std::make_integer_sequence<int, 10>());
+  }(std::make_integer_sequence<int, kIsSmallBuild ? 1 : 10>());
   kNests[cell.taps.size() < kNests.size() ? cell.taps.size() : 0](cell);
 }
 
