@@ -5,12 +5,19 @@ namespace pyconv::cuda {
 
 using namespace functors;
 
+// A map of single 8-byte elements already keeps the memory busy.
+struct ArithmeticPacks {
+  template <class F, class T>
+  static constexpr bool kServe =
+      sizeof(T) < 8 || (std::is_same_v<T, double> && !F::kSummed.empty());
+};
+
 struct AddPartials : Summed<Copy> {
   static constexpr std::string_view kInputs = "w";
 };
 
 void add_partials(DType dtype, bool packed, const Walk& walk, const Context& context) {
-  launch_functor<AddPartials>(dtype, packed, walk, context);
+  launch_functor<AddPartials, ArithmeticPacks>(dtype, packed, walk, context);
 }
 
 struct AddPartialPairs : Defaults {
@@ -23,10 +30,11 @@ struct AddPartialPairs : Defaults {
 };
 
 void add_partial_pairs(DType dtype, bool packed, const Walk& walk, const Context& context) {
-  launch_functor<AddPartialPairs>(dtype, packed, walk, context);
+  launch_functor<AddPartialPairs, ArithmeticPacks>(dtype, packed, walk, context);
 }
 
 std::span<const MapReduceLauncher> arithmetic_launchers() {
+  using Packs = ArithmeticPacks;
   static constexpr MapReduceLauncher kLaunchers[] = {
       PYCONV_ARITHMETIC_FUNCTORS(PYCONV_MAP_REDUCE_LAUNCHER)};
   return kLaunchers;

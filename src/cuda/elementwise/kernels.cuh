@@ -273,11 +273,16 @@ void launch_map_reduce(const Walk& walk, const Context& context) {
   }
 }
 
-// A MapReduceLauncher.
-template <class F>
+// A MapReduceLauncher. `Packs` says which functors and types have a kernel for packs. The one for
+// single elements can take any walk, and so can one for smaller packs if it only maps.
+template <class F, class Packs>
 void launch_functor(DType dtype, bool packed, const Walk& walk, const Context& context) {
-  const auto body = [&]<class T>() {
-    (packed ? launch_map_reduce<F, T, kPackSize<T>> : launch_map_reduce<F, T, 1>)(walk, context);
+  constexpr bool kIsWideMap = F::kSummed.empty() && F::kInputs.find('d') == F::kInputs.npos &&
+                              F::kMapped.find('d') == F::kMapped.npos;
+  const auto body = [&]<class Data>() {
+    using T = std::conditional_t<kIsWideMap, Wide<Data>, Data>;
+    constexpr int kSize = Packs::template kServe<F, T> ? kPackSize<T> : 1;
+    (packed ? launch_map_reduce<F, T, kSize> : launch_map_reduce<F, T, 1>)(walk, context);
   };
   if constexpr (F::kTakesIntegers) {
     with_type(dtype, body);
@@ -286,6 +291,6 @@ void launch_functor(DType dtype, bool packed, const Walk& walk, const Context& c
   }
 }
 
-#define PYCONV_MAP_REDUCE_LAUNCHER(name, F) launch_functor<F>,
+#define PYCONV_MAP_REDUCE_LAUNCHER(name, F) launch_functor<F, Packs>,
 
 }  // namespace pyconv::cuda

@@ -6,7 +6,18 @@ namespace pyconv::cuda {
 
 using namespace functors;
 
+// These functors only ever see a few numbers.
+template <class F>
+concept Bookkeeping = std::same_as<F, ClippingFactor> || std::same_as<F, StepCoefficients> ||
+                      std::same_as<F, CountSkippedStep> || std::same_as<F, AdjustLossScale>;
+
+struct TrainingPacks {
+  template <class F, class T>
+  static constexpr bool kServe = sizeof(T) < 8 && !Bookkeeping<F>;
+};
+
 std::span<const MapReduceLauncher> training_launchers() {
+  using Packs = TrainingPacks;
   static constexpr MapReduceLauncher kLaunchers[] = {
       PYCONV_TRAINING_FUNCTORS(PYCONV_MAP_REDUCE_LAUNCHER)};
   return kLaunchers;
