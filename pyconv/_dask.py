@@ -21,7 +21,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
-from pyconv import _filter, functional
+from pyconv import _explain, _filter, functional
 from pyconv._bindings import arrays, calls
 from pyconv.functional import Array, Sizes
 
@@ -227,12 +227,9 @@ def _each(sizes: Sizes | None, rank: int) -> list[int]:
 def _planned(
     function: Callable[..., Any], *operands: Any, **keywords: Any
 ) -> tuple[tuple[int, ...], list[tuple[int, int]]]:
-    """Has the core check a whole call, for its result's shape and each spatial axis's padding."""
-    try:
-        function(*operands, **keywords, stream=calls.Planned)
-    except calls.Planned as planned:
-        return planned.args[1][0][1], planned.padding
-    raise AssertionError("the call ran")
+    """A whole call's result's shape, and each spatial axis's padding."""
+    plan = _explain.planned(function, *operands, **keywords)
+    return plan.args[1][0][1], plan.padding
 
 
 def _spatial_parts(

@@ -56,13 +56,19 @@ def output_shape(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
         return gradients(*shaped.args) if gradients else shaped.args[0]
 
 
+def planned(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> calls.Planned:
+    """Has the core check and plan a call of any function that takes a `stream`."""
+    try:
+        function(*args, **(kwargs | {"stream": calls.Planned}))
+    except calls.Planned as plan:
+        return plan
+    raise AssertionError("the call ran")
+
+
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """Checks and plans ``function(*args, **kwargs)`` for a pyconv function. Nothing runs."""
     name = _name_of(function, "explain")
-    try:
-        function(*args, **(kwargs | {"stream": calls.Planned}))
-    except calls.Planned as planned:
-        workspace_bytes, outputs = planned.args
+    workspace_bytes, outputs = planned(function, *args, **kwargs).args
 
     gradients = _GRADIENTS.get(name)
     lines = [f"{name}, with {workspace_bytes} bytes of scratch"]

@@ -18,8 +18,8 @@ from pyconv._bindings.arrays cimport (
 from pyconv._bindings.c cimport check, pyconv_op, pyconv_options, pyconv_plan, pyconv_tensor
 from pyconv._bindings.device cimport DeviceArray, key_of, shape_of
 from pyconv._bindings.options cimport (
-    integer, real, set_activation, set_adjacent_axes, set_algorithm, set_axes, set_padding_mode,
-    set_precision, set_window, set_workspace_limit, text
+    integer, real, set_activation, set_adjacent_axes, set_algorithm, set_axes, set_by_name,
+    set_padding_mode, set_precision, set_window, set_workspace_limit, text
 )
 from pyconv._bindings.threads cimport run_on_cpu
 
@@ -567,7 +567,6 @@ def norm_backward(
 
 
 cdef dict FILTER_KINDS = {"correlate": 0, "separable": 1, "mean": 2, "max": 3, "min": 4}
-cdef dict FILTER_MODES = {"zeros": 0, "reflect": 1, "replicate": 2, "circular": 3, "symmetric": 4}
 
 
 def filter(f, x, w, out, dtype, algorithm, stream, /):
@@ -590,7 +589,11 @@ def filter(f, x, w, out, dtype, algorithm, stream, /):
             set_axes(&options.kernel_size, "size", f.sizes)
             set_axes(&options.padding_before, "origin", f.before)
             set_axes(&options.output_size, "output_size", f.output_size)
-            set_axes(&options.padding_modes, "mode", [FILTER_MODES[mode] for mode in f.modes])
+            modes = []
+            for mode in f.modes:
+                set_by_name(options, "padding_mode", mode)
+                modes.append(options.padding_mode)
+            set_axes(&options.padding_modes, "mode", modes)
             set_axes(&options.stride, "down", f.down)
         options.upsampling = min(integer("up", up), INT32_MAX)
         if options.upsampling != up:
