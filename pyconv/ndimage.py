@@ -300,6 +300,9 @@ def _edges(
     x = image(input)
     axis = normalize_axis_index(axis, len(x.shape))
     y = output_for(x, output, x.dtype.kind == "c")
+    if y.dtype.kind == "b":  # as in SciPy, the sums are bytes, so that rises and falls cancel
+        sums = _edges(input, axis, smoothing, np.uint8, mode, cval)
+        return _filter.apply(COPY, sums, y.dtype, y.array)
     return _in_turn(_difference(len(x.shape), x.dtype, y.dtype, axis, smoothing, mode, cval), x, y)
 
 

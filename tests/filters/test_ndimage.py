@@ -154,6 +154,8 @@ def test_masks(rng, device):
     mask = picture(rng, (9, 12), "bool")
     for function in filter(compares, CALLS):
         assert_like_scipy(function, mask, device=device, **CALLS[function])
+    for function in ndimage.sobel, ndimage.prewitt, ndimage.laplace:
+        assert_like_scipy(function, mask, device=device)
     assert_like_scipy(ndimage.convolve, mask, RING, device=device)
     assert_like_scipy(ndimage.convolve, mask, RING, device=device, output=np.uint8)
     assert_like_scipy(ndimage.gaussian_filter, mask, 1, device=device, output=float)
