@@ -99,8 +99,11 @@ double Tile<W>::wide_product(Kernel<W>& kernel) {
   const Transform<double>& transform = tables_.widened(team_);
   const auto make = [&](Spectra<double>& spectra, double size, auto part) {
     if (has_wide_) return;
-    team_.map(x, spectra.data, p_.channels * t_.pitch,
-              [=](W v) { return part(finite_part<W>(v)); });
+    // This is finite_part with no branch, which would keep the compiler from using vectors.
+    team_.map(x, spectra.data, p_.channels * t_.pitch, [=](W v) {
+      const Word<W> mask = -Word<W>(std::abs(v) <= std::numeric_limits<W>::max());
+      return part(std::bit_cast<W>(std::bit_cast<Word<W>>(v) & mask));
+    });
     transform_channels(p_, t_, transform, team_, spectra, size);
   };
   if constexpr (sizeof(W) == 4) {

@@ -37,7 +37,10 @@ struct Window {
         std::max<int64_t>((first + blanks[first].onwards - 1) * kWidth + 1 - place, 0);
     const int64_t end =
         std::min<int64_t>((last - blanks[last].backwards + 1) * kWidth - place, count);
-    return begin < end ? sum_taps(place + begin, weights + begin, end - begin) : Vector<W>{};
+    if (begin >= end) return Vector<W>{};
+    if (end - begin > 4 * kRun || skips_zeros)
+      return sum_taps(place + begin, weights + begin, end - begin);
+    return sum_run<false>(x + place + begin, weights + begin, end - begin);
   }
 
   Vector<W> sum_taps(int64_t place, const W* weights, int64_t count) const {
@@ -45,9 +48,14 @@ struct Window {
       const int64_t half = round_up(count / 2, kRun);
       return sum_row(place, weights, half) + sum_row(place + half, weights + half, count - half);
     }
+    return sum_run<true>(x + place, weights, count);
+  }
+
+  template <bool kSkipsZeros>
+  PYCONV_INLINE static Vector<W> sum_run(const W* inputs, const W* weights, int64_t count) {
     Vector<W> sums[4] = {};
-    const auto add = [&, inputs = x + place](int64_t i, Vector<W>& sum) {
-      if (!skips_zeros || weights[i] != 0) sum += weights[i] * load(inputs + i);
+    const auto add = [&](int64_t i, Vector<W>& sum) {
+      if (!kSkipsZeros || weights[i] != 0) sum += weights[i] * load(inputs + i);
     };
     int64_t i = 0;
     for (; i + 4 <= count; i += 4)
