@@ -86,9 +86,9 @@ Step choose(const Plan& plan, const FilterProblem& problem, FilterPlaces places,
 }
 
 // A step ends after pass i if bit i of `breaks` is set. The steps take turns to write two arrays in
-// the scratch. Empty if those do not fit.
+// the scratch. Empty if those do not fit. All but the first are as in `like`, if that is given.
 std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigned breaks,
-                           FilterPlaces places, const char* name) {
+                           FilterPlaces places, const char* name, std::span<const Step> like) {
   const DType between = is_integer(whole.y_type) ? whole.y_type : whole.wide;
   int64_t bytes = size_of(between);
   for (const FilterAxis& axis : std::span(whole.axes, whole.rank)) {
@@ -118,7 +118,10 @@ std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigne
       p.axes[axis].y_stride = is_last ? whole.axes[axis].y_stride : dense;
     }
     const Place target = is_last ? places.y : Place{kScratchSlot, std::ssize(steps) % 2 * bytes};
-    steps.push_back(choose(plan, p, {places.x, places.w, target}, reserved, name));
+    steps.push_back(like.empty() || steps.empty()
+                        ? choose(plan, p, {places.x, places.w, target}, reserved, name)
+                        : like[steps.size()]);
+    steps.back().places.y = target;
 
     places.x = target, p.x_type = between, p.pass_count = 0;
     for (FilterAxis& axis : std::span(p.axes, p.rank)) {
@@ -128,38 +131,62 @@ std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigne
   return steps;
 }
 
-// The same for one slab of y after another, so that the arrays between steps are small.
-// Only the first step has a halo on the axis that is cut.
-std::vector<Step> in_slabs(const Plan& plan, const FilterProblem& whole, unsigned breaks,
-                           FilterPlaces places, const char* name) {
-  const FilterAxis& cut = whole.axes[whole.passes[0].axis];
-  const int64_t elements = whole.device.type == PYCONV_CPU ? kCpuSlabElements : kGpuSlabElements;
-  const int64_t fitting = elements / (whole.outputs() / cut.output);
-  const int64_t least =
-      std::max({fitting, std::min(cut.kernel, cut.output / 4), cut.output / 256, int64_t{1}});
-  const int64_t count = std::max<int64_t>(cut.output / least, 1);
-  std::vector<Step> steps;
-  FilterProblem slab = whole;
-  for (int64_t first = 0, thickness = ceil_div(cut.output, count); first < cut.output;
-       first += thickness) {
-    FilterAxis& axis = slab.axes[whole.passes[0].axis];
-    axis.output = std::min(thickness, cut.output - first), axis.before = cut.before - first;
-    const std::vector<Step> own = in_steps(plan, slab, breaks, places, name);
-    if (own.empty()) return {};
-    steps.insert(steps.end(), own.begin(), own.end());
-    places.y.offset += thickness * cut.y_stride * int64_t(size_of(whole.y_type));
+// The steps run on one slab of y after another, so that the arrays between them are small. Only
+// the first step has a halo on the axis that is cut.
+class Slabs {
+ public:
+  Slabs(const Plan& plan, const FilterProblem& whole, const FilterPlaces& places, const char* name)
+      : plan_(plan),
+        whole_(whole),
+        cut_(whole_.axes[whole.passes[0].axis]),
+        places_(places),
+        name_(name) {
+    const int64_t elements = whole.device.type == PYCONV_CPU ? kCpuSlabElements : kGpuSlabElements;
+    const int64_t fitting = elements / (whole.outputs() / cut_.output);
+    const int64_t least =
+        std::max({fitting, std::min(cut_.kernel, cut_.output / 4), cut_.output / 64, int64_t{1}});
+    thickness_ = ceil_div(cut_.output, std::max<int64_t>(cut_.output / least, 1));
   }
-  return steps;
-}
 
-// The arrays between steps count too. On a CPU their pages are new, and all threads share the
-// bandwidth. On a GPU they must only be worth their memory.
-double cost_of(const std::vector<Step>& steps, const Device& device) {
-  const double nanoseconds_per_byte = device.type == PYCONV_CPU ? 0.4 : 2e-4;
-  double cost = steps.empty() ? INFINITY : nanoseconds_per_byte * steps[0].scratch_offset;
-  for (const Step& step : steps) cost += step.prepared.cost;
-  return cost;
-}
+  // Judging by the first slab. The arrays between steps count too. On a CPU their pages are new,
+  // and all threads share the bandwidth. On a GPU they must be worth their memory, which in an
+  // image means saving a fifth of the time. A volume's single step is mostly halo, so less will do.
+  double cost(unsigned breaks) const {
+    const std::vector<Step> steps = slab(0, breaks, {});
+    if (steps.empty()) return INFINITY;
+    double cost = 0;
+    for (const Step& step : steps) cost += step.prepared.cost * cut_.output / thickness_;
+    if (whole_.device.type == PYCONV_CPU) return cost + 0.4 * steps[0].scratch_offset;
+    return (whole_.pass_count == 2 ? 1.25 : 1.03) * cost;
+  }
+
+  std::vector<Step> steps(unsigned breaks) const {
+    std::vector<Step> all, own;
+    for (int64_t first = 0; first < cut_.output; first += thickness_) {
+      if (first + thickness_ > cut_.output) own.clear();
+      own = slab(first, breaks, own);
+      all.insert(all.end(), own.begin(), own.end());
+    }
+    return all;
+  }
+
+ private:
+  std::vector<Step> slab(int64_t first, unsigned breaks, std::span<const Step> like) const {
+    FilterProblem p = whole_;
+    FilterAxis& axis = p.axes[p.passes[0].axis];
+    axis.output = std::min(thickness_, cut_.output - first), axis.before = cut_.before - first;
+    FilterPlaces places = places_;
+    places.y.offset += first * cut_.y_stride * int64_t(size_of(p.y_type));
+    return in_steps(plan_, p, breaks, places, name_, like);
+  }
+
+  const Plan& plan_;
+  const FilterProblem whole_;
+  const FilterAxis& cut_;
+  const FilterPlaces places_;
+  const char* name_;
+  int64_t thickness_;
+};
 
 }  // namespace
 
@@ -167,9 +194,16 @@ void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlac
                       const char* name) {
   const Step whole = choose(plan, problem, places, 0, name);
   std::vector steps{whole};
-  for (unsigned breaks = 1; 2 * breaks < 1u << problem.pass_count; ++breaks) {
-    const auto others = in_slabs(plan, simplified(problem), breaks, places, name);
-    if (cost_of(others, problem.device) < cost_of(steps, problem.device)) steps = others;
+  double least = whole.prepared.cost;
+  if (problem.pass_count > 1) {
+    const Slabs slabs(plan, simplified(problem), places, name);
+    unsigned best = 0;
+    for (unsigned breaks = 1; 2 * breaks < 1u << problem.pass_count; ++breaks) {
+      if (const double cost = slabs.cost(breaks); cost < least) least = cost, best = breaks;
+    }
+    // The last slab is thinner, and could be refused.
+    const std::vector<Step> all = best ? slabs.steps(best) : steps;
+    if (std::ranges::all_of(all, &Step::algorithm)) steps = all;
   }
   if (!steps[0].algorithm && name) refuse(name, whole.reasons.c_str());
   if (!steps[0].algorithm && problem.pass_count <= 1) {
