@@ -1,10 +1,13 @@
-"""The CPU FFT's time on data that defeat FFTs, over its time on plain data of the same type.
+"""The FFT's time on data that defeat FFTs, over its time on plain data of the same type.
 
-The cases are `psf_63` and `reverb` of filters.json, at a quarter of their size. Each figure is the
-ratio of two shortest times, in CPU seconds on one thread.
+The cases are `psf_63` and `reverb` of filters.json, on a CPU at a quarter of their size. Each
+figure is the ratio of two shortest times: in CPU seconds on one thread, or on a GPU (with CuPy's
+arrays) by the wall clock.
 """
 
 import argparse
+import importlib
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,12 +18,15 @@ import pyconv
 from pyconv import signal
 
 Maker = Callable[[Any], Any]
-SHAPES = {"psf_63": ((2048, 2048), (63, 63)), "reverb": ((2_000_000,), (48_001,))}
+SHAPES = {
+    "cpu": {"psf_63": ((2048, 2048), (63, 63)), "reverb": ((2_000_000,), (48_001,))},
+    "cuda": {"psf_63": ((4096, 4096), (63, 63)), "reverb": ((8_000_000,), (48_001,))},
+}
 rng = np.random.default_rng(0)
 
 
 def scattered(share: float, value: float) -> Maker:
-    return lambda x: np.where(rng.random(x.shape) < share, value, x)
+    return lambda x: np.where(rng.random(x.shape, np.float32) < share, value, x)
 
 
 def rows(value: float) -> Maker:
@@ -31,8 +37,8 @@ def blobs(value: float) -> Maker:
     """They cover a third of the data, and are two or three kernels wide."""
 
     def make(x: Any) -> Any:
-        waves = 22 if x.ndim == 2 else 30
-        height = np.prod(np.broadcast_arrays(*(np.sin(waves * c) for c in coordinates(x))), 0)
+        waves = len(x) * (22 / 2048 if x.ndim == 2 else 30 / 2_000_000)
+        height = math.prod(np.sin(waves * c) for c in coordinates(x))
         return np.where(height > 0.5**x.ndim * 0.9, value, x)
 
     return make
@@ -76,26 +82,33 @@ DATA: dict[str, tuple[Maker, Maker]] = {
 
 
 def seconds(x: Any, w: Any) -> float:
-    start = time.thread_time()
+    clock = time.thread_time if isinstance(x, np.ndarray) else time.perf_counter
+    start = clock()
     signal.fftconvolve(x, w, "same")
-    return time.thread_time() - start
+    if not isinstance(x, np.ndarray):
+        x.device.synchronize()
+    return clock() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=list(SHAPES), default="cpu")
     parser.add_argument("--repeats", type=int, default=5)
-    repeats = parser.parse_args().repeats
+    arguments = parser.parse_args()
+    shapes = SHAPES[arguments.device]
+    arrays = importlib.import_module("numpy" if arguments.device == "cpu" else "cupy")
     pyconv.set_num_threads(1)
-    cases = [(rng.random(x) * 250, rng.random(w)) for x, w in SHAPES.values()]
-    print("| Data |", *(f"`{name}`, float32 | float64 |" for name in SHAPES))
-    print("|---|" + "--:|--:|" * len(SHAPES))
+    cases = [(rng.random(x) * 250, rng.random(w)) for x, w in shapes.values()]
+    print("| Data |", *(f"`{name}`, float32 | float64 |" for name in shapes))
+    print("|---|" + "--:|--:|" * len(shapes))
     for name, (make_x, make_w) in DATA.items():
         cells = []
         for x, w in cases:
-            pairs = (x, w), (make_x(x), make_w(w))
+            pairs = [list(map(arrays.asarray, pair)) for pair in ((x, w), (make_x(x), make_w(w)))]
             for dtype in np.float32, np.float64:
                 typed = [[array.astype(dtype) for array in pair] for pair in pairs]
-                easy, hard = np.min([[seconds(*p) for p in typed] for _ in range(repeats)], 0)
+                times = [[seconds(*pair) for pair in typed] for _ in range(arguments.repeats)]
+                easy, hard = np.min(times, 0)
                 cells.append(f"{hard / easy:.1f} |")
         print(f"| {name} |", *cells, flush=True)
 

@@ -129,6 +129,21 @@ def test_a_kernel_that_makes_wider_transforms_pay(image, dtype, rng, device):
         check(correlation(w.astype(dtype)), x.astype(dtype), device, kernel)
 
 
+@each_type
+def test_the_tails_of_a_gaussian_beside_a_mask(dtype, rng, device):
+    """These results are summed directly, from the few terms that are not zero."""
+    for shape, size, whole in [
+        ((130, 150), (35, 41), False),
+        ((12000,), (2500,), False),
+        ((130, 150), (19, 70), True),
+    ]:
+        x, w = rng.uniform(-50, 250, shape), np.exp(-20 * radius(size) ** 2)
+        if whole:
+            x, w = np.round(x), np.round(w * 2**20)
+        x = np.where(radius(shape) > 0.7, x, 0)
+        check(correlation(w.astype(dtype), mode="symmetric"), x.astype(dtype), device, size)
+
+
 def wave(rng, n):
     """A signal whose spectrum, or whose energy, is concentrated: rounding errors then add up."""
     i, rate = np.arange(n), rng.choice([0, 1 / 16, 1 / 4, 3 / 8, 1 / 2, rng.random()])

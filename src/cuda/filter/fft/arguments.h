@@ -28,11 +28,11 @@ enum Round : uint8_t {
   kSurvey,
   kOutliers,
   kCensus,
-  kFaint,
   kMagnitudes,
   kLowW,
   kLowX,
   kHigh,
+  kFaint,
   kSettle,
   kRounds
 };
@@ -40,6 +40,8 @@ enum Round : uint8_t {
 PYCONV_INLINE bool transforms_plain_w(Round round) {
   return round == kValues || round == kOutliers || round == kFaint || round == kLowX;
 }
+
+PYCONV_INLINE bool is_low_or_high(Round round) { return round >= kLowW && round <= kHigh; }
 
 // Whether the peaks of the spectra and of y may be measured, for the estimate of the error. Float32
 // can spare the digits that their upper bounds cost.
@@ -80,10 +82,13 @@ struct Pair {
     bool is_wanted;
   } rounds[kRounds];
   uint32_t bins[kBins];
+  unsigned long long sky;  // the bits of a magnitude that only a few values of x far exceed
+  int stars;               // about how many do
   double least_outlier, least_bright;
   uint32_t kinds;
-  int marks, outliers;  // how many
-  bool has_faint_windows;
+  int marks, outliers;                        // how many
+  bool has_no_results;                        // from the first round
+  bool has_faint_windows, has_blank_windows;  // the latter hold nothing, or nothing bright
 };
 
 struct Outlier {
@@ -93,18 +98,36 @@ struct Outlier {
 
 // What the blocks do between two points where all must meet.
 struct Step {
-  enum Kind : uint8_t { kForward, kMultiply, kMeasure, kInverse, kSort, kSpread, kOther } kind;
+  enum Kind : uint8_t {
+    kForward,
+    kMultiply,
+    kMeasure,
+    kInverse,
+    kSort,
+    kSpread,
+    kOther,
+    kClassify,
+    kWiden,  // these two take a census with no transform (classes.cuh)
+    kLookUp
+  } kind;
   Round round;
   bool is_kernel;                // it transforms w, and not x
   uint8_t low_level, top_level;  // the bits of a point's number that it transforms
+  uint8_t widenings;             // of the classes, before this step
 };
 
-inline constexpr int kMostSteps = 64, kMostPairs = kThreads;
+// Each point takes the greatest class of `count`, which lie 0, spacing, ... and `last` after it.
+struct Widening {
+  int count, spacing, last;
+};
+
+inline constexpr int kWideningFactor = 16, kMostWidenings = 12;
+inline constexpr int kMostSteps = 60 + kMostWidenings, kMostPairs = kThreads;
 
 // The same as Pair, for the pairs that are transformed at once.
 struct Batch {
   unsigned long long kernel_peak;  // in the spectrum of w's low part
-  bool has_marks, is_spoilt;
+  bool has_stars, has_marks, is_spoilt;
   int taken[kMostSteps], done[kMostSteps];  // counts of each step's items
 };
 
@@ -112,6 +135,15 @@ struct Batch {
 // that says its window holds only faint values.
 struct Marks {
   uint32_t doubtful, faint;
+};
+
+// The classes (guard.cuh) of 32 consecutive points, as their low bits and their high bits.
+struct alignas(8) Classes {
+  uint32_t low, high;
+};
+
+struct alignas(16) PairClasses {
+  Classes parts[2];
 };
 
 struct Memory {
@@ -122,6 +154,7 @@ struct Memory {
   int* tap_places;      // in a signal
   Weights *shares, *weights;
   Marks* marks;
+  PairClasses* classes;
   Outlier* outliers;  // two lists for each pair
   Pair* pairs;
   Batch* batch;
@@ -134,10 +167,12 @@ struct Arguments {
   Memory memory;
   int levels;                                       // a signal has 2^levels points
   Divisor<int> held[kTileRank], kernel[kTileRank];  // the digits of a point's number, and a tap's
+  Divisor<int> segments;                            // of up to 32 taps, in a row of the kernel
   int volume, taps, tiles;
   int first_pair, pairs;  // of the batch
   int step_count;
   Step steps[kMostSteps];  // of the launch
+  Widening widenings[kMostWidenings];
 
   PYCONV_INLINE int blocks_to_a_pair() const { return 1 << (levels - kBlockLevels); }
   PYCONV_INLINE int most_outliers() const { return levels < 17 ? 1 << (levels - 5) : 4096; }

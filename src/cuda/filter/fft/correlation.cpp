@@ -1,6 +1,7 @@
 #include "cuda/filter/fft/correlation.h"
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 #include "cuda/card.h"
@@ -34,8 +35,25 @@ void for_each_step(const Arguments& a, Round round, bool is_kernel, auto visit) 
   add(Step::kMultiply, 0, kBlockLevels);
   if (is_kernel) return;
   add(Step::kInverse, kBlockLevels, middle);
-  if (measures_peaks(a.grid.p, round) && round < kLowW) add(Step::kMeasure, middle, a.levels);
+  if (measures_peaks(a.grid.p, round) && !is_low_or_high(round))
+    add(Step::kMeasure, middle, a.levels);
   add(Step::kInverse, middle, a.levels);
+}
+
+// Adds the steps that write the classes, and take a census of them. Each widening makes the windows
+// some times longer along one axis.
+void add_widenings(Arguments& a, const Step& last) {
+  uint8_t count = 0;
+  a.steps[a.step_count++] = {Step::kClassify, kCensus, false, 0, kBlockLevels};
+  for (int i = 0, inner = 1; i < kTileRank; inner *= a.held[i++]) {
+    for (int length = 1; length < a.kernel[i]; ++count) {
+      const int next = std::min<int64_t>(int64_t{length} * kWideningFactor, a.kernel[i]);
+      a.widenings[count] = {ceil_div(next, length), length * inner, (next - length) * inner};
+      a.steps[a.step_count++] = {Step::kWiden, kCensus, false, 0, kBlockLevels, count};
+      length = next;
+    }
+  }
+  a.steps[a.step_count++] = {Step::kLookUp, kCensus, false, last.low_level, last.top_level, count};
 }
 
 void run_batch(Arguments& a, const Context& context) {
@@ -48,9 +66,10 @@ void run_batch(Arguments& a, const Context& context) {
   const auto add = [&](Step step) { a.steps[a.step_count++] = step; };
   a.step_count = 0;
   add({Step::kOther, kSurvey, false, last.low_level, last.top_level});
-  for (const Round round : {kOutliers, kCensus, kFaint, kMagnitudes, kLowW, kLowX, kHigh}) {
+  for (const Round round : {kOutliers, kCensus, kMagnitudes, kLowW, kLowX, kHigh, kFaint}) {
     if (!transforms_plain_w(round)) for_each_step(a, round, true, add);
     for_each_step(a, round, false, add);
+    if (round == kCensus) add_widenings(a, last);
   }
   add({Step::kOther, kSettle, false, last.low_level, last.top_level});
   launch_doubts(a, context);
@@ -68,8 +87,11 @@ Correlation::Correlation(const FilterProblem& p) : a_{.grid = TileGrid(without_g
     if (p.axes[i].w_step) groups_.push_back(p.axes[i]);
   }
   Arguments best = a_;
+  double planes = 1;  // that tiles do not cross
+  for (int i = kTileRank; i < a_.grid.p.rank; ++i) planes *= a_.grid.p.axes[i].output;
   for (a_.levels = kBlockLevels + 1; a_.levels <= kMostLevels; ++a_.levels) {
-    try_sizes(a_.grid.tile_rank - 1, 1, best);
+    if (bytes_for(1) > p.scratch_limit) break;
+    try_sizes(a_.grid.tile_rank - 1, 1, planes, best);
   }
   a_ = best;
 }
@@ -119,6 +141,7 @@ Memory Correlation::lay_out(Arena& arena, int64_t pairs) const {
           arena.take<Weights>(kWeightShares),
           arena.take<Weights>(1),
           arena.take<Marks>(pairs * points / kPoints),
+          arena.take<PairClasses>(pairs * points / 32),
           arena.take<Outlier>(pairs * 2 * a_.most_outliers()),
           arena.take<Pair>(pairs),
           arena.take<Batch>(1)};
@@ -130,9 +153,26 @@ size_t Correlation::bytes_for(int64_t pairs) const {
   return arena.size();
 }
 
-// Along this axis and those inside it, given the volume of those outside.
-void Correlation::try_sizes(int axis, int64_t volume, Arguments& best) {
+// In nanoseconds, for one group, if x's rows are long.
+double Correlation::time_of(double pairs) const {
+  const Device& device = a_.grid.p.device;
+  const double point_time = has_fast_float64(device) ? 3.6 : 40;  // of one multiprocessor
+  const int column_levels = a_.levels - kBlockLevels;
+  // Blocks that take more levels of a column read narrower pieces of memory.
+  const double depth =
+      column_levels > kMostColumnLevels ? 1.6 : 1 + 0.06 * std::max(column_levels - 8, 0);
+  return (pairs + 0.6) * (1 << a_.levels) * depth * point_time / device.multiprocessors;
+}
+
+// Along this axis and those inside it, given the volume and the tiles of those outside.
+void Correlation::try_sizes(int axis, int64_t volume, double tiles, Arguments& best) {
+  double inner_points = 1;
+  for (const FilterAxis& inner : std::span(a_.grid.p.axes, axis + 1))
+    inner_points *= inner.output + (inner.kernel - 1.0);
+  const double fewest = tiles * std::max(inner_points * volume / (1 << a_.levels), 1.0);
+  if (fewest >= kIntLimit || group_count() * time_of(fewest / 2) >= cost_) return;
   if (axis < 0) return weigh(best);
+
   const FilterAxis& along = a_.grid.p.axes[axis];
   const int64_t room = (int64_t{1} << a_.levels) / volume - (along.kernel - 1);
   if (room < 1) return;
@@ -141,27 +181,22 @@ void Correlation::try_sizes(int axis, int64_t volume, Arguments& best) {
     const int64_t size = ceil_div(along.output, count);
     if (std::exchange(tried, size) == size) continue;
     a_.grid.set_size(axis, size);
-    try_sizes(axis - 1, volume * (size + along.kernel - 1), best);
+    try_sizes(axis - 1, volume * (size + along.kernel - 1), tiles * ceil_div(along.output, size),
+              best);
     if (axis == 0) break;
   }
 }
 
 void Correlation::weigh(Arguments& best) {
   const FilterProblem& p = a_.grid.p;
-  // In nanoseconds: a batch's launches, and a point's share of one multiprocessor's time.
-  const double batch_time = 30000, point_time = has_fast_float64(p.device) ? 3.6 : 40;
+  const double batch_time = 30000;  // of its launches, in nanoseconds
   const int64_t points = int64_t{1} << a_.levels, tiles = a_.grid.tiles(),
                 pairs = ceil_div(tiles, 2);
-  const int column_levels = a_.levels - kBlockLevels;
-  // Blocks that take more levels of a column read narrower pieces of memory.
-  const double depth =
-      column_levels > kMostColumnLevels ? 1.6 : 1 + 0.06 * std::max(column_levels - 8, 0);
   const double row_bytes = std::abs(p.axes[0].x_stride) > 1
                                ? 4
                                : (a_.grid.size[0] + p.axes[0].kernel - 1) * size_of(p.x_type);
-  const double work =
-      (pairs + 0.6) * points * depth * (1 + 2 / row_bytes) * point_time / p.device.multiprocessors;
-  if (group_count() * work >= cost_ || tiles >= kIntLimit || bytes_for(1) > p.scratch_limit) return;
+  const double work = time_of(pairs) * (1 + 2 / row_bytes);
+  if (group_count() * work >= cost_) return;
 
   double reach = 0;  // of a tile, in x or y
   for (int i = 0; i < kTileRank; ++i) {
@@ -180,6 +215,7 @@ void Correlation::weigh(Arguments& best) {
 
   cost_ = total;
   a_.tiles = tiles, a_.taps = p.taps(), a_.volume = 1;
+  a_.segments = ceil_div(p.axes[0].kernel, 32);
   for (int i = 0; i < kTileRank; ++i) {
     a_.kernel[i] = p.axes[i].kernel;
     a_.held[i] = a_.grid.size[i] + p.axes[i].kernel - 1;

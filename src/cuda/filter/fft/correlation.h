@@ -24,7 +24,8 @@ class Correlation {
   int64_t group_count() const;
   Memory lay_out(Arena&, int64_t pairs) const;
   size_t bytes_for(int64_t pairs) const;
-  void try_sizes(int axis, int64_t volume, Arguments& best);
+  double time_of(double pairs) const;
+  void try_sizes(int axis, int64_t volume, double tiles, Arguments& best);
   void weigh(Arguments& best);
 
   Arguments a_;

@@ -2,19 +2,17 @@
 //
 // Blocks take each step's items from a counter, and wait until all are done. So a block only waits
 // for others that are running, however many of them the card holds.
-#include "core/conv/element.h"
 #include "cuda/filter/fft/outliers.cuh"
 #include "cuda/filter/fft/rounds.cuh"
+#include "cuda/filter/fft/settle.cuh"
 #include "cuda/launch.cuh"
 
 namespace pyconv::cuda::filter::fft {
 namespace {
 
-constexpr int kTermsAtOnce = 4;
-
 // In shared memory, after a Review for each pair.
 struct Agenda {
-  int next;  // item
+  int ticket;
   int pairs_in_warp[kThreads / 32];
   uint8_t pairs[kMostPairs];  // that take the round
 };
@@ -36,15 +34,25 @@ PYCONV_DEVICE int plan(const Arguments& a, Round round) {
   return count;
 }
 
-// Counts the values of each magnitude.
+// Counts the values of each magnitude or, for a census, writes their classes.
 PYCONV_DEVICE void survey(const Item<false>& item) {
   uint32_t* const bins = shared<uint32_t>(0);
   if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
   __syncthreads();
   const int top = exponent_of(peak_of_x(item.pair));
+  const Census census(item.a, item.pair);
 #pragma unroll 1
   for (int part = 0; part < 2; ++part) {
-    item.for_each_input<kPoints>(part, [&](int, const auto& values) {
+    item.for_each_input(part, [&](int first, const auto& values) {
+      if (item.round == kCensus) {
+        PairClasses* const words = item.classes(0) + item.block.position<0>(first) / 32;
+#pragma unroll
+        for (int k = 0; k < item.kAtOnce; ++k) {
+          const Classes classes = classes_of_lanes(census.class_of(values[k]));
+          if (leads_warp()) words[k * kThreads / 32].parts[part] = classes;
+        }
+        return;
+      }
 #pragma unroll
       for (const double x : values) {
         if (x != 0 && isfinite(x))
@@ -57,78 +65,27 @@ PYCONV_DEVICE void survey(const Item<false>& item) {
     atomicAdd(item.pair.bins + threadIdx.x, bins[threadIdx.x]);
 }
 
-// A warp sums a window's terms, from the largest tap on. It gives `result` once they reach `need`.
-PYCONV_DEVICE double settled(const Arguments& a, const Tile<true>& tile, int position,
-                             double result, double need) {
-  const Range<int> taps = tile.taps_that_count(position);
-  const int largest = int(a.memory.weights->largest), count = taps.size();
-  const int start = largest >= taps.begin && largest < taps.end ? largest : taps.begin;
-  const bool may_stand = isfinite(result) && need < INFINITY;
-  BlockedSum<double> sum;
-  double magnitudes = 0;
-#pragma unroll 1
-  for (int done = 0, turn = 1; done < count; done += 32 * kTermsAtOnce, ++turn) {
-    Cell cells[kTermsAtOnce];
-    double x[kTermsAtOnce], w[kTermsAtOnce], terms = 0;
-    int places[kTermsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kTermsAtOnce; ++i) {
-      const int step = min(done + 32 * i + int(threadIdx.x % 32), count - 1);
-      const int tap = start + step - (start + step < taps.end ? 0 : count);
-      places[i] = a.memory.tap_places[tap], w[i] = a.memory.taps[tap];
-    }
-    tile.locate(cells, [&](int i) { return position + places[i]; });
-    gather(a.grid.p, a.data.x, cells, x);
-#pragma unroll
-    for (int i = 0; i < kTermsAtOnce; ++i) {
-      const bool is_skipped =
-          (w[i] == 0 && a.grid.p.skips_zeros) || (cells[i].is_outside && skips_padding(a.grid.p));
-      if (done + 32 * i + int(threadIdx.x % 32) < count && !is_skipped)
-        terms += x[i] * w[i], magnitudes += fabs(x[i] * w[i]);
-    }
-    sum.add(terms);
-    if (turn & (turn - 1)) continue;  // it looks ever more seldom
-    if (__any_sync(~0u, sum.total() != sum.total())) break;
-    if (may_stand && over_warp(magnitudes, std::plus()) >= need) return result;
-  }
-  return over_warp(sum.total(), std::plus());
+// A step has 2^this items for each pair. A widening has little to do for each point.
+PYCONV_DEVICE int item_bits(const Arguments& a, const Step& step) {
+  return max(a.levels - kBlockLevels - (step.kind == Step::kWiden ? 3 : 0), 0);
 }
 
-// Neighbouring threads' marks go to different warps, as doubts come in clusters.
-PYCONV_DEVICE void settle(const Item<false>& item) {
-  const Arguments& a = item.a;
-  const auto thread_of = [](int lane) { return lane * (kThreads / 32) + threadIdx.x / 32; };
-  const Marks own = item.marks()[thread_of(threadIdx.x % 32)];
-  if (!__any_sync(~0u, own.doubtful)) return;
-  const double need =
-      Judge(a, item.pair, item.pair.rounds[kHigh].is_wanted ? kHigh : base_of(item.pair)).need;
-  const double faint_need = Judge(a, item.pair, kFaint).need;
+PYCONV_DEVICE void widen_classes(const Item<false>& item) {
+  const int count = 1 << (item.a.levels - 5), turn = item.step.widenings;
 #pragma unroll 1
-  for (int part = 0; part < 2; ++part) {
-    const Tile<true> inputs(a, item.pair_index, part);
-    const Tile<false> results(a, item.pair_index, part);
-#pragma unroll 1
-    for (int j = 0; j < kPoints; ++j) {
-      const uint32_t bit = 1u << (part * kPoints + j), faint = __ballot_sync(~0u, own.faint & bit);
-#pragma unroll 1
-      for (uint32_t lanes = __ballot_sync(~0u, own.doubtful & bit); lanes; lanes &= lanes - 1) {
-        const int lane = __ffs(lanes) - 1, position = item.block.position<0>(j, thread_of(lane));
-        const double result = settled(a, inputs, position, item.doubtful_result(part, position),
-                                      faint >> lane & 1 ? faint_need : need);
-        int offset[1];
-        const double biased[] = {result + item.bias()};
-        results.locate(offset, [&](int) { return position; });
-        if (leads_warp()) results.store(offset, biased);
-      }
-    }
+  for (int word = item.index * kThreads + threadIdx.x; word < count;
+       word += kThreads << item_bits(item.a, item.step)) {
+    item.classes(turn + 1)[word] =
+        widened(item.a, item.classes(turn), word, item.a.widenings[turn]);
   }
 }
 
 PYCONV_DEVICE void make_item(const Arguments& a, const Step& step, int number) {
-  const int pair =
-      step.is_kernel ? 0 : uniform(agenda().pairs[number >> (a.levels - kBlockLevels)]);
-  const Item<false> item(a, step, pair, number & (a.blocks_to_a_pair() - 1));
-  if (step.round == kSurvey) return survey(item);
+  const int bits = item_bits(a, step);
+  const int pair = step.is_kernel ? 0 : uniform(agenda().pairs[number >> bits]);
+  const Item<false> item(a, step, pair, number & ((1 << bits) - 1));
+  if (step.round == kSurvey || step.kind == Step::kClassify) return survey(item);
+  if (step.kind == Step::kWiden) return widen_classes(item);
   if (step.round == kSettle) return settle(item);
   if (step.kind == Step::kSort) return sort_outliers(item);
   if (step.kind == Step::kSpread) return spread_outliers(item);
@@ -145,19 +102,25 @@ __global__ void __launch_bounds__(kThreads, 2) resolve(const __grid_constant__ A
     if (i == 0 || a.steps[i].round != a.steps[i - 1].round)
       pairs = uniform(plan(a, a.steps[i].round));
     if (pairs == 0) continue;
-    const int items = a.blocks_to_a_pair() * (a.steps[i].is_kernel ? 1 : pairs);
-    if (a.steps[i].kind == Step::kInverse && threadIdx.x < a.pairs) {
+    const Step::Kind kind = a.steps[i].kind;
+    const bool has_two_ways = a.steps[i].round == kCensus && kind != Step::kClassify;
+    if (has_two_ways && uniform(counts_every_tap(a)) != (kind >= Step::kWiden)) continue;
+    const int items = (a.steps[i].is_kernel ? 1 : pairs) << item_bits(a, a.steps[i]);
+    if ((kind == Step::kInverse || kind == Step::kLookUp) && threadIdx.x < a.pairs) {
       reviews()[threadIdx.x] = Review(a, a.memory.pairs[threadIdx.x], a.steps[i].round);
     }
+    // The first tickets are for several items each, which leaves the last few to even things out.
+    const int blocks = gridDim.x,
+              share = a.steps[i].round == kSettle ? 1 : max(items / blocks - 1, 1);
     int made = 0;
-    for (int next = -1;; ++made) {
-      if (threadIdx.x == 0) agenda().next = next < 0 ? atomicAdd(batch.taken + i, 1) : next;
-      __syncthreads();
-      const int number = uniform(agenda().next);
+    for (int number = share * blocks;; ++made, number += blocks) {
+      if (number >= share * blocks) {
+        if (threadIdx.x == 0) agenda().ticket = atomicAdd(batch.taken + i, 1);
+        __syncthreads();
+        number = uniform(agenda().ticket);
+        number += number < blocks ? 0 : (share - 1) * blocks;
+      }
       if (number >= items) break;
-      // While plenty are left, it takes the next item early.
-      next =
-          threadIdx.x == 0 && number + 2 * gridDim.x < items ? atomicAdd(batch.taken + i, 1) : -1;
       make_item(a, a.steps[i], number);
       __syncthreads();
     }

@@ -37,6 +37,13 @@ __global__ void __launch_bounds__(kThreads, 2) transform(const __grid_constant__
   const int number = kKind == Step::kMultiply ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const Item<true> item(a, a.steps[0], number >> (a.levels - kBlockLevels),
                         number & (a.blocks_to_a_pair() - 1));
+  if (kKind != Step::kForward && a.memory.batch->has_stars && !item.step.is_kernel &&
+      skips_first_round(a, item.pair)) {
+    if (item.index > 0 || threadIdx.x > 0) return;
+    item.pair.has_no_results = a.memory.batch->has_marks = true;
+    if (item.pair.kinds & kNotFinite) a.memory.batch->is_spoilt = true;
+    return;
+  }
   if (kKind == Step::kForward) item.forward();
   if (kKind == Step::kMultiply) item.multiply();
   if (kKind == Step::kInverse) item.inverse();

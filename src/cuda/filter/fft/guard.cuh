@@ -7,17 +7,19 @@
 //   Values      NaN and infinities are transformed as zeros. A result stands if its own magnitude,
 //               which is at most S, allows the error.
 //   Outliers    If a few values are far brighter than the rest, as stars are, the first round is
-//               made again without them, and their terms are summed directly (outliers.cuh).
-//   Census      A transform of small whole numbers counts what each window holds: nothing, faint
-//               values, bright ones, or NaN and infinities.
-//   Faint       Where values lie far below the rest, as beside a fill value, the windows
-//               that hold no others take their results from a transform of those alone.
+//               made again without them, and their terms are summed directly (outliers.cuh). Where
+//               its first step foresees that, the first round stops there.
+//   Census      It finds what each window holds: nothing, faint values, bright ones, or NaN and
+//               infinities. That takes bitmaps (classes.cuh) or, if some taps do not count, a
+//               transform of small whole numbers.
 //   Magnitudes  The transform of |x| and |w| gives S itself, for sums that cancel.
 //   Low, high   x w = x_high w_low + x_low w + x_high w_high. The first two are small, and so are
 //               their errors, and the last is rounded to its exact value. That gains about 16 bits.
+//   Faint       Where values lie far below the rest, as beside a fill value, the windows that hold
+//               no others take their results from a transform of those alone. Other doubtful
+//               results keep that as a part, and then lack only their bright terms.
 //
-// At the end a warp sums each doubtful window's terms, until they show that S is large enough. If
-// they never do, that sum is the result.
+// What is still doubtful is summed directly (settle.cuh).
 #pragma once
 
 #include "core/conv/guard.h"
@@ -61,8 +63,11 @@ class Census {
     return greatest * a.taps < 1ll << kExactBits;
   }
 
-  PYCONV_DEVICE double class_of(double x) const {
-    return !isfinite(x) ? spoilt_ : x == 0 ? 0 : fabs(x) < least_bright_ ? 1 : bright_;
+  PYCONV_DEVICE int class_of(double x) const {
+    return !isfinite(x) ? 3 : x == 0 ? 0 : fabs(x) < least_bright_ ? 1 : 2;
+  }
+  PYCONV_DEVICE double count_of(int of_class) const {
+    return of_class == 3 ? spoilt_ : of_class == 2 ? bright_ : of_class;
   }
 
   // From a window's count.
@@ -76,6 +81,22 @@ class Census {
 
 PYCONV_DEVICE bool can_take_census(const Arguments& a) {
   return !(a.memory.weights->kinds & kNotFinite) && Census::is_exact(a, 2.0 * a.taps);
+}
+
+// A zero weight never fills a window, but it spreads a NaN unless it is skipped.
+PYCONV_DEVICE bool counts_every_tap(const Arguments& a) {
+  return !(a.memory.weights->kinds & kZero) || (!a.grid.p.skips_zeros && a.memory.batch->is_spoilt);
+}
+
+// Whether any round but the last can help.
+PYCONV_DEVICE bool can_take_rounds(const Arguments& a, const Pair& pair) {
+  return pair.kinds & kNotFinite ? can_take_census(a) : !(a.memory.weights->kinds & kNotFinite);
+}
+
+// As many as can be listed, and summed in a few terms for each result.
+PYCONV_DEVICE double outliers_that_pay(const Arguments& a) {
+  constexpr int kTermsToAResult = 8;
+  return fmin(a.most_outliers(), 2.0 * kTermsToAResult * a.volume / a.taps);
 }
 
 // The high parts of x and w are multiples of these powers of two.
@@ -102,6 +123,19 @@ struct Units {
   double x, w;
 };
 
+// Whether a few values are so bright that their noise alone would leave every window without one in
+// doubt. It reads only what the first step of the first round wrote.
+PYCONV_DEVICE bool skips_first_round(const Arguments& a, const Pair& pair) {
+  if (pair.stars == 0 || pair.stars > 0.8 * outliers_that_pay(a)) return false;
+  const Weights& w = *a.memory.weights;
+  const double noise =
+      guard::fft_roundings(a.levels, 1.5 * peak_of_x(pair) * sqrt(w.squares), 0, 0);
+  const double tolerance =
+      a.grid.p.wide == DType::kFloat32 ? guard::kFftTolerance<float> : guard::kFftTolerance<double>;
+  return 0x1p-53 * noise > tolerance * __longlong_as_double(pair.sky) * w.sum &&
+         can_take_rounds(a, pair) && Units::can_split(peak_of_x(pair));
+}
+
 // The values of x that a round after the first leaves out are those of at least this magnitude.
 PYCONV_DEVICE double limit_of(const Pair& pair, Round round) {
   if (round == kFaint) return pair.least_bright;
@@ -113,12 +147,12 @@ PYCONV_DEVICE void take_part_of_x(const Arguments& a, const Pair& pair, Round ro
                                   auto for_each) {
   if (round == kCensus) {
     const Census census(a, pair);
-    return for_each([&](double& x) { x = census.class_of(x); });
+    return for_each([&](double& x) { x = census.count_of(census.class_of(x)); });
   }
   const double limit = limit_of(pair, round);
   for_each([&](double& x) { x = fabs(x) < limit ? x : 0; });
   if (round == kMagnitudes) for_each([](double& x) { x = fabs(x); });
-  if (round < kLowW) return;
+  if (!is_low_or_high(round)) return;
   const double unit = Units(a, pair).x;
   for_each([&](double& x) {
     const double high = Units::nearest_multiple(x, unit);
@@ -127,8 +161,7 @@ PYCONV_DEVICE void take_part_of_x(const Arguments& a, const Pair& pair, Round ro
 }
 
 PYCONV_DEVICE double part_of_w(const Arguments& a, Round round, double w) {
-  // A zero weight never fills a window, but it spreads a NaN unless it is skipped.
-  if (round == kCensus) return w != 0 || (!a.grid.p.skips_zeros && a.memory.batch->is_spoilt);
+  if (round == kCensus) return w != 0;
   if (round == kMagnitudes) return fabs(w);
   const double high = Units::nearest_multiple(w, Units::of_w(a));
   return round == kLowW ? w - high : high;
@@ -181,7 +214,11 @@ class Judge {
 
   // Whole numbers must come out exact, and a result that is truncated must not fall short of one.
   PYCONV_DEVICE double snapped(double result) const {
-    return snaps && fabs(rint(result) - result) <= error_ ? rint(result) + 0.0 : result;
+    return snaps & (fabs(rint(result) - result) <= error_) ? rint(result) + 0.0 : result;
+  }
+  // With some terms that were summed directly.
+  PYCONV_DEVICE double snapped_sum(double result, double terms) const {
+    return snapped(has_whole_w ? result : result + terms) + (has_whole_w ? terms : 0);
   }
   // Given a result, or another lower bound of its S.
   PYCONV_DEVICE bool admits(double bound) const { return (fabs(bound) >= need) & isfinite(bound); }
@@ -197,7 +234,7 @@ class Judge {
     const double x_peak = 1.5 * __longlong_as_double(peaks.x);  // of a complex number
     double noise = x_peak * w_sum, leakage = noise, echoes = noise;
     if (measures_peaks(a.grid.p, round)) {
-      const bool has_y = round >= kLowW || measures_y(a, pair, round);
+      const bool has_y = is_low_or_high(round) || measures_y(a, pair, round);
       noise = x_peak * w_norm;
       echoes = has_y ? __longlong_as_double(peaks.y) : __longlong_as_double(peaks.x) * w_sum;
       leakage = __longlong_as_double(peaks.spectrum) * __longlong_as_double(w_peak);
@@ -213,7 +250,7 @@ class Review {
  public:
   struct Verdict {
     double result;  // if it is not finite and does not stand, only a direct sum can help
-    bool stands, is_faint;
+    bool stands, is_faint, is_blank;
   };
 
   PYCONV_DEVICE Review(const Arguments& a, const Pair& pair, Round round)
@@ -225,40 +262,35 @@ class Review {
     unit_ = units.x * units.w;
   }
 
-  PYCONV_DEVICE bool needs_earlier(Round round, double found) const {
-    if (round == kCensus) return !census_.is_empty(found) && census_.is_finite(found);
-    return round != kFaint;
-  }
-
-  // After kOutliers, `earlier` is the sum of their terms.
-  PYCONV_DEVICE Verdict operator()(Round round, double found, double earlier) const {
-    if (round == kOutliers) {
-      const double result =
-          judge.has_whole_w ? judge.snapped(found) + earlier : judge.snapped(found + earlier);
-      return {result, !is_spoilt && judge.admits(fabs(found) + fabs(earlier))};
+  // After kOutliers, `earlier` is the sum of their terms. It has no branches, so that several
+  // results can be in flight.
+  template <Round kRound>
+  PYCONV_DEVICE Verdict verdict(double found, double earlier, bool is_faint) const {
+    const bool is_finite = isfinite(earlier);
+    if (kRound == kOutliers) {
+      return {judge.snapped_sum(found, earlier),
+              bool(!is_spoilt & judge.admits(fabs(found) + fabs(earlier)))};
     }
-    if (round == kCensus) {
-      if (census_.is_empty(found)) return {0, true};
-      if (!census_.is_finite(found)) return {spoilt_ != 0 ? spoilt_ : NAN, spoilt_ != 0};
-      const bool stands = judge.admits(earlier);
-      return {earlier, stands, !stands && census_.is_faint(found)};
+    if (kRound == kCensus) {
+      const bool is_empty = census_.is_empty(found), is_blank = census_.is_faint(found);
+      const bool is_sound = census_.is_finite(found);
+      const bool stands = is_empty | (is_sound ? judge.admits(earlier) : spoilt_ != 0);
+      const double result = is_empty ? 0 : is_sound ? earlier : spoilt_ != 0 ? spoilt_ : NAN;
+      return {result, stands, bool(is_blank & !stands), is_blank};
     }
-    if (round == kFaint) return judged(found);
-    if (!isfinite(earlier)) return {earlier};
-    if (round == kMagnitudes) return {earlier, judge.admits(0.999 * found)};
-    if (round == kHigh) return judged(earlier + Units::nearest_multiple(found, unit_));
-    return {round == kLowW ? found : earlier + found};
+    if (kRound == kMagnitudes) return {earlier, bool(is_finite & judge.admits(0.999 * found))};
+    if (kRound == kLowW) return {is_finite ? found : earlier};
+    if (kRound == kLowX) return {earlier + found};
+    const double result =
+        judge.snapped(kRound == kFaint ? found : earlier + Units::nearest_multiple(found, unit_));
+    if (kRound == kFaint && !is_faint) return {is_finite ? found : earlier};
+    return {result, judge.admits(result)};
   }
 
   Judge judge;
   bool is_spoilt;  // some of x is not finite
 
  private:
-  PYCONV_DEVICE Verdict judged(double result) const {
-    result = judge.snapped(result);
-    return {result, judge.admits(result)};
-  }
-
   Census census_;
   double spoilt_, unit_;
 };

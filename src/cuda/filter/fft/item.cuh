@@ -1,6 +1,7 @@
 // One block's share of a step of a round: 4,096 points of one pair, or of the kernel.
 #pragma once
 
+#include "cuda/filter/fft/classes.cuh"
 #include "cuda/filter/fft/guard.cuh"
 #include "cuda/filter/fft/reports.cuh"
 #include "cuda/filter/fft/tile.cuh"
@@ -16,6 +17,8 @@ PYCONV_DEVICE Review* reviews() { return shared<Review>(kSharedBytes); }
 template <bool kFirstRound>
 class Item {
  public:
+  static constexpr int kAtOnce = 8;  // points, which is what the registers allow
+
   PYCONV_DEVICE Item(const Arguments& a, const Step& step, int pair_index, int index)
       : a(a),
         step(step),
@@ -79,15 +82,18 @@ class Item {
     if (only_measures && !measures_y(a, pair, round)) return;
     Complex* const points = signal();
     Points v;
-#pragma unroll
-    for (int j = 0; j < kPoints; ++j) v[j] = points[block.position<1>(j)];
     Marks own{};
-    if (is_last && !only_measures) {
+    if (!kFirstRound && is_last && !only_measures) own = marks_so_far();
+    if (!kFirstRound && step.kind == Step::kLookUp) {
+      look_up_classes(v);
+    } else {
+#pragma unroll
+      for (int j = 0; j < kPoints; ++j) v[j] = points[block.position<1>(j)];
       // This is ready by the transform's first barrier.
-      if (kFirstRound && threadIdx.x == 0) review() = Review(a, pair, round);
-      if (!kFirstRound) own = marks()[threadIdx.x];
+      if (kFirstRound && is_last && !only_measures && threadIdx.x == 0)
+        review() = Review(a, pair, round);
+      block.inverse<1>(v);
     }
-    block.inverse<1>(v);
     if (!is_last) {
 #pragma unroll
       for (int j = 0; j < kPoints; ++j) points[block.position<0>(j)] = v[j];
@@ -106,13 +112,12 @@ class Item {
   }
 
   // Calls visit(j, values) for the thread's points of one tile, some at a time from the j-th on.
-  template <int kCount>
   PYCONV_DEVICE void for_each_input(int part, auto visit) const {
     const Tile<true> tile(a, pair_index, part);
 #pragma unroll 1
-    for (int first = 0; first < kPoints; first += kCount) {
-      Cell cells[kCount];
-      double values[kCount];
+    for (int first = 0; first < kPoints; first += kAtOnce) {
+      Cell cells[kAtOnce];
+      double values[kAtOnce];
       tile.locate(cells, [&](int k) { return block.position<0>(first) + block.step(k); });
       gather(a.grid.p, a.data.x, cells, values);
       visit(first, values);
@@ -133,6 +138,11 @@ class Item {
   PYCONV_DEVICE Outlier* outliers(int list) const {
     return a.memory.outliers + (2 * pair_index + list) * a.most_outliers();
   }
+  // After so many widenings.
+  PYCONV_DEVICE PairClasses* classes(int widenings) const {
+    if (widenings == 0) return a.memory.classes + (int64_t{pair_index} << (a.levels - 5));
+    return reinterpret_cast<PairClasses*>(signal()) + (widenings % 2 << (a.levels - 5));
+  }
   PYCONV_DEVICE double bias() const {
     return a.bias ? read<double>(a.grid.p.y_type, a.bias, 0) : 0;
   }
@@ -145,12 +155,28 @@ class Item {
   const Block block;
 
  private:
-  static constexpr int kAtOnce = 8;  // what the registers allow
-
   PYCONV_DEVICE Review& review() const { return reviews()[kFirstRound ? 0 : pair_index]; }
   PYCONV_DEVICE Complex* signal() const {
     if (step.is_kernel) return a.memory.spectra[!kFirstRound];
     return a.memory.signals[!kFirstRound] + (int64_t{pair_index} << a.levels);
+  }
+
+  PYCONV_DEVICE bool is_first_look() const { return round == kOutliers && pair.has_no_results; }
+  PYCONV_DEVICE Marks marks_so_far() const {
+    return is_first_look() ? Marks{~0u} : marks()[threadIdx.x];
+  }
+
+  // Gives counts such as the census's transform would.
+  PYCONV_DEVICE void look_up_classes(Points& v) const {
+    const Census census(a, pair);
+    const PairClasses* const words = classes(step.widenings);
+#pragma unroll
+    for (int j = 0; j < kPoints; ++j) {
+      const unsigned position = block.position<0>(j);
+      const auto [re, im] = words[position / 32].parts;
+      v[j] = {census.count_of(class_at(re, position % 32)),
+              census.count_of(class_at(im, position % 32))};
+    }
   }
 
   PYCONV_DEVICE void load_kernel(Points& v) const {
@@ -178,7 +204,7 @@ class Item {
   PYCONV_DEVICE void load_pair(Points& v) const {
 #pragma unroll 1
     for (int part = 0; part < 2; ++part) {
-      for_each_input<kAtOnce>(part, [&](int first, const auto& values) {
+      for_each_input(part, [&](int first, const auto& values) {
 #pragma unroll
         for (int k = 0; k < kAtOnce; ++k) Block::slot(first + k) = values[k];
       });
@@ -196,7 +222,7 @@ class Item {
     if constexpr (kFirstRound) {
       uint32_t kinds = 0, high_words = 0;
       if (!peak.is_finite()) {
-        peak = {};
+        peak = Peak();
         for_each([&](double& x) {
           if (!isfinite(x)) kinds |= x != x ? kNaN : x > 0 ? kPlusInfinity : kMinusInfinity, x = 0;
           peak.take(x);
@@ -206,8 +232,17 @@ class Item {
         for_each([&](double x) { kinds |= rint(x) != x ? kFraction : 0; });
       for_each([&](double x) { high_words |= __double2hiint(x); });
       report_bits(pair.kinds, kinds | (high_words >> 31) * kNegative);
+      report_stars(peak);
     }
     peak.report(pair.rounds[round].x);
+  }
+
+  // A thread's points lie all over the tiles, so some thread of a warp sees nothing but sky.
+  PYCONV_DEVICE void report_stars(Peak peak) const {
+    const Peak sky = peak.least();
+    sky.report_once(pair.sky);
+    const int stars = __popc(__ballot_sync(~0u, peak.dwarfs(sky)));
+    if (leads_warp() && stars) atomicAdd(&pair.stars, stars), a.memory.batch->has_stars = true;
   }
 
   // From the slots.
@@ -288,32 +323,54 @@ class Item {
 
   // The same for the results that are still marked, given what this round found for them.
   PYCONV_DEVICE void judge_again(Points& v, Marks own) const {
-    const uint32_t concerned = own.doubtful & (round == kFaint ? own.faint : ~own.faint);
+    const uint32_t concerned = own.doubtful & (round == kFaint ? ~0u : ~own.faint);
     int doubts = 0, grave = 0;
+    bool has_blanks = false;
     for_each_result(v, concerned, [&](int first, auto& offsets, auto& results, auto kept) {
+      uint32_t inside = 0, stand = 0, faint = 0;
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) inside |= (offsets[k] != kOutside) << k;
+      const uint32_t open = concerned >> first & inside;
       double earlier[kAtOnce] = {};
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        if (!(concerned >> (first + k) & 1)) offsets[k] = kOutside;
-        if (offsets[k] != kOutside && review().needs_earlier(round, results[k]))
-          earlier[k] = *kept(k);
+        if (open >> k & 1) earlier[k] = *kept(k);
       }
+      const Review rules = review();
+      static_for<kFaint - kOutliers + 1>([&]<int kIndex> {
+        constexpr Round kRound = Round(kOutliers + kIndex);
+        if (round != kRound) return;
+#pragma unroll
+        for (int k = 0; k < kAtOnce; ++k) {
+          const auto verdict =
+              rules.template verdict<kRound>(results[k], earlier[k], own.faint >> (first + k) & 1);
+          results[k] = verdict.result, stand |= verdict.stands << k, faint |= verdict.is_faint << k;
+          has_blanks |= verdict.is_blank & open >> k;
+        }
+      });
+      stand &= open, faint &= open;
+      own.doubtful &= ~((stand | (inside ^ ((1 << kAtOnce) - 1))) << first),
+          own.faint |= faint << first;
+#pragma unroll
+      for (int k = 0; k < kAtOnce; ++k) offsets[k] = stand >> k & 1 ? offsets[k] : kOutside;
+      const uint32_t left = open & ~stand & ~faint;
+      if (!left) return;
 #pragma unroll
       for (int k = 0; k < kAtOnce; ++k) {
-        if (offsets[k] == kOutside) continue;
-        const auto [result, stands, is_faint] = review()(round, results[k], earlier[k]);
-        results[k] = result;
-        if (!stands) offsets[k] = kOutside;
-        if (stands) own.doubtful ^= 1u << (first + k);
-        if (is_faint) own.faint |= 1u << (first + k);
-        if (stands || is_faint) continue;
-        *kept(k) = result, doubts += isfinite(result) && !review().judge.admits(result);
-        grave += review().judge.is_grave(result);
+        const bool is_left = left >> k & 1;
+        if (is_left) *kept(k) = results[k];
+        doubts += is_left & isfinite(results[k]) & !rules.judge.admits(results[k]);
+        grave += is_left & rules.judge.is_grave(results[k]);
       }
     });
     marks()[threadIdx.x] = own;
-    if (round == kCensus && own.faint) pair.has_faint_windows = true;
-    report(-__popc(concerned & ~own.doubtful), doubts, grave);
+    if (round == kCensus) {
+      const bool has_faint = __any_sync(~0u, own.faint), has_blank = __any_sync(~0u, has_blanks);
+      if (has_faint && leads_warp()) pair.has_faint_windows = true;
+      if (has_blank && leads_warp()) pair.has_blank_windows = true;
+    }
+    report(is_first_look() ? __popc(own.doubtful) : -__popc(concerned & ~own.doubtful), doubts,
+           grave);
   }
 
   PYCONV_DEVICE void report(int more_marks, int doubts, int grave_doubts) const {

@@ -70,11 +70,28 @@ PYCONV_DEVICE void spread_outliers(const Item<false>& item) {
 #pragma unroll 1
         for (; lanes; lanes &= lanes - 1) {
           const int i = group + __ffs(lanes) - 1;
-          const auto [distance, taps] = reaches[i];
+          const Reach reach = reaches[i];
           const double value = outliers[first + i].value;
-#pragma unroll 4
-          for (int tap = taps.begin + threadIdx.x; tap < taps.end; tap += kThreads) {
-            sums[distance - __ldg(a.memory.tap_places + tap)] += value * __ldg(a.memory.taps + tap);
+          const auto add_terms = [&]<int kCount>(int tap) {
+            int places[kCount];
+            double w[kCount];
+#pragma unroll
+            for (int k = 0; k < kCount; ++k) {
+              const int number = min(tap + k * kThreads, reach.taps.end - 1);
+              places[k] = __ldg(a.memory.tap_places + number), w[k] = __ldg(a.memory.taps + number);
+            }
+#pragma unroll
+            for (int k = 0; k < kCount; ++k) {
+              if (tap + k * kThreads < reach.taps.end)
+                sums[reach.distance - places[k]] += value * w[k];
+            }
+          };
+          int tap = reach.taps.begin + threadIdx.x;
+          if (reach.taps.size() <= 2 * kThreads) {
+            add_terms.template operator()<2>(tap);
+          } else {
+#pragma unroll 1
+            for (; tap < reach.taps.end; tap += 8 * kThreads) add_terms.template operator()<8>(tap);
           }
           __syncthreads();
         }

@@ -10,19 +10,34 @@ namespace pyconv::cuda::filter::fft {
 // The high word of a magnitude orders it well enough, and NaN counts as the greatest.
 class Peak {
  public:
+  PYCONV_DEVICE explicit Peak(int high = 0) : high_(high) {}
+
   PYCONV_DEVICE void take(double value) { high_ = max(high_, __double2hiint(value) & INT32_MAX); }
 
   PYCONV_DEVICE bool is_finite() const { return high_ < 0x7ff << 20; }
 
   PYCONV_DEVICE void report(unsigned long long& peak, double scale = 1) const {
-    const int high = over_warp(high_, [](int a, int b) { return max(a, b); });
+    Peak{over_warp(high_, [](int a, int b) { return max(a, b); })}.report_once(peak, scale);
+  }
+
+  // The least of the warp's.
+  PYCONV_DEVICE Peak least() const {
+    return Peak{over_warp(high_, [](int a, int b) { return min(a, b); })};
+  }
+  PYCONV_DEVICE bool dwarfs(Peak other) const {
+    constexpr int kBits = 6;
+    return high_ - other.high_ > kBits << 20;
+  }
+
+  // The same for a peak that all lanes have.
+  PYCONV_DEVICE void report_once(unsigned long long& peak, double scale = 1) const {
     const unsigned long long bits =
-        __double_as_longlong(high ? __hiloint2double(high, ~0) * scale : 0);
+        __double_as_longlong(high_ ? __hiloint2double(high_, ~0) * scale : 0);
     if (leads_warp()) atomicMax(&peak, bits);
   }
 
  private:
-  int high_ = 0;
+  int high_;
 };
 
 PYCONV_DEVICE void report_bits(uint32_t& all, uint32_t own) {

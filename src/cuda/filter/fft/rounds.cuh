@@ -15,10 +15,10 @@ PYCONV_DEVICE double top_of_bin(const Pair& pair, int bin) {
   return __hiloint2double(min(max(exponent, 1), 2046) << 20, 0);
 }
 
-// As many of the brightest bins as can be listed, and summed in a few terms for each result.
+// As many of the brightest bins as pay.
 PYCONV_DEVICE bool choose_outliers(const Arguments& a, Pair& pair) {
-  constexpr int kTermsToAResult = 8, kFewestBins = 2;
-  const double most = fmin(a.most_outliers(), 2.0 * kTermsToAResult * a.volume / a.taps);
+  constexpr int kFewestBins = 2;
+  const double most = outliers_that_pay(a);
   uint32_t count = 0;
   int bin = 0;
 #pragma unroll 1
@@ -45,8 +45,9 @@ PYCONV_DEVICE bool is_wanted(const Arguments& a, Pair& pair, Round round) {
   if (round == kSettle) return pair.marks > 0;
   const Weights& w = *a.memory.weights;
   const bool is_spoilt = pair.kinds & kNotFinite;
-  if ((w.kinds & kNotFinite) || (is_spoilt && !can_take_census(a))) return false;
-  if (round == kOutliers) return pair.rounds[kSurvey].is_wanted && choose_outliers(a, pair);
+  if (!can_take_rounds(a, pair)) return false;
+  if (round == kOutliers)
+    return pair.rounds[kSurvey].is_wanted && (choose_outliers(a, pair) || pair.has_no_results);
   if (round == kFaint) return pair.has_faint_windows;
   if (round > kLowW) return pair.rounds[kLowW].is_wanted;
 
@@ -57,14 +58,16 @@ PYCONV_DEVICE bool is_wanted(const Arguments& a, Pair& pair, Round round) {
   const double doubts = pair.rounds[last].doubts, cost = 16.0 * (1 << a.levels);
   // Where sums merely cancel, one doubt in a thousand is grave.
   const bool is_grave = (pair.rounds[last].grave_doubts - doubts / 200) * a.taps > cost;
-  if (round == kSurvey) return is_grave || doubts > a.volume / 2;
+  if (round == kSurvey) return pair.has_no_results || is_grave || doubts > a.volume / 2;
   if (round == kCensus) {
     if (pair.rounds[kSurvey].is_wanted) choose_faint(a, pair);
     return is_spoilt || is_grave;
   }
   const bool cancels = (pair.kinds & kNegative) || ((w.kinds & kNegative) && (w.kinds & kPositive));
   if (round == kMagnitudes) return cancels && doubts * (200 + a.taps / 16.0) > cost;
-  return doubts * a.taps > 3 * cost && (!cancels || pair.rounds[kMagnitudes].is_wanted) &&
+  // Beside a blank area, a direct sum skips most of its window.
+  const double terms = pair.has_blank_windows ? fmin(a.taps, 300 + a.taps / 20.0) : a.taps;
+  return doubts * terms > 3 * cost && (!cancels || pair.rounds[kMagnitudes].is_wanted) &&
          Units::can_split(peak_of_x(pair)) && Units::can_split(w.sum);
 }
 
