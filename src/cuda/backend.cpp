@@ -11,7 +11,7 @@ const Backend& cuda_backend() {
                                                          &kHalo,         &kStencil,  &kImplicitSm90,
                                                          &kImplicitSm80, &kGemm,     &kDirect};
   static constexpr const FilterAlgorithm* kFilters[] = {&kMarchingFilter,  &kTiledFilter,
-                                                        &kTallBoxFilter,   &kFftFilter,
+                                                        &kBandsFilter,     &kFftFilter,
                                                         &kPolyphaseFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),
                                 patches,     map_reduce_scratch_size,

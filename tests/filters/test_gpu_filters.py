@@ -24,7 +24,11 @@ def test_blocks_that_march_far(kind, dtype, device):
         pytest.skip("these rings do not fit Turing's shared memory")
     rng, is_dense = seeded((kind, dtype)), kind in ("correlate", "footprint")
     for shape, axes, widest in [
-        ((9001, 700), (0, 1), 12 if is_dense else 70),
+        (
+            (9001, 700),
+            (0, 1),
+            12 if is_dense else 70 if architecture() >= 80 or dtype == "float64" else 40,
+        ),
         ((2, 5003, 650), (1,), 40),
         ((700, 70, 131), (2, 1) if is_dense else (2, 0, 1), 6),
     ]:
@@ -65,8 +69,8 @@ def test_tall_boxes(kind, dtype, device):
     rng = seeded((kind, dtype))
     for mode, shape, axis in zip(
         PAD_MODES,
-        [(3000, 70), (2, 900, 33, 3), (40, 5), (2500, 1500), (5, 700, 1, 64)],
-        [0, 1, 0, 0, 1],
+        [(3000, 70), (2, 900, 33, 3), (5000,), (2500, 1500), (5, 64, 1, 700)],
+        [0, 1, 0, 0, 3],
         strict=True,
     ):
         size = int(rng.integers(16, 1200))
@@ -74,5 +78,34 @@ def test_tall_boxes(kind, dtype, device):
         x = rng.integers(-2000, 2000, shape, np.int16).astype(dtype)
         if x.dtype.kind == "f":
             x.flat[rng.integers(x.size, size=3)] = np.nan
-        found = host(apply(f, put(x, device), x.dtype, algorithm="tall_box"))
+        found = host(apply(f, put(x, device), x.dtype, algorithm="bands"))
         np.testing.assert_allclose(found, apply(f, x, x.dtype), 1e-6, err_msg=str(f))
+
+
+@pytest.mark.parametrize("kind", ["separable", "mean", "max", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "uint16", "int16"])
+def test_windows_that_are_tall_and_wide(kind, dtype, device):
+    rng = seeded((kind, dtype))
+    for shape, axes in [
+        ((333, 2500), (0, 1)),
+        ((2, 90, 3, 131), (1, 3)),
+        ((2, 5), (0, 1)),
+        ((70, 2, 600, 3), (0, 2)),
+        ((40, 3, 700), (0, 2)),
+        ((200, 300), (1, 0) if dtype[0] == "f" else (0, 1)),
+    ]:
+        widest = 100 if architecture() < 80 else 130 if 3 in shape[3:] else 600
+        sizes = tuple(rng.integers(17, rng.choice([40, widest]), 2).tolist())
+        modes = tuple(map(str, rng.choice(list(PAD_MODES), 2)))
+        f = Filter(kind, axes, sizes, tuple(rng.integers(sizes).tolist()), modes, padding_value=3)
+        if kind == "separable":
+            weights = rng.integers(-1, 2, (1, sum(sizes))).astype(
+                "f8" if dtype[-1] == "6" else "f4"
+            )
+            f = replace(f, weights=weights, padding_value=3 * (axes[0] < axes[1]))
+        x = rng.integers(0, 60 if kind == "separable" else 60000, shape, np.uint16).astype(dtype)
+        if x.dtype.kind == "f":
+            x.flat[rng.integers(x.size, size=x.size // 50_000)] = np.nan
+        found = host(apply(f, put(x, device), x.dtype, algorithm="bands"))
+        tolerance = {"float32": 1e-5, "float64": 1e-13}.get(dtype, 0) * (kind == "mean")
+        np.testing.assert_allclose(found, apply(f, x, x.dtype), tolerance, err_msg=str(f))

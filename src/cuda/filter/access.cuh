@@ -27,6 +27,13 @@ static __device__ __noinline__ int64_t index_outside(PaddingMode mode, int64_t i
   return padded_index(mode, i, length);
 }
 
+// -1 if the element holds the constant.
+PYCONV_DEVICE int64_t index_in_x(const FilterAxis& axis, int64_t i) {
+  if (uint64_t(i) >= uint64_t(axis.input)) [[unlikely]]
+    return axis.mode == PaddingMode::kConstant ? -1 : index_outside(axis.mode, i, axis.input);
+  return i;
+}
+
 // An element of the padded x, or of y.
 struct Cell {
   int64_t offset;
@@ -69,26 +76,36 @@ static __device__ __noinline__ void store_any(const FilterProblem& p, void* y, i
 }
 
 // Calls body.operator()<T>(put), where put(y, result) stores a W in an element of y. T is that
-// element's type, or std::byte if there is an epilogue.
+// element's type or, as integers wrap, the unsigned one of its size. It is std::byte if there is an
+// epilogue, or if the type is rare in this arithmetic.
 template <class W>
 PYCONV_DEVICE void with_store(const FilterProblem& p, auto body) {
-  if (!p.epilogue.is_plain()) {
-    return body.template operator()<std::byte>(
-        [&](void* y, W result) { store_any(p, y, 0, result); });
+  const auto store_as = [&]<class T>(T) {
+    const W nudge = nudge_of(p);
+    body.template operator()<T>([&](T* y, W result) {
+      if constexpr (Whole<T>) {
+        *y = truncated<T>(result * nudge);
+      } else {
+        *y = narrow<T>(result);
+      }
+    });
+  };
+  const auto is = [&](auto... types) {
+    return p.epilogue.is_plain() && ((p.y_type == types) || ...);
+  };
+  if (is(p.wide)) return store_as(W{});
+  if (is(DType::kUInt8, DType::kInt8)) return store_as(uint8_t{});
+  if (is(DType::kUInt16, DType::kInt16)) return store_as(uint16_t{});
+  if constexpr (sizeof(W) == 4) {
+    if (is(DType::kFloat16)) return store_as(Float16{});
+    if (is(DType::kBFloat16)) return store_as(BFloat16{});
+    if (is(DType::kBool)) return store_as(Bool{});
+  } else {
+    if (is(DType::kUInt32, DType::kInt32)) return store_as(uint32_t{});
+    if (is(DType::kInt64)) return store_as(int64_t{});
+    if (is(DType::kFloat32)) return store_as(float{});
   }
-  if (p.y_type == p.wide) return body.template operator()<W>([](W* y, W result) { *y = result; });
-  const W nudge = nudge_of(p);
-  with_type(p.y_type, [&]<class T>() {
-    if constexpr (kHolds<W, T> && !std::is_same_v<T, W>) {
-      body.template operator()<T>([&](T* y, W result) {
-        if constexpr (Whole<T>) {
-          *y = truncated<T>(result * nudge);
-        } else {
-          *y = narrow<T>(result);
-        }
-      });
-    }
-  });
+  body.template operator()<std::byte>([&](void* y, W result) { store_any(p, y, 0, result); });
 }
 
 // Stores the results whose cells are not outside.

@@ -26,6 +26,14 @@ struct Maximum {
   PYCONV_DEVICE static double join(double a, double b) { return a > b || a != a ? a : b; }
 };
 
+// What choose(W, Reduction) returns for a problem's arithmetic.
+auto with_arithmetic(const FilterProblem& p, auto choose) {
+  const auto in = [&](auto wide) {
+    return p.op >= FilterOp::kMax ? choose(wide, Maximum()) : choose(wide, Sum());
+  };
+  return p.wide == DType::kFloat32 ? in(float{}) : in(double{});
+}
+
 // Makes means of sums of so many taps, or minima of maxima.
 template <class Reduction, class W, int kRun>
 PYCONV_DEVICE void remove_gain(W (&run)[kRun], const FilterProblem& p, int taps, W gain) {
@@ -39,6 +47,29 @@ PYCONV_DEVICE void remove_gain(W (&run)[kRun], const FilterProblem& p, int taps,
                  ? fma(fma(-quotient, divisor, result), reciprocal, quotient)
                  : quotient;
   }
+}
+
+// Between passes, values go through y's type.
+template <class W, int kRun>
+PYCONV_DEVICE void truncate(W (&run)[kRun], const FilterProblem& p) {
+  const W nudge = nudge_of(p);
+  const DType type = p.y_type;
+  if (type == DType::kBool || type == DType::kUInt64) {
+#pragma unroll
+    for (W& result : run)
+      result = type == DType::kBool ? through<Bool>(result * nudge) : through<uint64_t>(result);
+    return;
+  }
+  // The other types share their code: each keeps the low bits of the widest.
+  using Integer = std::conditional_t<sizeof(W) == 4, int32_t, int64_t>;
+  using Bits = std::make_unsigned_t<Integer>;
+  const Bits mask = ~Bits{0} >> 8 * (sizeof(W) - size_of(type));
+  const bool is_unsigned =
+      type == DType::kUInt8 || type == DType::kUInt16 || type == DType::kUInt32;
+  const Bits sign = is_unsigned ? 0 : mask / 2 + 1;
+#pragma unroll
+  for (W& result : run)
+    result = Integer(((truncated<Integer>(result * nudge) & mask) ^ sign) - sign);
 }
 
 // What a thread, or a block, has seen among the weights.
@@ -114,7 +145,21 @@ PYCONV_DEVICE W joined(W so_far, auto inputs, W gain, int count = kMost) {
 // A box of at least kRun taps, after van Herk, Gil and Werman. The run's windows share a middle,
 // and each adds to it a suffix of what lies before and a prefix of what lies after. Nothing is
 // subtracted, so a NaN or a bright pixel's rounding error stays in its own windows.
-// with_chunk(so_far, i) joins the i-th kRun inputs to a result.
+template <class Reduction, class W, int kRun>
+PYCONV_DEVICE void around_middle(W (&run)[kRun], W middle, auto before, auto after, W gain) {
+#pragma unroll
+  for (W& input : run) input = before.next();
+#pragma unroll
+  for (int i = kRun - 1; i >= 0; --i) run[i] = middle = Reduction::join(middle, run[i] * gain);
+  W prefix = Reduction::kIdentity;
+#pragma unroll
+  for (int i = 1; i < kRun; ++i) {
+    prefix = Reduction::join(prefix, after.next() * gain);
+    run[i] = Reduction::join(run[i], prefix);
+  }
+}
+
+// The same along a line. with_chunk(so_far, i) joins the i-th kRun inputs to a result.
 template <class Reduction, class W, int kRun>
 PYCONV_DEVICE void long_box(W (&run)[kRun], const auto& line, int taps, W gain, auto with_chunk) {
   const int chunks = unsigned(taps) / kRun, rest = unsigned(taps) % kRun;
@@ -127,18 +172,7 @@ PYCONV_DEVICE void long_box(W (&run)[kRun], const auto& line, int taps, W gain, 
     if constexpr (Reduction::kRounds) carry(total, middle);
   }
   if constexpr (Reduction::kRounds) middle += total;
-
-  auto head = line.from(0), tail = line.from(taps);
-#pragma unroll
-  for (W& input : run) input = head.next();
-#pragma unroll
-  for (int i = kRun - 1; i >= 0; --i) run[i] = middle = Reduction::join(middle, run[i] * gain);
-  W prefix = Reduction::kIdentity;
-#pragma unroll
-  for (int i = 1; i < kRun; ++i) {
-    prefix = Reduction::join(prefix, tail.next() * gain);
-    run[i] = Reduction::join(run[i], prefix);
-  }
+  around_middle<Reduction>(run, middle, line.from(0), line.from(taps), gain);
 }
 
 template <class Reduction, class W, int kRun>

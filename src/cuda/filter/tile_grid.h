@@ -53,6 +53,16 @@ struct TileGrid {
   Divisor<int> counts[kMaxRank];  // of tiles along each axis
 };
 
+// Whether the result is the same if the passes go in another order, but for rounding.
+bool can_reorder_passes(const FilterProblem&);
+
+// Whether the inner axis is short and not filtered, and the outer goes on where it ends.
+inline bool is_colour(const FilterAxis& inner, const FilterAxis& outer) {
+  return inner.is_identity() && inner.output <= 8 && inner.w_step == 0 &&
+         outer.x_stride == inner.x_stride * inner.output &&
+         outer.y_stride == inner.y_stride * inner.output;
+}
+
 // What a pass of so many taps multiplies x by. A gain of -1 turns the maximum into the minimum, and
 // a small power of two keeps the sum of a mean from overflowing.
 inline float gain_of(const FilterProblem& p, int taps) {

@@ -24,6 +24,11 @@ inline constexpr int kThreads = 256, kColumns = 64, kRingPitch = kColumns + 1;
 // A warp stages so many rows, and groups of 32 columns, at once.
 inline constexpr int kRowsAtOnce = 4, kGroups = 3, kMostStagedColumns = 4 * 32 * kGroups;
 
+// The results that a thread makes at once.
+PYCONV_INLINE constexpr int run_of(int element_bytes, bool crosses_planes) {
+  return element_bytes == 4 && !crosses_planes ? 16 : 8;
+}
+
 // The results of a step, down the rows.
 PYCONV_INLINE constexpr int rows_of_a_step(int run) { return kThreads / kColumns * run; }
 
@@ -55,7 +60,7 @@ struct Pass {
 struct Arguments {
   TileGrid grid;  // whose first three axes are the columns, the rows and the planes
   FilterData data;
-  int run;  // 8, or 16 in a float32 image
+  int run;
   int x_bytes, y_bytes, y_column_bytes, y_row_bytes;
   int64_t y_plane_bytes;
   Pass passes[3];

@@ -230,20 +230,13 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kRun, sizeof(W)))
   March<W, Reduction, kRun, kCrossesPlanes>(a).make();
 }
 
-template <class Reduction>
-auto kernel_for(const Arguments& a) {
-  if (a.grid.p.wide == DType::kFloat64) {
-    return a.crosses_planes ? march<double, Reduction, 8, true>
-                            : march<double, Reduction, 8, false>;
-  }
-  if (a.run == 16) return march<float, Reduction, 16, false>;
-  return a.crosses_planes ? march<float, Reduction, 8, true> : march<float, Reduction, 8, false>;
-}
-
 }  // namespace
 
 void launch_kernel(const Arguments& a, const Context& context) {
-  const auto kernel = a.grid.p.op >= FilterOp::kMax ? kernel_for<Maximum>(a) : kernel_for<Sum>(a);
+  const auto kernel = with_arithmetic(a.grid.p, [&]<class W, class Reduction>(W, Reduction) {
+    return a.crosses_planes ? march<W, Reduction, run_of(sizeof(W), true), true>
+                            : march<W, Reduction, run_of(sizeof(W), false), false>;
+  });
   launch(kernel, {a.grid.tiles(), kThreads, a.shared_bytes}, context, a);
 }
 

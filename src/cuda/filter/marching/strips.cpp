@@ -28,9 +28,11 @@ TileGrid grid_of(const FilterProblem& given) {
 }
 
 // With each block making so many steps that have results. False if that does not fit.
-bool lay_out(Arguments& a, int run, int steps) {
+bool lay_out(Arguments& a, int steps) {
   const FilterProblem& p = a.grid.p;
-  const int rows = rows_of_a_step(run), bytes = size_of(p.wide);
+  a.crosses_planes = p.pass_count > 0 && p.axes[2].kernel > 1;
+  const int bytes = size_of(p.wide), run = run_of(bytes, a.crosses_planes),
+            rows = rows_of_a_step(run);
   // A kernel of one column goes through the ring, as a pass would.
   const bool is_column = p.pass_count == 0 && p.axes[0].kernel == 1 && !p.skips_zeros;
   const bool is_dense = p.pass_count == 0 && !is_column;
@@ -52,7 +54,6 @@ bool lay_out(Arguments& a, int run, int steps) {
   a.line_length = round_up(a.passes[0].taps, 4);
 
   const int halo = p.axes[1].kernel - 1;
-  a.crosses_planes = a.passes[2].taps > 1;
   const bool keeps_rows = !a.crosses_planes && !is_dense;
   a.idle_steps = keeps_rows ? ceil_div(halo, rows) : a.passes[2].taps - 1;
   a.staged_columns = kColumns + a.passes[0].taps - 1, a.staged_pitch = a.staged_columns | 1;
@@ -116,22 +117,10 @@ double cost_of(const Arguments& a, int steps) {
          ceil_div(each, resident) * (less / 2 + kBlockWait + (steps + a.idle_steps) * kStepWait);
 }
 
-// Whether the result is the same if the passes go in another order, but for rounding.
-bool can_reorder(const FilterProblem& p) {
-  if (p.pass_count <= 1) return true;
-  const bool has_constant = std::any_of(p.passes, p.passes + p.pass_count, [&](auto& pass) {
-    return p.axes[pass.axis].mode == PaddingMode::kConstant;
-  });
-  if (has_constant && p.padding_value != 0 &&
-      (p.op == FilterOp::kCorrelate || is_integer(p.y_type)))
-    return false;
-  return !is_integer(p.y_type) || (p.op >= FilterOp::kMax && p.x_type == p.y_type);
-}
-
 const char* refusal(const FilterProblem& given) {
   if (given.wide == DType::kInt64) return "it has no integer arithmetic";
   if (given.resamples()) return "it does not resample";
-  if (!can_reorder(given)) return "the passes must keep their order";
+  if (!can_reorder_passes(given)) return "the passes must keep their order";
   Arguments a{grid_of(given)};
   const FilterProblem& p = a.grid.p;
   const bool can_cross_planes = p.pass_count > 0 && p.axes[2].kernel > 1;
@@ -147,24 +136,22 @@ const char* refusal(const FilterProblem& given) {
                       (axis.output + 1.0 * kColumns) * std::abs(axis.y_stride) * size_of(p.y_type));
   }
   if (reach >= kIntLimit) return "its offsets in a plane have 32 bits";
-  return lay_out(a, 8, 1) ? nullptr : "the rings do not fit";
+  return lay_out(a, 1) ? nullptr : "the rings do not fit";
 }
 
 PreparedFilter search(const FilterProblem& p) {
   Arguments a{grid_of(p)}, best = a;
   double least = INFINITY;
-  for (int run = 8; run <= (p.wide == DType::kFloat32 ? 16 : 8); run *= 2) {
-    if (!lay_out(a, run, 1) || (a.crosses_planes && run > 8)) continue;
-    const FilterAxis* const axes = a.grid.p.axes;
-    const int64_t all =
-        a.crosses_planes ? axes[2].output : ceil_div(axes[1].output, rows_of_a_step(run));
-    // With no ring to fill, shorter marches share the work out more evenly.
-    const int64_t farthest = a.idle_steps ? kMostListedRows : 5;
-    for (int64_t most = 1, steps = 0; steps < std::min(all, farthest); most = next_size(most)) {
-      steps = ceil_div(all, ceil_div(all, most));
-      if (!lay_out(a, run, steps)) break;
-      if (const double cost = cost_of(a, steps); cost < least) least = cost, best = a;
-    }
+  lay_out(a, 1);
+  const FilterAxis* const axes = a.grid.p.axes;
+  const int64_t all =
+      a.crosses_planes ? axes[2].output : ceil_div(axes[1].output, rows_of_a_step(a.run));
+  // With no ring to fill, shorter marches share the work out more evenly.
+  const int64_t farthest = a.idle_steps ? kMostListedRows : 5;
+  for (int64_t most = 1, steps = 0; steps < std::min(all, farthest); most = next_size(most)) {
+    steps = ceil_div(all, ceil_div(all, most));
+    if (!lay_out(a, steps)) break;
+    if (const double cost = cost_of(a, steps); cost < least) least = cost, best = a;
   }
   return {least, 0, [best](const FilterData& data, const Context& context) {
             Arguments a = best;

@@ -99,7 +99,7 @@ class Tile {
         place = place_of(pass, number);
         make_run(run, {tile() + place, pitch}, number, pass, skips_zeros);
         remove_gain<Reduction>(run, p_, pass.taps, W(pass.gain));
-        if (has_next && is_integer(p_.y_type)) truncate(run);
+        if (has_next && is_integer(p_.y_type)) truncate(run, p_);
       }
       __syncthreads();
       if (number >= pass.runs) continue;
@@ -148,17 +148,6 @@ class Tile {
     totals.add_to(run);
   }
 
-  // Between passes, values go through y's type.
-  PYCONV_DEVICE void truncate(Run& run) const {
-    const W nudge = nudge_of(p_);
-    with_type(p_.y_type, [&]<class T>() {
-      if constexpr (Whole<T> && kHolds<W, T>) {
-#pragma unroll
-        for (W& result : run) result = through<T>(result * nudge);
-      }
-    });
-  }
-
   const Arguments& a_;
   const FilterProblem& p_;
 };
@@ -172,11 +161,8 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(sizeof(W)))
 }  // namespace
 
 void launch_kernel(const Arguments& a, const Context& context) {
-  const FilterProblem& p = a.grid.p;
-  const bool is_sum = p.op == FilterOp::kCorrelate || p.op == FilterOp::kMean;
-  const auto kernel = p.wide == DType::kFloat32
-                          ? (is_sum ? filter_tiles<float, Sum> : filter_tiles<float, Maximum>)
-                          : (is_sum ? filter_tiles<double, Sum> : filter_tiles<double, Maximum>);
+  const auto kernel = with_arithmetic(
+      a.grid.p, []<class W, class Reduction>(W, Reduction) { return filter_tiles<W, Reduction>; });
   launch(kernel, {a.grid.tiles(), kThreads, a.shared_bytes}, context, a);
 }
 

@@ -93,13 +93,7 @@ class Search {
     for (int i = 0; i < kTileRank; ++i) a_.line_counts[i] = i == along ? 1 : p_.axes[i].kernel;
   }
 
-  // Whether the innermost axis is short and not filtered, and the next goes on where it ends.
-  bool has_colour() const {
-    const FilterAxis &inner = p_.axes[0], &outer = p_.axes[1];
-    return inner.is_identity() && inner.output <= 8 && inner.w_step == 0 && unit_[0] != kRun &&
-           outer.x_stride == inner.x_stride * inner.output &&
-           outer.y_stride == inner.y_stride * inner.output;
-  }
+  bool has_colour() const { return unit_[0] != kRun && is_colour(p_.axes[0], p_.axes[1]); }
 
   Extent extent_of(const auto& size, int64_t stride, DType type) const {
     Extent extent{.rows = 1,
@@ -169,6 +163,7 @@ class Search {
   // counts and the times are from profiles on Hopper.
   double cost() {
     constexpr double kIssueTime = 0.95, kByteTime = 0.05, kHaloByteTime = 0.02, kWait = 2500;
+    constexpr double kConversionTime = 0.1;
     double per_term = p_.op >= FilterOp::kMax ? 2 : 1;
     if (p_.wide == DType::kFloat64) per_term = has_fast_float64(p_.device) ? 2 : 64;
     double instructions = 300 + instructions_to_move(a_.inputs, p_.x_type == p_.wide ? 28 : 38) +
@@ -190,8 +185,11 @@ class Search {
                           std::lerp(kHaloByteTime, kByteTime, share) * bytes_moved(a_.inputs);
     const int resident =
         std::min(blocks_that_fit(p_.device, a_.shared_bytes), resident_blocks(size_of(p_.wide)));
+    const double converting =
+        kConversionTime * ((p_.x_type != p_.wide) * a_.inputs.rows * a_.inputs.columns +
+                           (p_.y_type != p_.wide) * a_.results.rows * a_.results.columns);
     const auto [less, more] =
-        std::minmax({kIssueTime * instructions * (1 + 1.0 / resident), moving});
+        std::minmax({kIssueTime * instructions * (1 + 1.0 / resident) + converting, moving});
     const int64_t each = ceil_div(a_.grid.tiles(), p_.device.multiprocessors);
     return each * more + ceil_div(each, resident) * (less / 2 + kWait);
   }
