@@ -45,11 +45,12 @@ endif()
 set(is_small "$<BOOL:$<TARGET_PROPERTY:IS_SMALL>>")
 optimize($<${is_small}:-O3> conv/microkernel.cpp filter/reduce.cpp)
 
-# These gain nothing from more inlining. Only two need loops of unknown length in vectors.
-set(vectorized elementwise/map_reduce.cpp norm/norm.cpp)
+# These gain nothing from more inlining. Only three need loops of unknown length in vectors.
+set(vectorized elementwise/map_reduce.cpp fft/sums.cpp norm/norm.cpp)
 optimize(-O2 filter/direct.cpp filter/load.cpp generic.cpp)
 optimize($<$<NOT:${is_small}>:-O2>
   conv/absent_terms.cpp filter/tiled.cpp patches/patches.cpp strided.cpp ${vectorized})
 optimize(-fvect-cost-model=dynamic ${vectorized})
+optimize($<$<NOT:${is_small}>:-fpeel-loops> fft/sums.cpp)
 # Cost models, and last resorts.
 optimize(-Os conv/direct.cpp conv/work.cpp filter/spoilt_weights.cpp filter/tiling.cpp pool/plain.cpp)

@@ -156,6 +156,10 @@ class Sums {
   V chains_[2][kChains] = {};
 };
 
+// The activations that usually follow a norm have loops of their own: ReLU unless sets and channels
+// cross, and SiLU going forward. The loops for the others still have those two inline.
+enum class Family { kNone, kRelu, kSilu, kOther };
+
 template <class V>
 PYCONV_INLINE V silu_slope(V x) {
   const V small = decay(x), inverse = 1 / (1 + small), size = math::absolute(x);
@@ -164,7 +168,7 @@ PYCONV_INLINE V silu_slope(V x) {
   return x < 0 ? at_minus_size : 1 - at_minus_size;
 }
 
-// Activations other than ReLU and SiLU are called, rather than inlined into each of many loops.
+// The others are called, rather than inlined into each of many loops.
 template <class V>
 [[gnu::noinline]] V value_at(const Activation& activation, V a) {
   return activate(activation, a);
@@ -175,12 +179,12 @@ template <class V>
   return with_activation(activation, [a](auto f) -> V { return f.derivative(a); });
 }
 
-// If kIsSimple, the activation is ReLU or there is none.
-template <class T, bool kSetsAreRows, bool kChannelsAreRows, bool kIsSimple>
+template <class T, bool kSetsAreRows, bool kChannelsAreRows, Family kFamily>
 struct Kernels {
   using W = Wide<T>;
   using V = Vector<T>;
   static constexpr bool kAreCrossed = kSetsAreRows != kChannelsAreRows;
+  static constexpr bool kIsSimple = kFamily <= Family::kRelu;
   static constexpr int kChains = kIsSimple && !kIsSmallBuild ? 2 : 1;
 
   static T* row_of(const void* data, int64_t offset) {
@@ -190,8 +194,8 @@ struct Kernels {
   // One row's operands.
   struct Row {
     const Activation& activation;
-    const bool is_inline;  // whether it is ReLU, or else SiLU
-    const V least;         // of a simple activation's results
+    const bool is_relu = kAreCrossed && activation.kind == Activation::kRelu;
+    const bool is_silu = !kIsSmallBuild && activation.kind == Activation::kSilu;
     const T *x, *residual, *dy, *y;
     T* dresidual;
     Coefficient<W, kSetsAreRows> mean, set_gain;
@@ -200,9 +204,6 @@ struct Kernels {
     PYCONV_INLINE Row(const NormProblem& p, const NormData& data, const Lines<W>& lines,
                       int64_t row, int64_t offset)
         : activation(p.activation),
-          is_inline(kIsSimple ? bool(activation)
-                              : activation.kind == Activation::kSilu && !kIsSmallBuild),
-          least(splat<W>(is_inline ? 0 : -INFINITY)),
           x(static_cast<const T*>(data.x) + offset),
           residual(row_of(data.residual, offset)),
           dy(row_of(data.dy, offset)),
@@ -224,19 +225,18 @@ struct Kernels {
       return a;
     }
     PYCONV_INLINE V activated(V a) const {
-      if constexpr (kIsSimple) return least > a ? least : a;
-      if (is_inline) [[likely]]
-        return silu(a);
-      return value_at(activation, a);
+      if constexpr (kIsSimple) return kFamily == Family::kRelu ? activations::Relu{}(a) : a;
+      if constexpr (kFamily == Family::kSilu) return silu(a);
+      return is_relu ? activations::Relu{}(a) : value_at(activation, a);
     }
     PYCONV_INLINE V gradient(auto at, V d) const {
       V g = at.read(dy);
-      if (!kIsSimple || is_inline) {
+      if constexpr (kFamily != Family::kNone) {
         const V a = __builtin_expect(y != nullptr, 0) ? at.read(y) : affine(at, d);
-        if constexpr (kIsSimple) {
+        if (kIsSimple || is_relu) {
           g = a <= 0 ? V{} : g;
         } else {
-          const V slope = __builtin_expect(is_inline, 1) ? silu_slope(a) : slope_at(activation, a);
+          const V slope = __builtin_expect(is_silu, 1) ? silu_slope(a) : slope_at(activation, a);
           g = slope == 0 ? V{} : slope * g;
         }
       }
@@ -337,13 +337,24 @@ struct Kernels {
 
 template <class T, bool kSetsAreRows, bool kChannelsAreRows>
 Loops<Wide<T>> loops_of(const Activation& activation) {
-  const auto of = []<bool kIsSimple>() -> Loops<Wide<T>> {
-    using K = Kernels<T, kSetsAreRows, kChannelsAreRows, kIsSimple>;
-    return {Kernels<T, kSetsAreRows, true, false>::sum_moments, K::normalize, K::sum_gradients,
-            K::differentiate};
+  const auto of = []<Family kFamily>() -> Loops<Wide<T>> {
+    using K = Kernels<T, kSetsAreRows, kChannelsAreRows, kFamily>;
+    using Backward = Kernels<T, kSetsAreRows, kChannelsAreRows,
+                             kFamily == Family::kSilu ? Family::kOther : kFamily>;
+    return {Kernels<T, kSetsAreRows, true, Family::kOther>::sum_moments, K::normalize,
+            Backward::sum_gradients, Backward::differentiate};
   };
-  return activation.kind <= Activation::kRelu ? of.template operator()<true>()
-                                              : of.template operator()<false>();
+  switch (activation.kind) {
+    case Activation::kNone:
+      return of.template operator()<Family::kNone>();
+    case Activation::kRelu:
+      return of
+          .template operator()<kSetsAreRows == kChannelsAreRows ? Family::kRelu : Family::kOther>();
+    case Activation::kSilu:
+      return of.template operator()<kIsSmallBuild ? Family::kOther : Family::kSilu>();
+    default:
+      return of.template operator()<Family::kOther>();
+  }
 }
 
 template <class T>
