@@ -91,6 +91,27 @@ def test_medium_problems(device, kind):
                     solved.check(device, dtype, layout)
 
 
+@pytest.mark.parametrize(
+    "fill",
+    [{"padding_mode": mode} for mode in ("reflect", "symmetric", "replicate", "circular")]
+    + [{"padding_value": -3}],
+    ids=str,
+)
+def test_filled_padding(device, fill):
+    problems = [
+        ((2, 8, 8, 24), (3, 3), {"padding": 1}),
+        ((1, 3, 4, 5), (4, 7), {"padding": ((3, 1), (4, 3))}),
+        ((1, 8, 3, 5, 9), (3, 2, 3), {"stride": (1, 3, 2), "dilation": (1, 1, 2), "padding": 2}),
+        ((2, 2, 64), (16,), {"stride": 8, "padding": 8}),
+    ]
+    with Failures() as failures:
+        for turn, (shape, kernel, options) in enumerate(problems):
+            solved = Patches(shape, kernel, options | fill)
+            for dtype, layout, _ in type_and_layout_sweep(turn, DTYPES + INTEGER_DTYPES):
+                with failures.case(shape, dtype, layout):
+                    solved.check(device, dtype, layout)
+
+
 def test_tiny_problems(device):
     def check(example):
         (lengths, kernel, options), planes, dtype, layout = example

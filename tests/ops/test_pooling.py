@@ -222,6 +222,42 @@ def test_every_algorithm_on_every_kind_of_problem(device):
     assert len(rows[-1].functions) == 4
 
 
+FILLED = [
+    pool((2, 8, 10, 32), 3, 2, 1),
+    pool((1, 8, 16, 16), 3, 2, ((0, 1), (0, 1))),
+    pool((1, 5, 11, 13), 3, 2, 1),
+    pool((1, 8, 17, 35), 3, 1, 1),
+    pool((1, 4, 15, 9), 5, 1, 2),
+    pool((1, 4, 8, 12), 2, 2, ((1, 0), 0)),
+    pool((1, 4, 8, 9, 8), 3, 1, 1),
+    pool((1, 8, 4, 8, 16), (2, 3, 3), 2, (0, 1, 1)),
+    pool((1, 4, 70, 90), (4, 3), (3, 1), ((3, 2), (0, 2)), ceil_mode=True),
+    pool((1, 4, 3, 4), 3, 1, 2),
+    pool((1, 4, 12, 14), 3, (1, 2), 2, dilation=2),
+    pool((1, 4, 4500), 40, 20, (17,)),
+]
+FILLS = [{"padding_mode": mode} for mode in ("reflect", "symmetric", "replicate", "circular")]
+
+
+@pytest.mark.parametrize("mode", ["max", "avg"])
+@pytest.mark.parametrize("fill", [*FILLS, {"padding_value": 12}, {"padding_value": -4}], ids=str)
+def test_kernels_that_read_filled_padding(device, fill, mode):
+    """The planner's choice, and the most general kernel. Each constant ties with some maxima."""
+    if mode == "avg" and fill.get("padding_value", 0) < 0:
+        fill = {"padding_value": np.inf}  # so that nothing cancels
+    with Failures() as failures:
+        for turn, problem in enumerate(FILLED):
+            solved = MODES[mode](Pool(problem.x, problem.options | fill))
+            variants = list(type_and_layout_sweep(turn))
+            for run, chosen in (
+                (planned, variants),
+                (Forced("direct"), variants[turn % 4 * 3 :][:3]),
+            ):
+                for variant in chosen if device == "cuda" else chosen[turn % 3 :: 6]:
+                    with failures.case(problem, run, *variant):
+                        solved.check(device, *variant, run=run)
+
+
 def test_a_printed_plan_says_why_algorithms_were_passed_over(device):
     x, names = put(np.ones((1, 8, 9, 9)), device), pyconv.algorithms("avg_pool", device)
     plan = pyconv.explain(pyconv.max_pool, x, 2, dilation=2)

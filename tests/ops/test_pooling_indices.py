@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pyconv
+import pyconv._bindings.deferred
 from support import (
     FIRST,
     FLOAT16,

@@ -28,16 +28,23 @@ struct Patches {
 
 // Whether the kernel can read the padding by itself.
 bool is_padding_fused(const Patches& patches) {
-  if (patches.padding.mode == PaddingMode::kConstant) return patches.padding.is_zeros();
+  const bool on_gpu = patches.problem.device.type == PYCONV_CUDA;
+  if (patches.padding.mode == PaddingMode::kConstant) {
+    return patches.padding.is_zeros() || (on_gpu && !is_integer(patches.problem.dtype));
+  }
   // col2im adds the padding's terms one after another, so a pixel must not have too many.
   double terms = patches.geometry.taps();
-  for (const Axis& axis : patches.geometry.axes) terms *= 1 + std::max(axis.before, axis.after);
-  return patches.problem.device.type == PYCONV_CPU && terms <= 1 << 12;
+  for (const Axis& axis : patches.geometry.axes) {
+    const int64_t width = std::max(axis.before, axis.after);
+    if (on_gpu && (width >= axis.input || axis.input >= 1 << 28)) return false;  // cuda/conv/load.h
+    terms *= 1 + width;
+  }
+  return terms <= 1 << 12 || (on_gpu && patches.problem.to_columns);
 }
 
 bool add_in_place(Plan& plan, const Patches& patches) {
   PatchProblem problem = patches.problem;
-  problem.padding_mode = patches.padding.mode;
+  problem.padding_mode = patches.padding.mode, problem.padding_value = patches.padding.value;
   if (is_complex(problem.dtype) || !is_padding_fused(patches) ||
       !patches.image.is_in_place(problem.dtype, problem.order) ||
       !patches.columns.is_in_place(problem.dtype, problem.order)) {

@@ -1,6 +1,6 @@
 // im2col and col2im, as the kernels see them.
 //
-//   im2col  columns[n, row(c, t), o] = image[n, c, source(o, t)], or 0 in the padding
+//   im2col  columns[n, row(c, t), o] = image[n, c, source(o, t)], or what the padding holds
 //   col2im  image[n, c, i] = sum over o, t with source(o, t) = i of columns[n, row(c, t), o]
 #pragma once
 
@@ -19,8 +19,9 @@ struct PatchProblem {
   Window window;
   int64_t batch, channels;
   Order order;
-  bool taps_outermost;       // row(c, t) is t * channels + c, not c * taps + t
-  PaddingMode padding_mode;  // only the CPU takes another than kConstant, which is then 0
+  bool taps_outermost;  // row(c, t) is t * channels + c, not c * taps + t
+  PaddingMode padding_mode;
+  double padding_value;  // 0, except on a GPU
 };
 
 }  // namespace pyconv

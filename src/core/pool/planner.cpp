@@ -1,10 +1,11 @@
 // Planners of max and average pooling. The kernels take dense floating-point images on three axes,
-// and most leave out the padding. Anything else is staged, run in two stages or, failing that,
+// and some read filled padding. Anything else is staged, run in two stages or, failing that,
 // left to the generic kernel.
 #include "core/generic/planner.h"
 #include "core/plan/table.h"
 #include "core/pool/problem.h"
 #include "core/staging/border.h"
+#include "core/tensor/repeats.h"
 
 namespace pyconv {
 namespace {
@@ -23,24 +24,6 @@ struct Pooling {
   bool is_backward() const { return op == PoolOp::kMaxBackward || op == PoolOp::kAverageBackward; }
   const Tensor& image() const { return is_backward() ? dx : x; }
 };
-
-// Whether each window holds every element that its padding repeats. With `in_order`, it must also
-// meet them in the same order, so that the same one of equal maxima wins.
-bool repeats_own_elements(const Axis& axis, PaddingMode mode, bool in_order) {
-  const int64_t last = axis.source(axis.output - 1, 0);
-  const int64_t after = std::min(axis.after, last + axis.span() - axis.input);
-  if (axis.before == 0 && after <= 0) return true;
-  if (axis.dilation > 1 || mode == PaddingMode::kConstant || mode == PaddingMode::kCircular) {
-    return false;
-  }
-  // How far from each end of the axis the repeated elements lie.
-  const auto depth = [&](int64_t width) {
-    return mode == PaddingMode::kReplicate ? 0 : width - (mode == PaddingMode::kSymmetric);
-  };
-  const int64_t first_depth = depth(axis.before), last_depth = depth(after);
-  if (in_order && std::max(first_depth, last_depth) > 0) return false;
-  return first_depth < axis.kernel - axis.before && last_depth < axis.input - last;
-}
 
 // The padding, unless leaving it out gives the same result.
 std::optional<Padding> padding_of(const pyconv_options& options, const Pooling& pool) {
@@ -104,18 +87,25 @@ bool is_in_place(const Plan& plan, const Pooling& pool) {
              [&](const Tensor* t) { return t->is_in_place(plan.dtype(), pool.order); });
 }
 
+PoolProblem with_padding(PoolProblem problem, const Padding& padding) {
+  problem.padding_mode = padding.mode;
+  if (padding.mode == PaddingMode::kConstant) problem.padding_value = padding.value;
+  return problem;
+}
+
 // The algorithm that can read the padding by itself, or null.
 const char* algorithm_with_padding(const Plan& plan, const pyconv_options& options,
                                    const Pooling& pool) {
-  PoolProblem problem = problem_of(plan, options, pool);
-  problem.padding_mode = pool.padding->mode;
-  const bool wraps = problem.padding_mode == PaddingMode::kCircular;
-  for (const Axis& axis : pool.geometry.axes) {
-    if (!wraps && !repeats_own_elements(axis, problem.padding_mode, false)) return nullptr;
-  }
+  const PoolProblem problem = with_padding(problem_of(plan, options, pool), *pool.padding);
+  const bool is_simple = problem.padding_mode == PaddingMode::kCircular ||
+                         std::ranges::all_of(pool.geometry.axes, [&](const Axis& axis) {
+                           return repeats_own_elements(axis, problem.padding_mode, false);
+                         });
   for (const PoolAlgorithm* row : plan.backend().pool_algorithms) {
     const bool is_allowed = !options.algorithm || std::strcmp(options.algorithm, row->name) == 0;
-    if (row->takes_padding_mode && is_allowed && !row->refusal(problem)) return row->name;
+    const bool is_offered = row->takes_any_padding ? !has_empty_window(pool.geometry)
+                                                   : row->takes_padding_mode && is_simple;
+    if (is_offered && is_allowed && !row->refusal(problem)) return row->name;
   }
   return nullptr;
 }
@@ -239,13 +229,13 @@ std::vector<StagedPool> stage_border(Plan& plan, pyconv_options options, Pooling
 // False if only the generic kernel will do.
 bool add_kernels(Plan& plan, const pyconv_options& options, const Pooling& pool) {
   std::vector<StagedPool> steps;
-  const char* with_padding = nullptr;
+  const char* reader = nullptr;  // of the padding
   if (is_in_place(plan, pool) &&
-      (!pool.padding || (with_padding = algorithm_with_padding(plan, options, pool)) ||
+      (!pool.padding || (reader = algorithm_with_padding(plan, options, pool)) ||
        !(steps = stage_border(plan, options, pool)).empty())) {
     PoolProblem problem = problem_of(plan, options, pool);
-    if (with_padding) problem.padding_mode = pool.padding->mode;
-    add_launch(plan, problem, with_padding ? with_padding : options.algorithm,
+    if (reader) problem = with_padding(problem, *pool.padding);
+    add_launch(plan, problem, reader ? reader : options.algorithm,
                {pool.x, pool.y, pool.indices, pool.dy, pool.dx});
   } else if (std::optional<StagedPool> whole = stage_pool(plan, options, pool)) {
     steps.push_back(std::move(*whole));

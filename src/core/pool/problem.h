@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "core/plan/context.h"
 #include "core/tensor/padding.h"
@@ -24,9 +25,11 @@ struct PoolProblem {
   bool accumulate;  // add to dx instead of overwriting it
   bool has_indices;
   bool aligned;  // every tensor starts on a multiple of 16 bytes
-  // Unless it is kConstant, windows take in their padding, which is circular or else
-  // repeats only their own elements.
+  // Windows leave out their padding, unless it has a mode other than kConstant, or a value.
   PaddingMode padding_mode;
+  std::optional<double> padding_value;
+
+  bool is_filled() const { return padding_mode != PaddingMode::kConstant || padding_value; }
 };
 
 // Forward reads x, and writes y and, unless null, indices. Backward reads dy and writes dx; the
@@ -55,7 +58,9 @@ struct PoolAlgorithm {
   void (*run)(const PoolProblem&, const PoolData&, const Context&);
   // Optional. The same run, with its tiles chosen once, for a plan.
   PoolRun (*prepare)(const PoolProblem&);
-  bool takes_padding_mode;
+  // Which filled padding it is offered, and may still refuse: that which is circular or repeats
+  // only each window's own elements; or all that leaves no window without a pixel.
+  bool takes_padding_mode, takes_any_padding;
 };
 
 }  // namespace pyconv

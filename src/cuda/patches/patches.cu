@@ -9,6 +9,7 @@
 #include "cuda/patches/patches.h"
 
 #include "core/patches/problem.h"
+#include "cuda/conv/filled_axis.h"
 #include "cuda/device/channels.cuh"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/kernels.h"
@@ -62,6 +63,10 @@ template <class I>
 struct Arguments {
   Side<I> image, columns;
   FastWindow<I> window;
+  Point<FilledAxis> filled;
+  bool is_filled, repeats;  // whether the padding is not zeros, and whether it has a mode
+  double value;
+  DType dtype;
   Box<I> taps, positions;  // of the result; along taps, their widths count packs
   Digit<I> sample, channel, tap, position;
   I threads;
@@ -85,6 +90,16 @@ struct Arguments {
   }
 };
 
+// The bits of a floating-point constant, in a type that has only its size.
+template <class T>
+PYCONV_DEVICE T bits_of(double value, DType dtype) {
+  if constexpr (sizeof(T) == 2) {
+    return {dtype == DType::kFloat16 ? narrow<Float16>(value).bits : narrow<BFloat16>(value).bits};
+  } else {
+    return std::bit_cast<T>(std::conditional_t<sizeof(T) == 4, float, double>(value));
+  }
+}
+
 template <class T, class I>
 __global__ void __launch_bounds__(kThreads) gather_columns(const Arguments<I> a) {
   constexpr int kSize = kPackSize<T>;
@@ -95,10 +110,16 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const Arguments<I> a)
   const I tap = a.tap.of(index), position = a.position.of(index);
   const Point<I> t = a.taps.split(tap), o = a.positions.split(position);
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
-  const I id = D.source(o.d, t.d), ih = H.source(o.h, t.h), iw = X.source(o.w, t.w * run);
+  I id = D.source(o.d, t.d), ih = H.source(o.h, t.h), iw = X.source(o.w, t.w * run);
 
   Pack<T, kSize> pack{};
-  if (id >= 0 && id < D.input && ih >= 0 && ih < H.input && iw >= 0 && iw < X.input) {
+  bool is_pixel = id >= 0 && id < D.input && ih >= 0 && ih < H.input && iw >= 0 && iw < X.input;
+  if (a.is_filled && !is_pixel) [[unlikely]] {
+    is_pixel = a.repeats;
+    id = a.filled.d.source(id), ih = a.filled.h.source(ih), iw = a.filled.w.source(iw);
+    if (!is_pixel) pack = Pack<T, kSize>::of([&](int) { return bits_of<T>(a.value, a.dtype); });
+  }
+  if (is_pixel) {
     pack = a.image.template load<T, kSize>(n * a.image.sample + c * a.image.channel +
                                                a.window.input_index(id, ih, iw) * a.image.position,
                                            count);
@@ -108,7 +129,7 @@ __global__ void __launch_bounds__(kThreads) gather_columns(const Arguments<I> a)
                   count, pack);
 }
 
-template <class Column, class T, class I>
+template <class Column, class T, class I, bool kRepeats>
 __global__ void __launch_bounds__(kThreads, 16 / sizeof(I)) gather_image(const Arguments<I> a) {
   constexpr int kSize = kPackSize<T>;
   const I index = I(blockIdx.x) * kThreads + threadIdx.x;
@@ -122,33 +143,51 @@ __global__ void __launch_bounds__(kThreads, 16 / sizeof(I)) gather_image(const A
   const I target =
       plane.n * a.image.sample + plane.c * a.image.channel + position * run * a.image.position;
 
-  Wide<T> sums[kSize] = {}, block[kSize] = {};
-  int terms = 0;  // in the block
-  const auto end_block = [&] {
-#pragma unroll
-    for (int j = 0; j < kSize; ++j) carry(sums[j], block[j]);
-    terms = 0;
+  Wide<T> sums[kSize] = {};
+  TotalsMemory<Wide<T>, decltype(sums)> memory;
+  Totals totals(memory);
+  // Only padding that has a mode has copies, and then its positions fit an int.
+  const auto next_copy = [](const FilledAxis& filled, I i, I& position) {
+    int copy = position;
+    return kRepeats && filled.next_copy(i, copy) && (position = copy, true);
   };
-  const Range<I> across = X.outputs_covering(i.w);
-  D.for_each_reader(i.d, [&](I od, I td) {
-    H.for_each_reader(i.h, [&](I oh, I th) {
-      const I row = source + (td * H.kernel + th) * X.kernel * a.columns.tap +
-                    a.window.output_index(od, oh, 0) * a.columns.position;
+  const auto for_each_reader = [&](const FastAxis<I>& axis, const FilledAxis& filled, I i,
+                                   auto visit) {
+    I position = i;
 #pragma unroll 1
-      for (I begin = across.begin, length; begin < across.end; begin += length) {
-        length = min(across.end - begin, I(kShortRun));
-        X.for_each_reader(i.w, {begin, begin + length}, [&](I ow, I tw) {
+    do {
+      axis.for_each_reader(position, visit);
+    } while (next_copy(filled, i, position));
+  };
+  // Two positions of the width share a loop, so that a warp seldom waits for the pixel at its edge.
+  I first = i.w, second;
+  bool has_second;
+#pragma unroll 1
+  do {
+    has_second = next_copy(a.filled.w, i.w, second = first);
+    const Range<I> own = X.outputs_covering(first),
+                   other = has_second ? X.outputs_covering(second) : Range<I>{};
+    const I end = own.end + other.size();
+    for_each_reader(D, a.filled.d, i.d, [&](I od, I td) {
+      for_each_reader(H, a.filled.h, i.h, [&](I oh, I th) {
+        const I row = source + (td * H.kernel + th) * X.kernel * a.columns.tap +
+                      a.window.output_index(od, oh, 0) * a.columns.position;
+#pragma unroll 1
+        for (I k = kRepeats ? min(own.begin, own.end) : own.begin; k < end; ++k) {
+          const I ow = !kRepeats || k < own.end ? k : k + (other.begin - own.end);
+          I tw = (!kRepeats || k < own.end ? first : second) - X.source(ow, 0);
+          if (X.dilation > 1 && X.dilation.take(tw) != 0) continue;
           const auto pack = a.columns.template load<Column, kSize>(
               row + tw * a.columns.tap + ow * a.columns.position, plane.count);
+          totals.make_room(
+              sums, kLongestRun<Wide<T>> / kShortRun);  // as they may have been rounded before
 #pragma unroll
-          for (int j = 0; j < kSize; ++j) block[j] += pack[j];
-        });
-        if ((terms += length) >= kShortRun) end_block();
-      }
+          for (int j = 0; j < kSize; ++j) sums[j] += pack[j];
+        }
+      });
     });
-  });
-#pragma unroll
-  for (int j = 0; j < kSize; ++j) sums[j] += block[j];
+  } while (has_second && next_copy(a.filled.w, i.w, first = second));
+  totals.add_to(sums);
 
   if (a.bias) {
     const T* bias = static_cast<const T*>(a.bias) + plane.c;
@@ -173,7 +212,9 @@ Arguments<I> arguments(const Patches& p, bool to_columns, const void* image, con
   const bool image_aligned = is_aligned(image) && whole(p.image.outer);
   const bool channels_last = p.image.channel == 1 && p.channels > 1;
   const bool by_channel = channels_last && image_aligned && whole(p.channels, p.image.position);
-  const bool by_tap = !channels_last && image_aligned && p.image.position == 1 && w.dilation == 1 &&
+  const bool repeats = p.padding.mode != PaddingMode::kConstant;
+  const bool by_tap = !repeats && !channels_last && image_aligned && p.image.position == 1 &&
+                      w.dilation == 1 &&
                       whole(p.image.channel, w.input, w.kernel, w.stride, w.before);
   // With channels outermost in a patch, a pack of them would be scattered far and wide.
   const bool patchwise = p.columns.position != 1 && p.columns.channel != 1;
@@ -188,6 +229,11 @@ Arguments<I> arguments(const Patches& p, bool to_columns, const void* image, con
                  .columns = {const_cast<void*>(columns), I(p.columns.sample), I(p.columns.channel),
                              I(p.columns.tap), I(p.columns.position)},
                  .window = p.window,
+                 .filled = {{p.padding.mode, d}, {p.padding.mode, h}, {p.padding.mode, w}},
+                 .is_filled = !p.padding.is_zeros(),
+                 .repeats = repeats,
+                 .value = p.padding.value,
+                 .dtype = p.dtype,
                  .along = along,
                  .length = I(along == Along::kSamples ? p.batch : p.channels)};
   const auto stride_along = [&](const Side<I>& side, I taps) {
@@ -251,7 +297,11 @@ void col2im(const Patches& p, const void* columns, void* image, const ImageEpilo
       Arguments<I> a = arguments<I>(p, false, image, columns);
       a.bias = epilogue.bias;
       a.accumulate = epilogue.accumulate;
-      launch(epilogue.wide_columns ? gather_image<Wide<T>, T, I> : gather_image<T, T, I>,
+      // These make do with the kernel that takes any padding, which is a tenth slower.
+      constexpr bool kIsRare = std::integral<T> || sizeof(I) == 8;
+      launch(epilogue.wide_columns ? gather_image<Wide<T>, T, I, kIsRare>
+             : a.repeats           ? gather_image<T, T, I, true>
+                                   : gather_image<T, T, I, kIsRare>,
              {ceil_div(a.threads, kThreads), kThreads}, context, a);
     });
   });
@@ -266,7 +316,8 @@ void patches(const PatchProblem& p, const void* source, void* target, const Cont
                         p.channels,
                         Strides::of(p.order, p.channels, p.window.inputs()),
                         {rows.outer, rows.channel * (p.taps_outermost ? 1 : taps),
-                         rows.channel * (p.taps_outermost ? p.channels : 1), rows.position}};
+                         rows.channel * (p.taps_outermost ? p.channels : 1), rows.position},
+                        {p.padding_mode, p.padding_value}};
   if (p.to_columns) return im2col(strided, source, target, context);
   col2im(strided, source, target, {}, context);
 }

@@ -17,6 +17,7 @@ struct Patches {
   int64_t batch, channels;
   Strides image;
   ColumnStrides columns;
+  Padding padding;  // a mode must be shallow (cuda/conv/load.h)
 };
 
 void im2col(const Patches&, const void* image, void* columns, const Context&);

@@ -4,7 +4,8 @@
 // Layout   either order, in packs of channels (device/channels.cuh).
 // Threads  a block takes a tile of inputs. It first works out each window that touches the tile,
 //          once, into shared memory; then each input gathers from its windows in a fixed order.
-// Limits   none. If even one input has more windows than shared memory holds, they take turns.
+// Limits   none, but those of filled padding (pool.cpp). If even one input has more windows than
+//          shared memory holds, they take turns.
 
 #include "cuda/deferred.h"
 #include "cuda/pool/window.cuh"
@@ -54,6 +55,67 @@ struct Backward : Pooling<P> {
     const FastWindow<I>& window = this->window;
     return is_tap(window.d, o.d, i.d) & is_tap(window.h, o.h, i.h) & is_tap(window.w, o.w, i.w);
   }
+
+  // The same for filled padding, in which the constant has the index -1.
+  __device__ __noinline__ bool holds_with_padding(Point<int> o, int64_t index) const {
+    if (index < -1 || index >= this->inputs) return false;
+    const auto reads = [&](const FastAxis<int>& axis, const FilledAxis& filled, int o, int i) {
+      int t = axis.taps_inside_padding(o).end;
+#pragma unroll 1
+      while (--t >= 0 && this->held(filled, axis.source(o, t)) != i) {
+      }
+      return t >= 0;
+    };
+    const Point<int> i = index < 0 ? Point<int>{-1, -1, -1} : plane.split(index);
+    const auto& window = this->window;
+    const FilledPadding& padding = this->padding;
+    const int count = reads(window.d, padding.d, o.d, i.d) + reads(window.h, padding.h, o.h, i.h) +
+                      reads(window.w, padding.w, o.w, i.w);
+    return index < 0 ? count > 0 : count == 3;
+  }
+};
+
+// The windows of a tile on one axis, which may go round its ends.
+template <class P, class I = typename P::I>
+struct TileAxis : Range<I> {
+  I output;
+
+  PYCONV_DEVICE TileAxis(const FastAxis<I>& axis, const FilledAxis& filled, I first, I count)
+      : output(axis.output) {
+    if constexpr (kIsFilled<P>) {
+      static_cast<Range<I>&>(*this) = filled.readers(axis, first, count);
+    } else {
+      static_cast<Range<I>&>(*this) = axis.outputs_covering(first, count);
+    }
+  }
+  PYCONV_DEVICE bool has(I place) const { return this->begin + place < this->end; }
+  PYCONV_DEVICE I window(I place) const {
+    return kIsFilled<P> ? wrapped(this->begin + place, output) : this->begin + place;
+  }
+
+  // Calls visit(place in the tile, times) for the windows that may read pixel i. If it `kCounts`,
+  // an undilated one reads it that many times, which is at least once.
+  template <bool kCounts, class Visit>
+  PYCONV_DEVICE void for_each_reader(const FastAxis<int>& axis, const FilledAxis& filled, int i,
+                                     Visit visit) const {
+    const Range<int> readers = filled.readers(axis, i);
+    const bool is_repeated = kCounts && !filled.is_inner(i);
+#pragma unroll 1
+    for (int k = readers.begin; k < readers.end; ++k) {
+      const int o = wrapped(k, output);
+      int times = 1;
+      if (is_repeated) {
+        const int first = axis.source(o, 0),
+                  end = min(first + axis.kernel, axis.input + axis.after);
+        const auto overlap = [&](Range<int> r) {
+          return Range<int>{max(r.begin, first), min(r.end, end)}.size();
+        };
+        times = overlap(filled.repeats_before(i)) + overlap({i, i + 1}) +
+                overlap(filled.repeats_after(i));
+      }
+      if (times) visit(wrapped(o - this->begin, output), times);
+    }
+  }
 };
 
 // What a window hands to its inputs. The members are kept in separate arrays, in 16-byte pieces,
@@ -96,7 +158,8 @@ struct Shares {
 };
 
 template <class P, bool kMean>
-__global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> a) {
+__global__ void __launch_bounds__(kPoolThreads, 3)
+    pool_tiles(const __grid_constant__ Backward<P> a) {
   using T = typename P::T;
   using I = typename P::I;
   using W = Wide<T>;
@@ -112,9 +175,9 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> 
   const I first_group = tile.group * a.inputs_tile.groups,
           first_pack = tile.pack * a.inputs_tile.packs;
   const Point<I> corner{tile.place.d * size.d, tile.place.h * size.h, tile.place.w * size.w};
-  const Range<I> ds = D.outputs_covering(corner.d, size.d),
-                 hs = H.outputs_covering(corner.h, size.h),
-                 ws = X.outputs_covering(corner.w, size.w);
+  const FilledPadding& padding = a.padding;
+  const TileAxis<P> ds(D, padding.d, corner.d, size.d), hs(H, padding.h, corner.h, size.h),
+      ws(X, padding.w, corner.w, size.w);
   const int lane = threadIdx.x & (a.lanes - 1), shift = __ffs(a.lanes) - 1;
 
   for (I turn = 0; turn < a.windows_tile.volume(); turn += a.capacity) {
@@ -124,9 +187,9 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> 
       const int slot = base + (threadIdx.x >> shift);
       const auto at = a.windows_tile.split(turn + slot);
       const I group = first_group + at.group, pack = first_pack + at.pack;
-      const Point<I> o{ds.begin + at.place.d, hs.begin + at.place.h, ws.begin + at.place.w};
+      const Point<I> o{ds.window(at.place.d), hs.window(at.place.h), ws.window(at.place.w)};
       const bool exists = slot < count && group < a.channels.groups && pack < a.channels.packs &&
-                          o.d < ds.end && o.h < hs.end && o.w < ws.end;
+                          ds.has(at.place.d) && hs.has(at.place.h) && ws.has(at.place.w);
       const I output = a.window.output_index(o.d, o.h, o.w);
       Pack<T, kSize> dy;
       if (exists) {
@@ -138,14 +201,15 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> 
         const W scale = reciprocal(a.divisor(o));
         gradients.store(slot, Pack<W, kSize>::of([&](int j) { return dy[j] * scale; }));
       } else {
-        ArgMax<T, kSize, I> best(first_pixel(a.window, o));
+        ArgMax<T, kSize, I> best(a.first_pixel(o));
         if (exists && a.data.indices) {
           const auto indices =
               a.channels.cursor(a.data.indices, a.outputs, group, pack).load(output);
           bool are_valid = true;
 #pragma unroll
           for (int j = 0; j < kSize; ++j) {
-            const bool is_valid = a.holds(o, indices[j]);
+            bool is_valid = a.holds(o, indices[j]);
+            if constexpr (kIsFilled<P>) is_valid = is_valid || a.holds_with_padding(o, indices[j]);
             best.winners[j].place = is_valid ? indices[j] : -1;
             are_valid &= is_valid;
           }
@@ -177,26 +241,38 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_tiles(const Backward<P> 
       if (a.accumulate || turn > 0) sum.add(dx.load(input));
 
       const Box<I>& box = a.windows_tile.places;
-      const Range<I> across = X.outputs_covering(i.w);
-      D.for_each_reader(i.d, [&](I od, I) {
-        H.for_each_reader(i.h, [&](I oh, I) {
-          const I row = box.flat({at.group * box.d + od - ds.begin, oh - hs.begin, -ws.begin});
-          X.for_each_reader(i.w, across, [&](I ow, I) {
-            const I slot = (row + ow) * a.windows_tile.packs + at.pack - turn;
-            if (std::make_unsigned_t<I>(slot) >= unsigned(count)) return;
-            const auto gradient = gradients.load(slot);
-            if constexpr (kMean) {
-              means.add(gradient);
-            } else {
-              const auto winner = winners.load(slot);
+      const auto gather = [&](I row, I column, W times) {
+        const I slot = (row + column) * a.windows_tile.packs + at.pack - turn;
+        if (std::make_unsigned_t<I>(slot) >= unsigned(count)) return;
+        const auto gradient = gradients.load(slot);
+        if constexpr (kMean) {
+          means.add(Pack<W, kSize>::of([&](int j) { return gradient[j] * times; }));
+        } else {
+          const auto winner = winners.load(slot);
 #pragma unroll
-              for (int j = 0; j < kSize; ++j) {
-                if (winner[j] == input) sum.values[j] += gradient[j];
-              }
-            }
+          for (int j = 0; j < kSize; ++j) {
+            if (winner[j] == input) sum.values[j] += gradient[j];
+          }
+        }
+      };
+      if constexpr (!kIsFilled<P>) {
+        const Range<I> across = X.outputs_covering(i.w);
+        D.for_each_reader(i.d, [&](I od, I) {
+          H.for_each_reader(i.h, [&](I oh, I) {
+            const I row = box.flat({at.group * box.d + od - ds.begin, oh - hs.begin, -ws.begin});
+            X.for_each_reader(i.w, across, [&](I ow, I) { gather(row, ow, 1); });
           });
         });
-      });
+      } else {
+        ds.template for_each_reader<kMean>(D, padding.d, i.d, [&](int d, int in_depth) {
+          hs.template for_each_reader<kMean>(H, padding.h, i.h, [&](int h, int in_height) {
+            const int row = box.flat({at.group * box.d + d, h, 0});
+            ws.template for_each_reader<kMean>(X, padding.w, i.w, [&](int w, int in_width) {
+              gather(row, w, in_depth * in_height * in_width);
+            });
+          });
+        });
+      }
       means.flush();
       dx.store(input,
                Pack<T, kSize>::rounded([&](int j) { return sum.values[j] + means.values[j]; }));
@@ -218,7 +294,7 @@ void choose_tiles(Backward<P>& a, const PoolProblem& p, int bytes_per_window) {
   const int64_t packs =
       std::min<int64_t>(a.channels.packs, (P::kContiguous ? 4 : 32) / (crowded ? 4 : 1));
 
-  const auto windows_on = [&](int i) {
+  const auto windows_covering = [&](int i) {
     const Axis& axis = axes[i];
     if (size[i] % axis.stride == 0) {  // then every tile meets the windows in the same way
       const int64_t reach = axis.span() - 1 - axis.before % axis.stride;
@@ -226,6 +302,19 @@ void choose_tiles(Backward<P>& a, const PoolProblem& p, int bytes_per_window) {
                                        floor_div(reach, axis.stride) + 1);
     }
     return std::min(axis.output, (size[i] + axis.span() - 2) / axis.stride + 1);
+  };
+  // A tile near an end also has the windows that read it in the padding.
+  const auto windows_on = [&](int i) {
+    int64_t most = windows_covering(i);
+    const FilledAxis& filled = i == 0 ? a.padding.d : i == 1 ? a.padding.h : a.padding.w;
+    if (!filled.repeats) return most;
+    const FastAxis<int> axis(axes[i]);
+    for (int64_t first = 0; first < axis.input; first += size[i]) {
+      if (first >= filled.inner.begin)
+        first = std::max(first, filled.inner.end / size[i] * size[i]);
+      most = std::max<int64_t>(most, filled.readers(axis, first, size[i]).size());
+    }
+    return most;
   };
   const auto windows = [&] {
     return std::max<int64_t>(windows_on(0) * windows_on(1) * windows_on(2), 1) * packs;

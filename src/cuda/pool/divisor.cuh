@@ -7,10 +7,10 @@
 
 namespace pyconv::cuda {
 
-// To within a rounding error or two, and exact for a power of two.
+// Of a whole number, to within a rounding error or two, and exact for a power of two.
 template <class W>
 PYCONV_DEVICE W reciprocal(W value) {
-  W result = __fdividef(1, value);
+  W result = ptx::reciprocal(value);
 #pragma unroll
   for (int i = 0; i < (sizeof(W) == 8 ? 2 : 0); ++i)
     result = fma(result, fma(-value, result, W{1}), result);
@@ -33,7 +33,7 @@ struct Scale {
   }
 };
 
-// The divisors of undilated windows.
+// The divisors of undilated windows, none of which overhangs filled padding.
 class MeanDivisor {
  public:
   MeanDivisor(const PoolProblem& p) : override_(p.divisor), short_override_(p.divisor) {
@@ -41,6 +41,8 @@ class MeanDivisor {
       const Axis& axis = p.window.axes[i];
       counted_[i] = p.exclude_padding ? Range<int>{0, int(axis.input)}
                                       : Range<int>{int(-axis.before), int(axis.input + axis.after)};
+      // Windows that have gone round a circular axis are whole too.
+      if (p.is_filled()) counted_[i] = {-int(kIntLimit), int(kIntLimit)};
     }
   }
 

@@ -2,7 +2,7 @@
 //
 // Layout   either order, in packs of channels (device/channels.cuh).
 // Threads  a window goes to a thread, or to several lanes if it is wide.
-// Limits   none.
+// Limits   none, but those of filled padding (pool.cpp).
 #include "cuda/pool/window.cuh"
 
 namespace pyconv::cuda {
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kPoolThreads, 3) pool_windows(const Forward<P>
     a.combine_lanes(maximum);
     if (stores) y.store(output, maximum.values);
   } else {
-    ArgMax<T, P::kSize, I> best(first_pixel(a.window, o));
+    ArgMax<T, P::kSize, I> best(a.first_pixel(o));
     a.scan(x, o, lane, best);
     a.combine_lanes(best);
     if (!stores) return;

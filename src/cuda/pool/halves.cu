@@ -5,10 +5,11 @@
 // Threads  each takes one pack's width of a row: some neighbouring windows, or one window of some
 //          channels.
 // Limits   no indices. A maximum's gradient needs windows that tile the depth; for 3 x 3 ones, no
-//          depth and channels-first.
+//          depth and channels-first. pool.cpp says which filled padding it takes.
 #include "cuda/launch.cuh"
 #include "cuda/pool/divisor.cuh"
 #include "cuda/pool/kernels.h"
+#include "cuda/pool/padding.h"
 #include "cuda/pool/reducers.cuh"
 
 namespace pyconv::cuda {
@@ -26,6 +27,12 @@ struct Arguments {
   Box<int> places;
   int threads;
   int pixel, input_row, output_row;  // strides
+  // Of 3 x 3 windows' padding.
+  bool repeats, wraps, has_value;
+  double value;
+  int above, beside;  // from the first row, and the first pixel, to the one that it reads
+  // The tap of the first window whose pixel it repeats. Otherwise 0, or 1 if it is left out.
+  int stands_for;
 };
 
 // A thread's share of one row. It has kOutputs results, and two inputs under each.
@@ -97,10 +104,18 @@ __global__ void __launch_bounds__(kThreads, 4) halve(const Arguments a) {
   const Range<int> depths = D.taps_inside(o.d);
   const W neutral = kMean ? 0 : -INFINITY;
   const auto combine = [](W x, W y) { return kMean ? x + y : larger(x, y); };
+  const bool has_above = o.h > 0 || a.repeats, has_before = o.w > 0 || a.repeats;
 
   W results[L::kOutputs];
 #pragma unroll
   for (W& result : results) result = neutral;
+  if (kHalo && a.has_value) {
+#pragma unroll
+    for (int j = 0; j < L::kOutputs; ++j) {
+      const int pixels = (3 - (o.h == 0)) * (3 - (o.w == 0 && (kChannelsLast || j == 0)));
+      if (pixels < 9) results[j] = W(a.value) * (kMean ? (9 - pixels) * D.kernel : 1);
+    }
+  }
 #pragma unroll 1
   for (int td = depths.begin; td < depths.end; ++td) {
     const T* x =
@@ -109,17 +124,17 @@ __global__ void __launch_bounds__(kThreads, 4) halve(const Arguments a) {
     typename L::Pixel before[kTaps];
 #pragma unroll
     for (int t = 0; t < kTaps; ++t) {
-      const T* row = x + (t >= kHalo || o.h > 0 ? (t - kHalo) * a.input_row : 0);
+      const T* row = x + (t >= kHalo || o.h > 0 ? (t - kHalo) * a.input_row : a.above);
       lines[t] = L::load(row, a.pixel);
-      if (kHalo) before[t] = L::Pixel::load(row - (o.w > 0 ? a.pixel : 0));
+      if (kHalo) before[t] = L::Pixel::load(row + (o.w > 0 ? -a.pixel : a.beside));
     }
 #pragma unroll
     for (int k = 0; k < kTaps * L::kOutputs; ++k) {
       const int t = k / L::kOutputs, j = k % L::kOutputs;
       W row = combine(lines[t].at(j, 0), lines[t].at(j, 1));
-      if (kHalo && (o.w > 0 || (!kChannelsLast && j > 0)))
+      if (kHalo && (has_before || (!kChannelsLast && j > 0)))
         row = combine(row, lines[t].left_of(j, before[t]));
-      if (t >= kHalo || o.h > 0) results[j] = combine(results[j], row);
+      if (t >= kHalo || has_above) results[j] = combine(results[j], row);
     }
   }
 
@@ -143,7 +158,10 @@ __global__ void __launch_bounds__(kThreads, 4) double_means(const Arguments a) {
   const auto [plane, o, input, output] = L::place(a, index);
   const auto &D = a.window.d, &H = a.window.h, &X = a.window.w;
   const Range<int> depths = D.outputs_covering(o.d);
-  const bool has_below = o.h + 1 < H.output, has_after = o.w + L::kWindows < X.output;
+  // The next windows, which at the ends are the first.
+  const int below = o.h + 1 < H.output ? 1 : -o.h,
+            next = o.w + L::kWindows < X.output ? L::kWindows : -o.w;
+  const bool has_below = below > 0 || a.wraps, has_after = next > 0 || a.wraps;
 
   W sums[2][L::kOutputs][2] = {};  // by row, output and side
 #pragma unroll 1
@@ -153,9 +171,9 @@ __global__ void __launch_bounds__(kThreads, 4) double_means(const Arguments a) {
     typename L::Pixel after[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      const T* row = dy + (has_below ? r * a.output_row : 0);
+      const T* row = dy + r * (has_below ? below : 0) * a.output_row;
       own[r] = L::Outputs::load(row);
-      if (kTaps == 3) after[r] = L::Pixel::load(row + (has_after ? L::kWindows * a.pixel : 0));
+      if (kTaps == 3) after[r] = L::Pixel::load(row + (has_after ? next : 0) * a.pixel);
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -175,6 +193,20 @@ __global__ void __launch_bounds__(kThreads, 4) double_means(const Arguments a) {
 #pragma unroll
         for (int row = r; row < 2; ++row) sums[row][j][0] += left, sums[row][j][1] += right;
       }
+    }
+  }
+  // The padding gets just what the first row, or column, does.
+  if (kTaps == 3 && a.repeats && !a.wraps) {
+    const auto fold = [&](W& first, W& second) {
+      a.stands_for == 1 ? void(first += first) : void(second += first);
+    };
+#pragma unroll
+    for (int k = 0; k < 2 * L::kOutputs / L::kWindows; ++k) {
+      if (o.w == 0) fold(sums[k % 2][k / 2][0], sums[k % 2][k / 2][1]);
+    }
+#pragma unroll
+    for (int k = 0; k < 2 * L::kOutputs; ++k) {
+      if (o.h == 0) fold(sums[0][k / 2][k % 2], sums[1][k / 2][k % 2]);
     }
   }
   T* dx = static_cast<T*>(a.data.dx) + (input_row(a, plane, o.d, 2 * o.h) + input);
@@ -217,7 +249,8 @@ __global__ void __launch_bounds__(kThreads, 4) route_2x2(const Arguments a) {
 }
 
 // A thread makes four rows of dx, for which it works out one more window below and one to the
-// right. A tap in the padding reads the nearest pixel, and is then counted as that pixel.
+// right. A tap in the padding is counted as the pixel that it reads, which is the nearest if the
+// padding is left out. What falls on a constant, or beyond a circular edge, is not stored.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2) route_3x3(const Arguments a) {
   using L = Line<T, false>;
@@ -228,7 +261,11 @@ __global__ void __launch_bounds__(kThreads, 2) route_3x3(const Arguments a) {
   const auto [plane, o, input, output] = L::place(a, index);
   const auto &H = a.window.h, &X = a.window.w;
   const int oh = 2 * o.h;
-  const bool has_after = o.w + L::kWindows < X.output;
+  const bool has_after = o.w + L::kWindows < X.output || a.wraps;
+  const int next = o.w + L::kWindows < X.output ? L::kWindows : a.wraps ? -o.w : 0;
+  const auto within = [&](int i, int length) {
+    return i < length ? i : a.wraps ? i - length : length - 1;
+  };
 
   L lines[kRows];
   T before[kRows], last[kDown];
@@ -236,18 +273,21 @@ __global__ void __launch_bounds__(kThreads, 2) route_3x3(const Arguments a) {
   typename L::Outputs dy[kDown];
 #pragma unroll
   for (int r = 0; r < kRows; ++r) {
-    const T* row = static_cast<const T*>(a.data.x) +
-                   (input_row(a, plane, o.d, min(max(2 * oh - 1 + r, 0), H.input - 1)) + input);
+    const T* row =
+        static_cast<const T*>(a.data.x) +
+        ((r == 0 && oh == 0 ? input_row(a, plane, o.d, 0) + a.above
+                            : input_row(a, plane, o.d, within(2 * oh - 1 + r, H.input))) +
+         input);
     lines[r] = L::load(row, 1);
-    before[r] = row[o.w > 0 ? -1 : 0];
-    after[r] = Pack<T, 2>::load(row + (has_after ? L::kSize : 0));
+    before[r] = row[o.w > 0 ? -1 : a.beside];
+    after[r] = Pack<T, 2>::load(row + 2 * next);
   }
 #pragma unroll
   for (int i = 0; i < kDown; ++i) {
     const T* row = static_cast<const T*>(a.data.dy) +
-                   (output_row(a, plane, o.d, min(oh + i, H.output - 1)) + output);
+                   (output_row(a, plane, o.d, within(oh + i, H.output)) + output);
     dy[i] = L::Outputs::load(row);
-    last[i] = row[has_after ? L::kWindows : 0];
+    last[i] = row[next];
   }
 
   W sums[kRows][2 * kAcross + 1] = {};
@@ -257,7 +297,10 @@ __global__ void __launch_bounds__(kThreads, 2) route_3x3(const Arguments a) {
     Winner<W> best[kRows];
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      best[r] = {j == 0 ? widen(before[r]) : lines[r].at(j - 1, 1), j == 0 && o.w == 0};
+      best[r] = {j > 0                     ? lines[r].at(j - 1, 1)
+                 : a.has_value && o.w == 0 ? W(a.value)
+                                           : widen(before[r]),
+                 j == 0 && o.w == 0 ? a.stands_for : 0};
 #pragma unroll
       for (int side = 0; side < 2; ++side)
         best[r].meet(is_own ? lines[r].at(j % L::kWindows, side) : after[r][side], side + 1);
@@ -265,10 +308,11 @@ __global__ void __launch_bounds__(kThreads, 2) route_3x3(const Arguments a) {
     W gradients[kRows] = {};
 #pragma unroll
     for (int i = 0; i < kDown; ++i) {
-      Winner<W> winner{best[2 * i].value, i == 0 && oh == 0};
+      Winner<W> winner{best[2 * i].value, 0};
+      if (i == 0 && oh == 0) winner = {a.has_value ? W(a.value) : winner.value, a.stands_for};
       winner.meet(best[2 * i + 1].value, 1);
       winner.meet(best[2 * i + 2].value, 2);
-      const bool exists = oh + i < H.output && (is_own || has_after);
+      const bool exists = (oh + i < H.output || a.wraps) && (is_own || has_after);
       const W gradient = !exists ? 0 : is_own ? dy[i][j % L::kWindows] : widen(last[i]);
 #pragma unroll
       for (int t = 0; t < 3; ++t) gradients[2 * i + t] += winner.place == t ? gradient : 0;
@@ -309,6 +353,11 @@ void run(const PoolProblem& p, const PoolData& data, const Context& context) {
               .pixel = pixel,
               .input_row = int(w.input * pixel),
               .output_row = int(w.output * pixel)};
+  const FilledPadding padding(p);
+  a.repeats = padding.w.repeats, a.wraps = padding.w.wraps;
+  a.has_value = padding.has_value, a.value = padding.value;
+  a.above = padding.h.source(-1) * a.input_row, a.beside = padding.w.source(-1) * pixel;
+  a.stands_for = a.wraps || a.has_value ? 0 : 1 + padding.w.source(-1);
   a.threads = p.batch * p.channels / pixel * a.places.volume() * a.packs;
   launch(kernel, {ceil_div(a.threads, kThreads), kThreads}, context, a);
 }
@@ -328,6 +377,8 @@ const char* halves_refusal(const PoolProblem& p) {
   if ((channels_last ? p.channels : w.input) * size_of(p.dtype) % 16 != 0 || !p.aligned) {
     return "its rows or pixels must be whole, aligned 16-byte packs";
   }
+  if (p.padding_value && d.before + padding_after(d) > 0)
+    return "it takes no padding value in the depth";
   if (p.op != PoolOp::kMaxBackward) return nullptr;
   if (taps == 3) {
     const bool takes = !channels_last && d.is_identity();

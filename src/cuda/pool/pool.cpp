@@ -1,9 +1,12 @@
 // The GPU's table of pooling algorithms.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "core/elementwise/map_reduce.h"
+#include "core/tensor/repeats.h"
+#include "cuda/conv/load.h"
 #include "cuda/device/index.h"
 #include "cuda/kernels.h"
 #include "cuda/pool/kernels.h"
@@ -17,7 +20,7 @@ namespace {
 PoolProblem merge_whole_rows(PoolProblem p) {
   Window& window = p.window;
   auto& [d, h, w] = window.axes;
-  for (int i = 0; i < 2; ++i) {
+  for (int i = 0; i < 2 && !p.is_filled(); ++i) {
     if (w.kernel != w.input || w.output > 1 || w.before || w.dilation > 1 || h.dilation > 1) break;
     w = {h.input * w.input,  h.output,         h.kernel * w.input, h.stride * w.input, 1,
          h.before * w.input, h.after * w.input};
@@ -67,18 +70,56 @@ const char* plain_window_refusal(const PoolProblem& p) {
   return kOwnRefusal(p);
 }
 
-const char* no_refusal(const PoolProblem&) { return nullptr; }
+// The kernels for small windows change only the addresses and weights of their taps. That serves
+// for a constant, for padding that repeats a window's own elements, and for circular padding if the
+// windows go round evenly.
+template <auto kOwnRefusal>
+const char* small_window_refusal(const PoolProblem& p) {
+  if (const char* reason = plain_window_refusal<kOwnRefusal>(p)) return reason;
+  if (!p.is_filled()) return nullptr;
+  if (std::isnan(p.padding_value.value_or(0))) return "the padding is NaN";
+  for (const Axis& a : p.window.axes) {
+    if (a.taps_inside_padding(a.output - 1).size() < a.kernel)
+      return "a window overhangs the padding";
+    if (p.padding_value || a.before + padding_after(a) == 0) continue;
+    if (&a == &p.window.depth()) return "it takes no padding mode in the depth";
+    if (a.input < 8 || a.kernel > 5 || 2 * std::max(a.before, padding_after(a)) > a.kernel) {
+      return "the padding is deep beside the image or the window";
+    }
+    if (p.padding_mode == PaddingMode::kCircular
+            ? a.input != a.output * a.stride
+            : !repeats_own_elements(a, p.padding_mode, false)) {
+      return "the padding brings other windows to a pixel";
+    }
+  }
+  return nullptr;
+}
+
+const char* any_refusal(const PoolProblem& p) {
+  if (!p.is_filled()) return nullptr;
+  if (!fits_int(p)) return "with filled padding, its offsets are 32-bit";
+  for (const Axis& a : p.window.axes) {
+    if (!is_shallow(p.padding_mode, std::max(a.before, a.after), a.input) ||
+        (p.op == PoolOp::kAverageBackward && a.dilation > 1)) {
+      return "the padding is deeper than the image, or that of a dilated mean's gradient";
+    }
+  }
+  const bool slides =
+      !lines_refusal(p) || (p.window.taps() > 27 && !plain_window_refusal<columns_refusal>(p));
+  return slides && !p.has_indices ? "a window that slides over a padded copy is quicker" : nullptr;
+}
 
 void pool_any(const PoolProblem& p, const PoolData& data, const Context& context) {
   (data.dx ? pool_any_backward : pool_any_forward)(p, data, context);
 }
 
 template <auto kRefusal, auto kRun>
-constexpr PoolAlgorithm row(const char* name) {
-  return {name, [](const PoolProblem& p) { return kRefusal(merge_whole_rows(p)); },
-          [](const PoolProblem& p, const PoolData& data, const Context& context) {
-            kRun(merge_whole_rows(p), data, context);
-          }};
+constexpr PoolAlgorithm row(const char* name, bool takes_padding = false) {
+  return {.name = name,
+          .refusal = [](const PoolProblem& p) { return kRefusal(merge_whole_rows(p)); },
+          .run = [](const PoolProblem& p, const PoolData& data,
+                    const Context& context) { kRun(merge_whole_rows(p), data, context); },
+          .takes_any_padding = takes_padding};
 }
 
 }  // namespace
@@ -96,10 +137,10 @@ std::span<const PoolAlgorithm* const> pool_algorithms() {
   static constexpr PoolAlgorithm
       kGlobal = row<global_refusal, average_globally>("global"),
       kLines = row<lines_refusal, pool_in_lines>("lines"),
-      kHalves = row<plain_window_refusal<halves_refusal>, pool_in_halves>("halves"),
-      kStrips = row<plain_window_refusal<strips_refusal>, pool_in_strips>("strips"),
+      kHalves = row<small_window_refusal<halves_refusal>, pool_in_halves>("halves", true),
+      kStrips = row<small_window_refusal<strips_refusal>, pool_in_strips>("strips", true),
       kColumns = row<plain_window_refusal<columns_refusal>, pool_in_columns>("columns"),
-      kAny = row<no_refusal, pool_any>("direct");
+      kAny = row<any_refusal, pool_any>("direct", true);
   static constexpr const PoolAlgorithm* kTable[] = {&kGlobal, &kLines,   &kHalves,
                                                     &kStrips, &kColumns, &kAny};
   return kTable;

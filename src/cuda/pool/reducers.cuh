@@ -16,6 +16,10 @@ struct Sum {
 #pragma unroll
     for (int j = 0; j < kSize; ++j) values[j] += pack[j];
   }
+  PYCONV_DEVICE void add_constant(W value, int count) {
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) values[j] += value * count;
+  }
   PYCONV_DEVICE void add(const Sum& other) {
 #pragma unroll
     for (int j = 0; j < kSize; ++j) values[j] += other.values[j];
@@ -65,6 +69,9 @@ struct Maximum {
     for (int i = 0; i < Values::kWords; ++i) {
       values.words[i] = larger(values.words[i], pack.words[i]);
     }
+  }
+  PYCONV_DEVICE void add_constant(Wide<T> value, int) {
+    add(Values::rounded([&](int) { return value; }));
   }
   PYCONV_DEVICE void add(const Maximum& other) { add(other.values); }
   template <class Exchange>

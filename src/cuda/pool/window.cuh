@@ -4,11 +4,19 @@
 #include "cuda/device/channels.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/pool/kernels.h"
+#include "cuda/pool/padding.h"
 #include "cuda/pool/reducers.cuh"
 
 namespace pyconv::cuda {
 
 inline constexpr int kPoolThreads = 256;
+
+// Filled padding has kernels of its own, as its registers would slow the others. One packing serves
+// either memory order.
+template <class T>
+struct FilledPacking : Packing<T, int, false> {};
+template <class P>
+inline constexpr bool kIsFilled = std::is_same_v<P, FilledPacking<typename P::T>>;
 
 template <class P>
 struct Pooling {
@@ -19,6 +27,7 @@ struct Pooling {
   PoolData data;
   Channels<P> channels;
   FastWindow<I> window;
+  FilledPadding padding;
   I inputs, outputs;
   bool exclude_padding;
   W fixed_divisor;  // or 0 if it varies
@@ -28,6 +37,7 @@ struct Pooling {
       : data(data),
         channels(p.batch, p.channels, p.order),
         window(p.window),
+        padding(p),
         inputs(p.window.inputs()),
         outputs(p.window.outputs()),
         exclude_padding(p.exclude_padding),
@@ -45,6 +55,8 @@ struct Pooling {
     const uint64_t useful = std::clamp<int64_t>(std::min(w.stride, w.kernel) / 5, 1, 32);
     lanes = channels.inner == 1 ? std::bit_floor(useful) : 1;
     while (2 * lanes <= useful && threads * lanes < 1 << 17) lanes *= 2;
+    // They settle ties by the pixel's index, which padding would put out of order.
+    if (p.is_filled() && (p.has_indices || p.op == PoolOp::kMaxBackward)) lanes = 1;
   }
 
   PYCONV_DEVICE I counted_taps(const FastAxis<I>& axis, I o) const {
@@ -55,10 +67,31 @@ struct Pooling {
     return counted_taps(window.d, o.d) * counted_taps(window.h, o.h) * counted_taps(window.w, o.w);
   }
 
-  // Passes this lane's share of window `o` to reducer.add(pack, pixel), in memory order.
+  // The pixel that a position of an axis holds, or -1 for the constant.
+  PYCONV_DEVICE int held(const FilledAxis& filled, int i) const {
+    const int nearest = filled.nearest_source(i);
+    return padding.has_value && nearest != i ? -1 : nearest;
+  }
+
+  // The pixel of the window's first tap that counts.
+  PYCONV_DEVICE I first_pixel(Point<I> o) const {
+    const auto &D = window.d, &H = window.h, &X = window.w;
+    if constexpr (kIsFilled<P>) {
+      const int d = held(padding.d, D.source(o.d, 0)), h = held(padding.h, H.source(o.h, 0)),
+                w = held(padding.w, X.source(o.w, 0));
+      return (d | h | w) < 0 ? -1 : window.input_index(d, h, w);
+    }
+    const auto first = [](const FastAxis<I>& axis, I o) {
+      return axis.source(o, axis.taps_inside(o).begin);
+    };
+    return window.input_index(first(D, o.d), first(H, o.h), first(X, o.w));
+  }
+
+  // Passes this lane's share of window `o` to reducer.add(pack, pixel), in the order of its taps.
   template <class Reducer>
   PYCONV_DEVICE void scan(const Cursor<P, const T>& x, Point<I> o, int lane,
                           Reducer& reducer) const {
+    if constexpr (kIsFilled<P>) return scan_with_padding(x, o, lane, reducer);
     const auto &D = window.d, &H = window.h, &X = window.w;
     const Range<I> ds = D.taps_inside(o.d), hs = H.taps_inside(o.h), ws = X.taps_inside(o.w);
     const I step = lanes * X.dilation;
@@ -79,6 +112,35 @@ struct Pooling {
     }
   }
 
+  template <class Reducer>
+  PYCONV_DEVICE void scan_with_padding(const Cursor<P, const T>& x, Point<int> o, int lane,
+                                       Reducer& reducer) const {
+    const auto &D = window.d, &H = window.h, &X = window.w;
+    const int depth = D.taps_inside_padding(o.d).end, height = H.taps_inside_padding(o.h).end,
+              end = X.source(o.w, X.taps_inside_padding(o.w).end), step = lanes * X.dilation;
+    const auto fill = Pack<T, P::kSize>::rounded([&](int) { return W(padding.value); });
+#pragma unroll 1
+    for (int td = 0; td < depth; ++td) {
+      const int d = held(padding.d, D.source(o.d, td));
+#pragma unroll 1
+      for (int th = 0; th < height; ++th) {
+        const int h = held(padding.h, H.source(o.h, th)), row = window.input_index(d, h, 0);
+        const auto pixel = [&](int i) {
+          const int w = held(padding.w, i);
+          return (d | h | w) < 0 ? -1 : row + w;
+        };
+#pragma unroll 1
+        for (int i = X.source(o.w, lane); i < end; i += 2 * step) {
+          const bool two = i + step < end;
+          const int one = pixel(i), other = two ? pixel(i + step) : one;
+          const auto first = x.load(max(one, 0)), second = x.load(max(other, 0));
+          reducer.add(one < 0 ? fill : first, one);
+          if (two) reducer.add(other < 0 ? fill : second, other);
+        }
+      }
+    }
+  }
+
   // Gives every lane of a window the whole result. All threads of the warp must call it.
   template <class Reducer>
   PYCONV_DEVICE void combine_lanes(Reducer& reducer) const {
@@ -88,19 +150,13 @@ struct Pooling {
   }
 };
 
-template <class I>
-PYCONV_DEVICE I first_pixel(const FastWindow<I>& window, Point<I> o) {
-  const auto first = [](const FastAxis<I>& axis, I o) {
-    return axis.source(o, axis.taps_inside(o).begin);
-  };
-  return window.input_index(first(window.d, o.d), first(window.h, o.h), first(window.w, o.w));
-}
-
 // Calls body.operator()<Packing>() for the problem.
 template <class Body>
 void with_pool_packing(const PoolProblem& p, Body body) {
-  with_float_type(p.dtype,
-                  [&]<class T>() { with_packing<T>(fits_int(p), has_whole_packs(p), body); });
+  with_float_type(p.dtype, [&]<class T>() {
+    if (p.is_filled()) return body.template operator()<FilledPacking<T>>();
+    with_packing<T>(fits_int(p), has_whole_packs(p), body);
+  });
 }
 
 }  // namespace pyconv::cuda
