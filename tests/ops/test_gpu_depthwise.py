@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import pyconv
-from support import DTYPES, LAST, Guarded, assert_equal, integers, reference, seeded
-from support.conv_checks import Variant, calls
+from support import DTYPES, FLOAT64, LAST, Guarded, assert_equal, integers, reference, seeded
+from support.conv_checks import Variant, calls, check_all
 from support.conv_problems import conv, transposed
 from support.non_finite import NON_FINITE
 
@@ -62,6 +62,44 @@ def test_short_filters_on_channels_first_signals(device, name):
         assert accepted
         for call in accepted:
             call.check()
+
+
+@pytest.mark.parametrize("algorithm", ["channelwise", "halo", "stencil"])
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
+def test_the_terms_that_fall_on_the_padding(device, algorithm, mode):
+    layers = [
+        depthwise((9, 8, 35, 21), 3, padding=1, padding_mode=mode),
+        depthwise((2, 8, 19, 22), 3, stride=2, padding=((2, 0), 1), padding_mode=mode),
+        depthwise((1, 8, 3, 4), 3, padding=((2, 2), (0, 3)), padding_mode=mode),
+        depthwise((2, 3, 5, 18, 7), (3, 5, 2), padding=(1, 2, (0, 1)), padding_mode=mode),
+        depthwise((2, 2, 700), 4, padding=((3, 1),), padding_mode=mode),
+        depthwise((1, 2, 24, 25), 21, padding=10, padding_mode=mode),  # which has too many
+        conv(
+            (2, 4, 33, 14), 6, 3, stride=(3, 1), dilation=2, padding=3, groups=2, padding_mode=mode
+        ),
+    ]
+    variants = [
+        Variant(HALVES[0], data="whole"),
+        Variant(HALVES[1], layout=LAST, data="whole", accumulate=True),
+        Variant(FLOAT64, layout=LAST, data="gaussian"),
+        Variant(data="missing pixels"),
+    ]
+    check_all(product(layers, variants), device, algorithm)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
+def test_a_weight_gradient_whose_tiles_do_not_overhang_needs_no_padded_copy(device, mode):
+    layer = depthwise((2, 32, 32, 32), 5, padding=2, padding_mode=mode)
+    variants = [Variant(HALVES[0], layout=LAST, data=data) for data in ("whole", "missing pixels")]
+    check_all(product([layer], variants), device, "diagonal")
+
+    x = place(np.zeros(layer.x), device).array
+    options = {"padding": 2, "groups": 32, "needs": "w", "algorithm": "diagonal"} | LAST.keywords
+    plain, padded = (
+        pyconv.explain(pyconv.conv_backward, x, x, (32, 1, 5, 5), padding_mode=name, **options)
+        for name in ("zeros", mode)
+    )
+    assert padded.workspace_bytes == plain.workspace_bytes
 
 
 def place(values, device, is_image=True):

@@ -6,9 +6,12 @@
 //          rows of one column of y. It loads all that a strip needs before it uses any.
 // Limits   one channel and one filter in a group, a stride of 1 or 2, and no dilation.
 // Wins     on all such layers: they are bound by memory, and `halo` spends longer staging them.
+#include <numeric>
+
 #include "cuda/conv/depthwise/masks.cuh"
+#include "cuda/conv/depthwise/padding_terms.cuh"
 #include "cuda/conv/epilogue.cuh"
-#include "cuda/conv/margins.cuh"
+#include "cuda/conv/load.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/device/index.h"
 #include "cuda/device/long_sum.cuh"
@@ -37,6 +40,11 @@ PYCONV_DEVICE bool contains(const Pixels& image, int row, int column) {
   return (unsigned(row) < unsigned(image.height)) & (unsigned(column) < unsigned(image.width));
 }
 
+// Whether any of the `count` pixels from `first` is repeated.
+PYCONV_DEVICE bool meets(const PaddingTerms::Ends& ends, int first, int count) {
+  return (first < ends.ranges[0].end) | (first + count > ends.ranges[1].begin);
+}
+
 struct Arguments {
   Pixels x,
       y;  // exchanged for backward-data at a stride of 1, which is forward with `flipped` taps
@@ -48,7 +56,7 @@ struct Arguments {
   Divisor<int> packs;            // of channels, and the lowest digit of a thread's index
   Divisor<int> columns, strips;  // the digits of a strip's index below its sample
   int walkers, strip_count;      // a thread takes every `walkers`th strip
-  Margins margins;
+  PaddingTerms padding_terms;
 };
 
 // One thread's channels.
@@ -79,7 +87,7 @@ class Worker {
     const auto with = [&](auto masks) {
       for_each_strip<kRows>([&](int n, int row, int column) { visit(n, row, column, masks); });
     };
-    if ((has_finite_weights() && !a_.margins) || !a_.input.is_zeros) [[likely]]
+    if (has_finite_weights() || !a_.input.is_zeros) [[likely]]
       return with(std::false_type{});
     with(std::true_type{});
   }
@@ -111,7 +119,8 @@ class Worker {
   template <int kRows, int kColumns>
   PYCONV_DEVICE void load_input(Lanes<T> (&patch)[kRows][kColumns], int n, int row,
                                 int column) const {
-    if (a_.input.is_zeros) [[likely]]
+    if (a_.input.is_zeros || (contains(a_.x, row, column) &
+                              contains(a_.x, row + kRows - 1, column + kColumns - 1))) [[likely]]
       return load(patch, a_.x, n, row, column);
     const auto fill = Lanes<T>::rounded([&](int) { return Wide<T>(a_.input.value); });
 #pragma unroll
@@ -135,7 +144,7 @@ class Worker {
 
   // Finishes a block of kRows by kColumns pixels, of which the image may lack some. sum(row,
   // column, lane) gives their sums.
-  template <int kRows, int kColumns, bool kMasks, class Sum>
+  template <int kRows, int kColumns, class Sum>
   PYCONV_DEVICE void store(const Pixels& image, int n, int row, int column, Sum sum) const {
     constexpr int kPixels = kRows * kColumns;
     const auto exists = [&](int i) {
@@ -150,15 +159,13 @@ class Worker {
       const int i = k / kLanes<T>, j = k % kLanes<T>;
       values[k] = affine_[j](sum(i / kColumns, i % kColumns, j));
     }
-    if (kMasks && a_.margins) {
+    const PaddingTerms& terms = a_.padding_terms;
+    if (terms && (meets(terms.h, row, kRows) || meets(terms.w, column, kColumns))) [[unlikely]] {
 #pragma unroll
       for (int i = 0; i < kPixels; ++i) {
-        if (!exists(i)) continue;
-        store_padded<T, kLanes<T>>(a_.margins, n, channel,
-                                   {0, row + i / kColumns, column + i % kColumns},
-                                   [&](int j) { return values[i * kLanes<T> + j]; });
+        add_padding_terms<kLanes<T>>(terms, n, channel, row + i / kColumns, column + i % kColumns,
+                                     exists(i), values + i * kLanes<T>);
       }
-      return;
     }
     if (a_.epilogue.has_residual) [[unlikely]] {
 #pragma unroll
@@ -196,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) filter_strips(const
     const int top = row * kStride - a.top, left = column * kStride - a.left;
     Lanes<T> x[(kRows - 1) * kStride + kSide][kSide];
     worker.load_input(x, n, top, left);
-    worker.template store<kRows, 1, masks.value>(a.y, n, row, column, [&](int r, int, int j) {
+    worker.template store<kRows, 1>(a.y, n, row, column, [&](int r, int, int j) {
       Wide<T> sum = 0;
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
@@ -233,8 +240,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) spread_strips(const
         }
         return sum;
       };
-      worker.template store<2, 2, masks.value>(a.x, n, 2 * row + first - a.top, 2 * column - a.left,
-                                               sum_at);
+      worker.template store<2, 2>(a.x, n, 2 * row + first - a.top, 2 * column - a.left, sum_at);
     }
   });
 }
@@ -309,6 +315,8 @@ struct Strips {
     const int64_t threads = p.device.multiprocessors * kResidentBlocks * kThreads;
     const int64_t packs = p.channels * size_of(p.dtype) / kLaneBytes;
     walkers = std::max<int64_t>(std::min(threads / packs, count / 2), 1);
+    // Filled padding makes the end columns slower, so no thread should keep to one of them.
+    while (!p.input.is_plain() && std::gcd(walkers, columns) > 1) --walkers;
   }
 };
 
@@ -333,39 +341,40 @@ const char* refusal(const ConvProblem& p) {
 }
 
 size_t scratch_size(const ConvProblem& p) {
-  if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
+  if (p.pass != Pass::kBackwardWeight) return PaddingTerms(p).scratch_size;
   return PartialSums::bytes(p.dtype, p.channels * kTaps, Strips(p).walkers);
 }
 
 bool fuses_input(const ConvProblem& p) {
-  return fuses_shallow_padding(p) || fuses_margins(p, kChannelwise);
+  return fuses_shallow_padding(p) || fuses_padding_terms(p, kChannelwise);
 }
 
 void run(const ConvProblem& given, const ConvData& data, const Context& context) {
-  const ConvProblem p = with_margins(given);
+  const ConvProblem p = without_padding_terms(given);
   const auto& [d, h, w] = p.window.axes;
-  const Strips strips(p);
+  const Strips strips(given);
   const bool weights = p.pass == Pass::kBackwardWeight, flipped = flips(p);
   const Pixels x{data.x, p.x_strides().outer, int(h.input), int(w.input)};
   const Pixels y{data.y, p.y_strides().outer, int(h.output), int(w.output)};
   const auto before = [&](const Axis& a) -> int {
     return flipped ? kSide - 1 - a.before : a.before;
   };
-  const Arguments a{.x = flipped ? y : x,
-                    .y = flipped ? x : y,
-                    .weights = weights ? context.scratch : data.w,
-                    .input = {p.input.padding, p.window},
-                    .epilogue = epilogue_arguments(p, data),
-                    .flipped = flipped,
-                    .channels = int(p.channels),
-                    .top = before(h),
-                    .left = before(w),
-                    .packs = p.channels * size_of(p.dtype) / kLaneBytes,
-                    .columns = strips.columns,
-                    .strips = strips.per_column,
-                    .walkers = int(strips.walkers),
-                    .strip_count = int(strips.count),
-                    .margins = Margins(given).at(data, context.scratch)};
+  const Arguments a{
+      .x = flipped ? y : x,
+      .y = flipped ? x : y,
+      .weights = weights ? context.scratch : data.w,
+      .input = {p.input.padding, p.window},
+      .epilogue = epilogue_arguments(p, data),
+      .flipped = flipped,
+      .channels = int(p.channels),
+      .top = before(h),
+      .left = before(w),
+      .packs = p.channels * size_of(p.dtype) / kLaneBytes,
+      .columns = strips.columns,
+      .strips = strips.per_column,
+      .walkers = int(strips.walkers),
+      .strip_count = int(strips.count),
+      .padding_terms = PaddingTerms(given).make(given, data, context.scratch, context)};
   with_float_type(p.dtype, [&]<class T>() {
     const auto kernel = weights ? (w.stride == 1 ? correlate_strips<T, 1> : correlate_strips<T, 2>)
                         : spreads(p)    ? spread_strips<T>
@@ -373,7 +382,6 @@ void run(const ConvProblem& given, const ConvData& data, const Context& context)
                                         : filter_strips<T, 2>;
     launch(kernel, {ceil_div(strips.walkers * a.packs, kThreads), kThreads}, context, a);
   });
-  a.margins.fold(context);
   if (weights) sum_weight_splits(p, data, strips.walkers, context);
 }
 

@@ -1,7 +1,6 @@
 // The depthwise kernels load zeros for what lies outside the image. Those are no terms, but they
 // would make a NaN of a weight or a gradient that is not finite. So each kernel has a second form,
-// with masks that leave them out, which runs if the first finds such a number. That form also
-// stores margins, so that the first is no longer than it need be.
+// with masks that leave them out, which runs if the first finds such a number.
 #pragma once
 
 #include "cuda/device/ptx.cuh"

@@ -14,8 +14,9 @@
 #include "core/elementwise/map_reduce.h"
 #include "cuda/conv/depthwise/depthwise.h"
 #include "cuda/conv/depthwise/masks.cuh"
+#include "cuda/conv/depthwise/padding_terms.cuh"
 #include "cuda/conv/epilogue.cuh"
-#include "cuda/conv/margins.cuh"
+#include "cuda/conv/load.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/conv/taps.h"
 #include "cuda/device/long_sum.cuh"
@@ -62,7 +63,7 @@ struct Stencil {
 };
 
 struct ImageStencil : Stencil {
-  Margins margins;
+  PaddingTerms padding_terms;
 };
 
 template <int kLength, class T>
@@ -135,6 +136,8 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
   };
 
   W sums[kLength] = {};
+  if (!kForward && a.padding_terms)
+    start_from_padding_terms(a.padding_terms, n, channel, at, a.result_step, sums);
   TotalsMemory<W, decltype(sums)> memory;
   Totals totals(memory);
   const auto slide = [&](TapRun run) {
@@ -191,10 +194,6 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
     for (int r = 0; r < kLength; ++r) sums[r] += __shfl_xor_sync(~0u, sums[r], distance);
   }
   if (tap_lane != 0) return true;
-  if (kMasks && !kForward && a.margins) {
-    store_padded_strip<T>(a.margins, n, channel, at, a.result_step, sums);
-    return true;
-  }
 
   const int rows = kForward ? H.output : H.input, columns = kForward ? X.output : X.input;
   T* result = target.plane<T>(n, channel) +
@@ -207,7 +206,7 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
 template <class T, int kRun, bool kForward>
 __global__ void __launch_bounds__(kThreads, kRun == 2 && !kForward && sizeof(T) < 8 ? 7 : 6)
     slide_over_image(const ImageStencil a) {
-  if ((!kForward && a.margins) || !make_strip<T, kRun, kForward, false>(a)) [[unlikely]]
+  if (!make_strip<T, kRun, kForward, false>(a)) [[unlikely]]
     make_strip<T, kRun, kForward, true>(a);
 }
 
@@ -410,7 +409,7 @@ const char* reluctance(const ConvProblem& p) {
 }
 
 bool fuses_input(const ConvProblem& p) {
-  if (has_margins(p)) return fuses_margins(p, kStencil);
+  if (has_padding_terms(p)) return fuses_padding_terms(p, kStencil);
   return p.input.padding.mode != PaddingMode::kConstant && fuses_shallow_padding(p);
 }
 
@@ -421,7 +420,7 @@ size_t copy_bytes(const ConvProblem& p) {
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass == Pass::kBackwardWeight)
     return PartialSums::bytes(p.dtype, weight_count(p), Launch(p).splits);
-  return copy_bytes(p) + Margins(p).scratch_size();
+  return copy_bytes(p) + PaddingTerms(p).scratch_size;
 }
 
 // Copies the weights so that neighbouring filters are neighbours in memory.
@@ -448,8 +447,8 @@ std::pair<ImageKernel, WeightKernel> kernels_for(Pass pass, bool pads) {
 }
 
 ConvRun prepare(const ConvProblem& given) {
-  const ConvProblem p = with_margins(given);
-  const Margins margins(given, true);
+  const ConvProblem p = without_padding_terms(given);
+  const PaddingTerms terms(given, true);
   const Launch setup(p);
   std::pair<ImageKernel, WeightKernel> kernels;
   with_float_type(p.dtype, [&]<class T>() {
@@ -467,9 +466,9 @@ ConvRun prepare(const ConvProblem& given) {
     arguments.epilogue = epilogue_arguments(p, data);
     if (p.pass != Pass::kBackwardWeight) {
       if (lanes_take_channels(p)) arguments.w = with_filters_innermost(p, data.w, context);
-      const ImageStencil image{arguments, margins.at(data, context.scratch + copy_bytes(p))};
-      launch(kernels.first, grid, context, image);
-      return image.margins.fold(context);
+      const ImageStencil image{arguments,
+                               terms.make(given, data, context.scratch + copy_bytes(p), context)};
+      return launch(kernels.first, grid, context, image);
     }
     arguments.w.data = context.scratch;
     launch(kernels.second, grid, context, arguments);

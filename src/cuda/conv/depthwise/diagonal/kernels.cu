@@ -319,7 +319,7 @@ __global__ void __launch_bounds__(64 * kSlices, 2) correlate(const __grid_consta
   for (int tile = walker; tile < a.tile_count; tile += a.walkers) {
     const Pixel origin = tile_origin<kRows>(a, tile);
     __syncthreads();
-    stage<T>(a, a.x, false, a.x_staging, origin + shift, first_channel, shared);
+    stage<T>(a, a.x, !a.input.is_zeros, a.x_staging, origin + shift, first_channel, shared);
     stage<T>(a, a.y, false, a.y_staging, origin, first_channel, shared + a.second_part);
     finish_staging();
     if (columns <= 0) continue;

@@ -53,6 +53,11 @@ class Tiling {
            (channel_blocks_ * 8 * kSlices);
   }
 
+  // Whether every strip of every tile lies within y.
+  bool is_exact() const {
+    return tile_count() * kStrips * 2 * shape_.rows == p_.batch * window_.outputs();
+  }
+
   int64_t walkers() const {
     if (!weights_) return tile_count();
     const int64_t room = std::max<int64_t>(2 * p_.device.multiprocessors / blocks_each(), 1);
@@ -97,7 +102,7 @@ class Tiling {
       // Where a tile overhangs y, its zeros meet x.
       PartialSums partials(p.dtype, context.scratch, p.channels * p.window.taps());
       partials.begin_kernel(a.walkers, context);
-      partials.sum_into_weights(p, data, context, true);
+      partials.sum_into_weights(p, data, context, p.input.is_plain());
     };
   }
 
@@ -183,11 +188,12 @@ size_t scratch_size(const ConvProblem& p) {
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).walkers());
 }
 
-// Its copies fill only zeros, and the repair of a weight knows no padding mode.
+// Its copies fill only zeros. The repair of a weight knows no padding mode, so a weight gradient's
+// tiles must not overhang.
 bool fuses_input(const ConvProblem& p) {
   if (has_margins(p)) return fuses_margins(p, kDiagonal);
-  return p.pass == Pass::kForward && p.input.padding.mode != PaddingMode::kConstant &&
-         fuses_shallow_padding(p);
+  return p.input.padding.mode != PaddingMode::kConstant && fuses_shallow_padding(p) &&
+         (p.pass == Pass::kForward || Tiling(p).is_exact());
 }
 
 }  // namespace

@@ -1,8 +1,9 @@
 // What the halo kernels (kernels.cu) are told by the search for a tile (tiling.cpp).
 #pragma once
 
+#include "cuda/conv/depthwise/padding_terms.h"
 #include "cuda/conv/epilogue.h"
-#include "cuda/conv/margins.h"
+#include "cuda/conv/load.h"
 #include "cuda/device/index.h"
 
 namespace pyconv::cuda::halo {
@@ -66,7 +67,7 @@ struct Arguments {
   Divisor<int> lanes;
   int tile_count, split_length;
 
-  Margins margins;
+  PaddingTerms padding_terms;
 
   PYCONV_INLINE Point<int> corner(int& tile) const {
     const Point<int> at = tiles.take(tile);

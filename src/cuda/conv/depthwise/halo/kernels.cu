@@ -11,8 +11,8 @@
 // Wins     on all such layers, and most on large filters: the inner loop is little but arithmetic.
 #include "cuda/conv/depthwise/halo/arguments.h"
 #include "cuda/conv/depthwise/masks.cuh"
+#include "cuda/conv/depthwise/padding_terms.cuh"
 #include "cuda/conv/epilogue.cuh"
-#include "cuda/conv/margins.cuh"
 #include "cuda/device/long_sum.cuh"
 
 namespace pyconv::cuda::halo {
@@ -132,6 +132,9 @@ PYCONV_DEVICE void filter_strips(const Arguments& a, int n, int first_channel, P
     const int channel = first_channel + plane;
     if (channel >= a.channels || !a.target.size.contains(o)) continue;
     W sums[kStrip] = {};
+    if constexpr (std::floating_point<W>) {
+      if (a.padding_terms) start_from_padding_terms(a.padding_terms, n, channel, o, 1, sums);
+    }
     TotalsMemory<Part<T>, decltype(sums)> memory;
     Totals totals(memory);
     const Quad<T>* filter = halo + a.second_quad + plane * a.filter_quads;
@@ -160,12 +163,6 @@ PYCONV_DEVICE void filter_strips(const Arguments& a, int n, int first_channel, P
     }
 
     totals.add_to(sums);
-    if constexpr (kMasks && std::floating_point<W>) {
-      if (a.margins) {
-        store_padded_strip<T>(a.margins, n, channel, o, 1, sums);
-        continue;
-      }
-    }
     T* const target =
         ptx::offset(static_cast<T*>(a.target.data) + n * a.target.sample,
                     channel * a.target.channel + a.target.size.flat(o) * a.target.position);
@@ -184,7 +181,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(cons
   const Point<int> corner = a.corner(n);
 
   const int taps = a.kernel.volume();
-  bool needs_masks = bool(a.margins);
+  bool needs_masks = false;
   for (int i = threadIdx.x; i < min(a.planes, a.channels - first_channel) * taps; i += kThreads) {
     const W weight = widen(static_cast<const T*>(a.weights)[first_channel * taps + i]);
     needs_masks |= !is_finite(weight);

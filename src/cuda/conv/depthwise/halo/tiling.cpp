@@ -184,23 +184,22 @@ const char* reluctance(const ConvProblem& p) {
 }
 
 size_t scratch_size(const ConvProblem& p) {
-  if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
+  if (p.pass != Pass::kBackwardWeight) return PaddingTerms(p).scratch_size;
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).partial_rows());
 }
 
 bool fuses_input(const ConvProblem& p) {
-  return fuses_shallow_padding(p) || fuses_margins(p, kHalo);
+  return fuses_shallow_padding(p) || fuses_padding_terms(p, kHalo);
 }
 
 ConvRun prepare(const ConvProblem& p) {
-  const Tiling tiling(with_margins(p));
-  const Margins margins(p, true);
+  const Tiling tiling(without_padding_terms(p));
+  const PaddingTerms terms(p, true);
   const Kernel kernel = kernel_for(p.dtype, p.pass, tiling.run);
   return [=](const ConvData& data, const Context& context) {
     Arguments a = tiling.arguments(data, context.scratch);
-    a.margins = margins.at(data, context.scratch);
+    a.padding_terms = terms.make(p, data, context.scratch, context);
     launch(kernel, {tiling.blocks(), kThreads, tiling.shared_bytes()}, context, a);
-    a.margins.fold(context);
     if (p.pass == Pass::kBackwardWeight) sum_weight_splits(p, data, tiling.partial_rows(), context);
   };
 }
