@@ -15,7 +15,9 @@ cdef class Operand:
     cdef object memory  # keeps the tensor's memory alive, if `array` does not
     cdef Library library
     cdef Operand previous  # of the same call
-    cdef bint writable, may_be_swapped, is_swapped
+    cdef bint writable
+    cdef bint may_be_foreign  # byte-swapped or unaligned
+    cdef unsigned storage  # its bits of `swapped_inputs`, if it is the first
     cdef bint is_copy  # `memory` is an ndarray that stands in for `array`
     cdef pyconv_tensor tensor
     cdef int64_t[2 * MAX_RANK] numbers
@@ -46,7 +48,7 @@ cdef class DLPackProducer(Library):
 
 cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, object dtype, tuple shape,
                          tuple strides) except -1
-cdef Operand array_operand(object array, bint may_be_swapped=*)
+cdef Operand array_operand(object array, bint may_be_foreign=*)
 cdef int check_writable(Operand operand) except -1
 cdef int check_copied_output(Operand output, Operand last, int count) except -1
 cdef Operand indices_operand(Operand given)

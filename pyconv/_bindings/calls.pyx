@@ -134,10 +134,10 @@ cdef class Call:
     cdef int hold(self, int slot, Operand operand) except -1:
         operand.previous, self.last = self.last, operand
         self.tensors[slot] = &operand.tensor
-        if operand.is_swapped and slot < self.input_count:
-            self.options.swapped_inputs |= 1 << slot
-        elif operand.is_swapped:
-            self.options.swapped_outputs |= 1 << slot - self.input_count
+        if slot < self.input_count:
+            self.options.swapped_inputs |= operand.storage << slot
+        else:
+            self.options.swapped_outputs |= operand.storage << slot - self.input_count
         if operand.library is not None:
             if self.model is None:
                 self.model = operand

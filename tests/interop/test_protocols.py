@@ -93,6 +93,47 @@ def test_byte_swapped_outputs_may_not_overlap(other):
     assert (memory[::2].tolist(), memory.view(other)[1::2].tolist()) == ([3] * 4, [2] * 4)
 
 
+def test_unaligned_outputs_may_not_overlap():
+    x, memory = np.ones(4), np.zeros(80, np.uint8)
+
+    def view(offset, stride):
+        return np.ndarray(4, np.float64, memory, offset, stride)
+
+    with pytest.raises(ValueError, match="share memory"):
+        pyconv.add(x, x, out=view(1, 7))
+    with pytest.raises(ValueError, match="overlap"):
+        pyconv.multiply_backward(x, 2 * x, 3 * x, out=(view(1, 17), view(8, 17)))
+    pyconv.multiply_backward(x, 2 * x, 3 * x, out=(view(1, 17), view(9, 17)))
+    assert (view(1, 17).tolist(), view(9, 17).tolist()) == ([3] * 4, [2] * 4)
+
+
+@pytest.mark.parametrize("workspace_mb", [0, 1])
+@pytest.mark.parametrize("filler", ["u1", "f4"])
+def test_complex_fields_of_packed_records(filler, workspace_mb):
+    """With the wider filler they are aligned for NumPy, but step by one and a half elements."""
+    rng = np.random.default_rng(0)
+
+    def field(*shape):
+        values = np.zeros(shape, [("filler", filler), ("value", "c8")])["value"]
+        values[...] = rng.integers(-3, 4, shape) + 1j * rng.integers(-3, 4, shape)
+        return values
+
+    x, w, y = field(2, 3, 9), field(4, 3, 2), field(2, 4, 8)
+    fused = {"bias": field(4), "scale": field(4), "residual": field(2, 4, 8)}
+    want = pyconv.conv(x.copy(), w.copy(), **{name: a.copy() for name, a in fused.items()})
+    pyconv.conv(x, w, out=y, workspace_mb=workspace_mb, **fused)
+    np.testing.assert_array_equal(y, want)
+    gradients = field(2, 3, 9), field(4, 3, 2), field(4)
+    pyconv.conv_backward(
+        y, x, w, needs=("x", "w", "bias"), out=gradients, workspace_mb=workspace_mb
+    )
+    wanted = pyconv.conv_backward(want, x.copy(), w.copy(), needs=("x", "w", "bias"))
+    for got, right in zip(gradients, wanted, strict=True):
+        np.testing.assert_array_equal(got, right)
+    factor = field()
+    np.testing.assert_array_equal(pyconv.multiply(x, factor), x * factor)
+
+
 def test_a_device_array_pickled_by_version_0_1_opens(device):
     values = np.arange(3, dtype=FLOAT32)
     arguments = pickle.dumps((values, "cuda:0" if device == "cuda" else "cpu"), protocol=0)

@@ -56,9 +56,16 @@ import sys
 reflects, is_cropped, is_complex = (word in sys.argv[1] for word in ("reflect", "crop", "complex"))
 dtype = np.dtype("c8" if is_complex else "f4").newbyteorder("S" if "swap" in sys.argv[1] else "=")
 shape = 2 if is_complex else 4, 2, 2048, 2048
-x = np.ones((*shape[:3], 2048 + is_cropped), dtype)[..., :2048]
-w, y = np.ones((2, 2, 3, 3), dtype), np.empty(shape, dtype)
-dx, dw = np.empty_like(y), np.empty_like(w)
+def ones(*shape):
+    if "record" in sys.argv[1]:
+        return np.ones(shape, [("flag", "u1"), ("value", dtype)])["value"]
+    skipped = "offset" in sys.argv[1]
+    memory = np.empty(np.prod(shape) * dtype.itemsize + skipped, "u1")
+    array = memory[int(skipped) :].view(dtype).reshape(shape)
+    array[...] = 1
+    return array
+x = ones(*shape[:3], 2048 + is_cropped)[..., :2048]
+w, y, dx, dw = ones(2, 2, 3, 3), ones(*shape), ones(*shape), ones(2, 2, 3, 3)
 options = {"padding": 1, "padding_mode": "reflect" if reflects else "zeros", "workspace_mb": 1}
 calls = [(pyconv.conv, x, w, y), (pyconv.conv_backward, x, x, w, (dx, dw))]
 pyconv.conv(x[..., :8, :8], w)  # the thread takes its tile
@@ -104,7 +111,7 @@ def test_host_scratch_fits_a_cap_100_times_smaller_than_the_columns():
     run_python("-c", LIMITED + HOST_CAP, **FRUGAL)
 
 
-@pytest.mark.parametrize("copy", [*COPIES, "swap", "swap complex"])
+@pytest.mark.parametrize("copy", [*COPIES, "swap", "swap complex", "offset", "swap record"])
 def test_copies_on_the_host_take_what_explain_says(copy):
     run_python("-c", LIMITED + HOST_COPIES, copy, **FRUGAL)
 

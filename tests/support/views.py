@@ -10,7 +10,7 @@ class Strided:
     """`.array` holds `values` on a device, as a random view of a larger buffer.
 
     About half of the views are dense. The others are cropped, stepped or reversed on some axes.
-    On a CPU, some are byte-swapped.
+    On a CPU, some are byte-swapped, and some are an unaligned field of packed records.
     """
 
     def __init__(self, values, device, dtype, rng):
@@ -29,6 +29,10 @@ class Strided:
         self._buffer = pyconv.to_device(buffer, device)
         if device == "cpu" and buffer.dtype.kind != "V" and rng.random() < 0.15:
             self._buffer = buffer.astype(buffer.dtype.newbyteorder())
+        if device == "cpu" and rng.random() < 0.15:
+            records = np.empty_like(buffer, [("flag", np.uint8), ("value", self._buffer.dtype)])
+            records["value"] = buffer
+            self._buffer = records["value"]
         self.array = self._buffer[*self._slices]
 
     def read(self):

@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cmath>
-#include <cstring>
 #include <limits>
 #include <type_traits>
 
 #include "core/tensor/layout.h"
+#include "core/tensor/storage.h"
 
 namespace pyconv {
 
@@ -15,7 +15,7 @@ namespace pyconv {
 struct Conversion {
   struct Side {
     DType dtype;
-    bool is_swapped;
+    Storage storage;
     void* data;
     int64_t strides[kMaxRank];
   };
@@ -52,18 +52,6 @@ PYCONV_INLINE decltype(auto) with_storage_type(DType dtype, Body body) {
 #else
   fail_on_type(dtype);
 #endif
-}
-
-// With its bytes in reverse order, if so asked. A GPU is never asked.
-template <class T>
-PYCONV_INLINE T swapped_if([[maybe_unused]] bool swaps, T value) {
-#ifndef __CUDA_ARCH__
-  uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof value);
-  bits = __builtin_bswap64(bits) >> (64 - 8 * sizeof value);
-  if (swaps) std::memcpy(static_cast<void*>(&value), &bits, sizeof value);
-#endif
-  return value;
 }
 
 // `widen(T)` must be visible by argument-dependent lookup for 16-bit types.

@@ -40,7 +40,7 @@ struct MapReduce {
   bool summed[kMaxRank];                    // whether the summed results lack the axis
   int64_t strides[kMaxOperands][kMaxRank];  // in elements; 0 where an operand is broadcast
   unsigned accumulate;                      // bit i: add to result i instead of overwriting it
-  unsigned swapped;                         // bit i: operand i has the other byte order
+  unsigned swapped, packed;                 // bit i: operand i is stored so (tensor/storage.h)
   double constants[kMaxConstants];
 };
 

@@ -114,11 +114,11 @@ class GenericElement {
   }
   template <class T>
   PYCONV_INLINE static T read(const Operand& a, int64_t offset) {
-    return swapped_if(a.is_swapped, static_cast<const T*>(a.data)[offset]);
+    return a.storage.read<T>(a.data, offset);
   }
   template <class T>
   PYCONV_INLINE static void write(const Operand& a, int64_t offset, T value) {
-    static_cast<T*>(a.data)[offset] = swapped_if(a.is_swapped, value);
+    a.storage.write(a.data, offset, value);
   }
   PYCONV_INLINE static double get(const Operand& a, int64_t offset) {
     if (a.dtype == DType::kFloat32) return read<float>(a, offset);
@@ -223,8 +223,8 @@ class GenericElement {
     const double constant = x_part ? 0 : p_.padding.value;
     BlockedSum<double> sum;
     for_each_tap(place_, [&](bool is_inside, const Index& input, const Index& tap) {
-      const int64_t x = at(p_.x, outer_, first, input) + x_part,
-                    w = at(p_.w, channel_, 0, tap) + w_part;
+      const int64_t x = at(p_.x, outer_, first, input) + x_part * p_.x.part,
+                    w = at(p_.w, channel_, 0, tap) + w_part * p_.w.part;
       PYCONV_ROLLED for (int64_t c = 0; c < p_.group_channels; ++c) {
         sum.add((is_inside ? get(p_.x, x + c * p_.x.strides[1]) : constant) *
                 get(p_.w, w + c * p_.w.strides[1]));
@@ -238,8 +238,8 @@ class GenericElement {
                   c = channel_ % p_.group_channels;
     BlockedSum<double> sum;
     for_each_reader([&](const Index& output, const Index& tap) {
-      const int64_t y = at(p_.y, outer_, first, output) + y_part,
-                    w = at(p_.w, first, c, tap) + w_part;
+      const int64_t y = at(p_.y, outer_, first, output) + y_part * p_.y.part,
+                    w = at(p_.w, first, c, tap) + w_part * p_.w.part;
       PYCONV_ROLLED for (int64_t f = 0; f < p_.group_filters; ++f) {
         sum.add(get(p_.y, y + f * p_.y.strides[1]) * get(p_.w, w + f * p_.w.strides[0]));
       }
@@ -268,8 +268,8 @@ class GenericElement {
         if (++visits == 0 && Machine::should_stop()) return 0;
         output.on[3] = w;
         const bool is_inside = find_source(output, place_, input);
-        sum.add((is_inside ? get(p_.x, at(p_.x, n, c, input) + x_part) : constant) *
-                get(p_.y, at(p_.y, n, outer_, output) + y_part));
+        sum.add((is_inside ? get(p_.x, at(p_.x, n, c, input) + x_part * p_.x.part) : constant) *
+                get(p_.y, at(p_.y, n, outer_, output) + y_part * p_.y.part));
       }
     }
     return Machine::sum_over_lanes(sum.total());
@@ -296,16 +296,18 @@ class GenericElement {
 
     if (p_.scale.data) {
       const int64_t offset = channel_ * p_.scale.strides[0];
-      const double c = get(p_.scale, offset), d = p_.is_complex ? get(p_.scale, offset + 1) : 0;
+      const double c = get(p_.scale, offset),
+                   d = p_.is_complex ? get(p_.scale, offset + p_.scale.part) : 0;
       const double scaled = re * c - im * d;
       im = im * c + re * d;
       re = scaled;
     }
     PYCONV_ROLLED for (int part = 0; part < parts; ++part) {
       double value = part ? im : re;
-      if (p_.bias.data) value += get(p_.bias, channel_ * p_.bias.strides[0] + part);
-      if (p_.residual.data) value += get(p_.residual, own(p_.residual, place_) + part);
-      put(result, own(result, place_) + part, activate(p_.activation, value));
+      if (p_.bias.data) value += get(p_.bias, channel_ * p_.bias.strides[0] + part * p_.bias.part);
+      if (p_.residual.data)
+        value += get(p_.residual, own(p_.residual, place_) + part * p_.residual.part);
+      put(result, own(result, place_) + part * result.part, activate(p_.activation, value));
     }
   }
 

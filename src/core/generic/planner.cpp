@@ -57,7 +57,8 @@ void add_generic_kernel(Plan& plan, GenericProblem p, const Geometry& geometry,
     places[i] = tensor;
     Operand& operand = p.*kOperands[i].second;
     operand.dtype = tensor.dtype;
-    operand.is_swapped = tensor.is_swapped;
+    operand.storage = tensor;
+    operand.part = size_of(tensor.dtype) / tensor.stride_unit();
     std::copy_n(tensor.strides, p.kRank, operand.strides);
   }
 

@@ -5,6 +5,7 @@
 #include "core/elementwise/activation.h"
 #include "core/plan/device.h"
 #include "core/tensor/padding.h"
+#include "core/tensor/storage.h"
 #include "core/tensor/window.h"
 
 namespace pyconv {
@@ -31,7 +32,8 @@ struct GenericProblem {
   struct Operand {
     void* data;
     DType dtype;
-    bool is_swapped;
+    Storage storage;
+    int part;  // the stride from a real part to the imaginary one
     int64_t strides[kRank];
   };
 

@@ -45,7 +45,7 @@ const char* Plan::name_of(int slot) const {
   return slot < input_count_ ? operation_.inputs[slot] : operation_.outputs[slot - input_count_];
 }
 
-// The lowest bit of `storage` says whether the tensor is byte-swapped.
+// Bit 0 of `storage` says whether the tensor is byte-swapped, and bit 16 whether it is packed.
 void Plan::adopt(int slot, const pyconv_tensor& tensor, uint32_t storage) {
   Operand& operand = operands_[slot];
   static_cast<Layout&>(operand.tensor) = from_public(tensor, name_of(slot));
@@ -60,7 +60,11 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor, uint32_t storage) {
          "; convert it to float64, float32, float16 or bfloat16");
   }
   operand.tensor.slot = slot;
+  operand.tensor.is_swapped = storage & 1, operand.tensor.is_packed = storage >> 16 & 1;
+  require(!operand.tensor.is_packed || tensor.strides || tensor.ndim == 0, name_of(slot),
+          " is said to have strides in bytes, but has none");
   operand.tensor.aligned =
+      !operand.tensor.is_packed &&
       (reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset) % 16 == 0;
 
   const bool on_gpu = tensor.device.type == PYCONV_CUDA;
@@ -68,10 +72,9 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor, uint32_t storage) {
     fail(PYCONV_ERROR_TYPE, name_of(slot), " is on a device of DLPack type ", tensor.device.type,
          "; pyconv runs on the CPU and on CUDA GPUs");
   }
-  operand.tensor.is_swapped = storage & 1;
   if (!operand.tensor.is_native() && (on_gpu || operation_.planner == plan_filter)) {
     fail(PYCONV_ERROR_TYPE, name_of(slot),
-         " is byte-swapped, which neither a GPU nor a filter takes; give a swapped copy");
+         " is byte-swapped or unaligned, which neither a GPU nor a filter takes; give a copy");
   }
   const pyconv_device device{tensor.device.type, on_gpu ? tensor.device.id : 0};
   if (!backend_) {
@@ -230,7 +233,9 @@ void Plan::check_addresses(void* const* slots) const {
   for (int slot = 0; slot < input_count_ + output_count_; ++slot) {
     if (!operands_[slot].bounds) continue;
     const Tensor& tensor = operands_[slot].tensor;
-    const size_t alignment = tensor.aligned ? 16 : size_of(real_type(tensor.dtype));
+    const size_t alignment = tensor.aligned     ? 16
+                             : tensor.is_packed ? 1
+                                                : size_of(real_type(tensor.dtype));
     require(slots[slot] != nullptr, name_of(slot), " has a null address");
     require(is_aligned(slots[slot], alignment), name_of(slot), " is at ", slots[slot],
             "; it must be aligned to ", alignment, " bytes");
@@ -242,7 +247,8 @@ void Plan::check_addresses(void* const* slots) const {
       if (!its_bounds || !bounds.meet(its_bounds->at(slots[other]))) continue;
       const Tensor& earlier = operands_[other].tensor;
       const bool alias = other < input_count_ && operation_.aliases_allowed >> other & 1 &&
-                         slots[other] == slots[slot] && tensor.same_places(earlier);
+                         slots[other] == slots[slot] && tensor.same_places(earlier) &&
+                         tensor.is_packed == earlier.is_packed;
       require(alias || !overlap(tensor, slots[slot], earlier, slots[other]), name_of(slot),
               " overlaps ", name_of(other), " in memory; give a separate array");
     }

@@ -14,8 +14,8 @@ void convert(const Launcher& launcher, const Tensor& source, const Tensor& targe
       make_map_reduce(Functor::named("copy"), target.dtype, launcher.device, target.shape,
                       std::array<const Layout*, 2>{&source, &target});
   Conversion conversion{.rank = walk.shape.rank,
-                        .source = {source.dtype, source.is_swapped, launcher.at[source]},
-                        .target = {target.dtype, target.is_swapped, launcher.at[target]},
+                        .source = {source.dtype, source, launcher.at[source]},
+                        .target = {target.dtype, target, launcher.at[target]},
                         .value = value};
   std::copy_n(walk.shape.sizes, conversion.rank, conversion.sizes);
   std::copy_n(walk.strides[0], conversion.rank, conversion.source.strides);

@@ -31,24 +31,24 @@ bool reachable(Steps::const_iterator first, Steps::const_iterator end, int64_t t
 
 }  // namespace
 
-Bounds::Bounds(const Layout& layout) : low(0), high(size_of(layout.dtype) - 1) {
-  for (int axis = 0; axis < layout.rank(); ++axis) {
-    const int64_t reach = (layout.shape[axis] - 1) * layout.strides[axis] * size_of(layout.dtype);
+Bounds::Bounds(const Tensor& tensor) : low(0), high(size_of(tensor.dtype) - 1) {
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * tensor.stride_unit();
     (reach < 0 ? low : high) += reach;
   }
 }
 
-bool overlap(const Layout& a, const void* a_data, const Layout& b, const void* b_data) {
+bool overlap(const Tensor& a, const void* a_data, const Tensor& b, const void* b_data) {
   const Bounds a_bounds = Bounds(a).at(a_data), b_bounds = Bounds(b).at(b_data);
   if (!a_bounds.meet(b_bounds)) return false;
   if (a.shape.elements() == 0 || b.shape.elements() == 0) return false;
 
   // They meet if a walk up from a's first byte and one down from b's last can close the gap.
   Steps steps;
-  for (const Layout* layout : {&a, &b}) {
-    for (int axis = 0; axis < layout->rank(); ++axis) {
-      const int64_t stride = std::abs(layout->strides[axis]) * size_of(layout->dtype);
-      if (stride != 0) steps[stride] += layout->shape[axis] - 1;
+  for (const Tensor* tensor : {&a, &b}) {
+    for (int axis = 0; axis < tensor->rank(); ++axis) {
+      const int64_t stride = std::abs(tensor->strides[axis]) * tensor->stride_unit();
+      if (stride != 0) steps[stride] += tensor->shape[axis] - 1;
     }
   }
   int budget = 10000;
@@ -56,16 +56,16 @@ bool overlap(const Layout& a, const void* a_data, const Layout& b, const void* b
                    size_of(a.dtype) + size_of(b.dtype) - 2, budget);
 }
 
-bool overlaps_itself(const Layout& layout) {
-  if (layout.shape.elements() == 0) return false;
+bool overlaps_itself(const Tensor& tensor) {
+  if (tensor.shape.elements() == 0) return false;
   // Each axis must step past all that the axes with smaller strides can reach.
-  for (int axis = 0; axis < layout.rank(); ++axis) {
-    if (layout.shape[axis] == 1) continue;
-    const int64_t stride = std::abs(layout.strides[axis]);
-    int64_t reach = 0;
-    for (int other = 0; other < layout.rank(); ++other) {
-      const int64_t smaller = std::abs(layout.strides[other]);
-      if (other != axis && smaller <= stride) reach += smaller * (layout.shape[other] - 1);
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    if (tensor.shape[axis] == 1) continue;
+    const int64_t stride = std::abs(tensor.strides[axis]);
+    int64_t reach = size_of(tensor.dtype) / tensor.stride_unit() - 1;
+    for (int other = 0; other < tensor.rank(); ++other) {
+      const int64_t smaller = std::abs(tensor.strides[other]);
+      if (other != axis && smaller <= stride) reach += smaller * (tensor.shape[other] - 1);
     }
     if (stride <= reach) return true;
   }

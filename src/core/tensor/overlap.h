@@ -1,7 +1,7 @@
 // Whether strided tensors share memory.
 #pragma once
 
-#include "core/tensor/layout.h"
+#include "core/tensor/tensor.h"
 
 namespace pyconv {
 
@@ -9,7 +9,7 @@ namespace pyconv {
 struct Bounds {
   int64_t low, high;
 
-  explicit Bounds(const Layout& layout);
+  explicit Bounds(const Tensor& tensor);
   // The same as addresses.
   Bounds at(const void* data) const {
     Bounds moved = *this;
@@ -22,9 +22,9 @@ struct Bounds {
 
 // Whether some byte belongs to both. Interleaved views of one buffer are told apart; a pair of
 // layouts too tangled to settle quickly counts as overlapping.
-bool overlap(const Layout& a, const void* a_data, const Layout& b, const void* b_data);
+bool overlap(const Tensor& a, const void* a_data, const Tensor& b, const void* b_data);
 
 // Whether two elements may lie in one place, as they do along a broadcast axis.
-bool overlaps_itself(const Layout& layout);
+bool overlaps_itself(const Tensor& tensor);
 
 }  // namespace pyconv

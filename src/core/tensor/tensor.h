@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/elementwise/map_reduce.h"
+#include "core/tensor/storage.h"
 
 namespace pyconv {
 
@@ -23,15 +24,11 @@ struct Addresses {
   }
 };
 
-struct Tensor : Layout, Place {
+struct Tensor : Layout, Place, Storage {
   bool aligned = true;      // to 16 bytes
   bool accumulate = false;  // of an output: add to it
-  // Only a CPU's map-reduce, conversion and generic kernel read or write these two kinds.
-  bool is_swapped = false;  // it has the other byte order
-  bool is_packed = false;   // its elements may lie at any address, and its strides count bytes
 
   bool has_values() const { return slot >= 0; }
-  bool is_native() const { return !is_swapped && !is_packed; }
   // The bytes that a stride of 1 takes.
   int stride_unit() const { return is_packed ? 1 : size_of(dtype); }
 

@@ -13,34 +13,39 @@ namespace {
 
 constexpr int64_t kBlock = 1024;
 
-// Calls visit(index, offset, swaps). The compiler turns the plain loop into vectors.
+// Calls visit(index, offset, storage) along a row. The compiler turns the plain loop into vectors.
 template <class Visit>
-PYCONV_INLINE void for_each_element(int64_t count, int64_t stride, bool swaps, Visit visit) {
-  if (stride == 1 && !swaps) {
-    for (int64_t i = 0; i < count; ++i) visit(i, i, false);
+PYCONV_INLINE void for_each_element(const Conversion::Side& side, int axis, int64_t first,
+                                    int64_t count, Visit visit) {
+  const int64_t stride = side.strides[axis];
+  const Storage storage = side.storage;
+  if (stride == 1 && storage.is_native()) {
+    for (int64_t i = 0; i < count; ++i) visit(i, first + i, Storage{});
   } else {
-    for (int64_t i = 0; i < count; ++i) visit(i, i * stride, swaps);
+    for (int64_t i = 0; i < count; ++i) visit(i, first + i * stride, storage);
   }
 }
 
 template <class T>
-void read(const T* source, int64_t stride, bool is_swapped, int64_t count,
+void read(const Conversion::Side& source, int axis, int64_t first, int64_t count,
           double* __restrict block) {
-  for_each_element(count, stride, is_swapped, [&](int64_t i, int64_t at, bool swaps) {
-    block[i] = to_double(swapped_if(swaps, source[at]));
-  });
+  for_each_element(source, axis, first, count,
+                   [block, data = source.data](int64_t i, int64_t at, Storage storage) {
+                     block[i] = to_double(storage.read<T>(data, at));
+                   });
 }
 
 template <class T>
-void write(T* __restrict target, int64_t stride, bool is_swapped, int64_t count,
-           const double* block) {
-  for_each_element(count, stride, is_swapped, [&](int64_t i, int64_t at, bool swaps) {
-    if constexpr (std::is_integral_v<T>) {
-      target[at] = swapped_if(swaps, saturated<T>(block[i]));
-    } else {
-      target[at] = swapped_if(swaps, narrow<T>(block[i]));
-    }
-  });
+void write(const Conversion::Side& target, int axis, int64_t first, int64_t count,
+           const double* __restrict block) {
+  for_each_element(target, axis, first, count,
+                   [block, data = target.data](int64_t i, int64_t at, Storage storage) {
+                     if constexpr (std::is_integral_v<T>) {
+                       storage.write<T>(data, at, saturated<T>(block[i]));
+                     } else {
+                       storage.write<T>(data, at, narrow<T>(block[i]));
+                     }
+                   });
 }
 
 }  // namespace
@@ -62,15 +67,11 @@ void convert(const Conversion& c, const Context&) {
         to += row % c.sizes[axis] * c.target.strides[axis];
       }
       if (c.source.data) {
-        with_storage_type<Float16, BFloat16>(c.source.dtype, [&]<class T>() {
-          read(static_cast<const T*>(c.source.data) + from, c.source.strides[last],
-               c.source.is_swapped, count, block);
-        });
+        with_storage_type<Float16, BFloat16>(
+            c.source.dtype, [&]<class T>() { read<T>(c.source, last, from, count, block); });
       }
-      with_storage_type<Float16, BFloat16>(c.target.dtype, [&]<class T>() {
-        write(static_cast<T*>(c.target.data) + to, c.target.strides[last], c.target.is_swapped,
-              count, block);
-      });
+      with_storage_type<Float16, BFloat16>(
+          c.target.dtype, [&]<class T>() { write<T>(c.target, last, to, count, block); });
     }
   });
 }

@@ -9,7 +9,7 @@
 // A task is one block of the axes that sums keep, with all the blocks that add to it. If that makes
 // few tasks, they are cut into chunks, whose totals meet in the scratch and are added in order.
 
-#include "core/elementwise/conversion.h"
+#include "core/tensor/storage.h"
 #include "cpu/elementwise/blocks.h"
 #include "cpu/elementwise/functors.h"
 #include "cpu/kernels.h"
@@ -155,19 +155,20 @@ class Walker {
   bool accumulates(int i) const {
     return i >= first_mapped_ && s_.accumulate >> (i - first_mapped_) & 1;
   }
-  bool is_swapped(int i) const { return s_.swapped >> i & 1; }
+  Storage storage(int i) const { return {bool(s_.swapped >> i & 1), bool(s_.packed >> i & 1)}; }
   bool works_in_place(int i) const {
     return (letter(i) == 'w' || (letter(i) == 'd' && std::is_same_v<T, W>)) && !accumulates(i) &&
-           !is_swapped(i) && column_stride(i) == 1 &&
+           storage(i).is_native() && column_stride(i) == 1 &&
            (size_.rows == 1 || row_stride(i) == size_.columns);
   }
 
-  // Calls visit(element of the operand, its place in the buffer) over the block.
-  [[gnu::cold, gnu::noinline]] void for_each_element(int i, auto* first, auto visit) const {
+  // Calls visit(an element's offset in the operand, its place in the buffer) over the block.
+  [[gnu::cold, gnu::noinline]] void for_each_element(int i, int64_t first, auto visit) const {
     W* staged = buffer(i);
     for (int64_t row = 0; row < size_.rows; ++row, first += row_stride(i)) {
       const int64_t columns = size_.columns, stride = column_stride(i);
-      for (int64_t column = 0; column < columns; ++column) visit(first[column * stride], *staged++);
+      for (int64_t column = 0; column < columns; ++column)
+        visit(first + column * stride, *staged++);
     }
   }
 
@@ -178,12 +179,13 @@ class Walker {
       return;
     staged_[i] = {at, size_};
     const auto from = [&]<class U>() {
-      const U* const first = static_cast<const U*>(data_[i]) + at;
-      if (is_swapped(i)) {
-        return for_each_element(i, first, [](U x, W& to) { to = widen(swapped_if(true, x)); });
+      if (const Storage stored = storage(i); !stored.is_native()) {
+        return for_each_element(i, at, [stored, data = data_[i]](int64_t offset, W& to) {
+          to = widen(stored.read<U>(data, offset));
+        });
       }
       copy_strided(
-          first, buffer(i),
+          static_cast<const U*>(data_[i]) + at, buffer(i),
           {{size_.rows, row_stride(i), size_.columns}, {size_.columns, column_stride(i), 1}});
     };
     if constexpr (std::is_floating_point_v<W>) {
@@ -194,7 +196,7 @@ class Walker {
 
   // Whether results i and i + 1 take turns in memory, as the parts of complex numbers do.
   bool interleave(int i, const int64_t* at) const {
-    return i + 1 < first_summed_ && !s_.swapped && column_stride(i) == 2 &&
+    return i + 1 < first_summed_ && !(s_.swapped | s_.packed) && column_stride(i) == 2 &&
            column_stride(i + 1) == 2 && letter(i) == 'd' && letter(i + 1) == 'd' &&
            accumulates(i) == accumulates(i + 1) && row_stride(i) == row_stride(i + 1) &&
            static_cast<T*>(data_[i]) + at[i] + 1 == static_cast<T*>(data_[i + 1]) + at[i + 1];
@@ -203,10 +205,12 @@ class Walker {
   // Writes `count` results, which must interleave if there are two.
   [[gnu::noinline]] void write(int i, int64_t at, int count = 1) const {
     const auto to = [&]<class U>(U* data) {
-      if (is_swapped(i)) {
-        return for_each_element(i, data + at, [adds = accumulates(i)](U& y, W from) {
-          y = swapped_if(true, narrow<U>(adds ? from + widen(swapped_if(true, y)) : from));
-        });
+      if (const Storage stored = storage(i); !stored.is_native()) {
+        return for_each_element(
+            i, at, [stored, data, adds = accumulates(i)](int64_t offset, W from) {
+              stored.write<U>(data, offset,
+                              narrow<U>(adds ? from + widen(stored.read<U>(data, offset)) : from));
+            });
       }
       copy_strided(buffer(i), data + at,
                    {{size_.rows, size_.columns, row_stride(i)},

@@ -1,0 +1,53 @@
+// Reading and writing elements that are byte-swapped or unaligned, as those of NumPy arrays can be.
+// Only a CPU's map-reduce, conversion and generic kernel do.
+#pragma once
+
+#include <cstring>
+
+#include "core/tensor/integer.h"
+
+namespace pyconv {
+
+struct Storage {
+  bool is_swapped = false;  // the tensor has the other byte order
+  bool is_packed = false;   // its elements may lie at any address, and its strides count bytes
+
+  PYCONV_INLINE bool is_native() const { return !is_swapped && !is_packed; }
+
+  // `offset` is a sum of strides.
+  template <class T>
+  PYCONV_INLINE T read(const void* data, int64_t offset) const {
+#ifdef __CUDA_ARCH__
+    return static_cast<const T*>(data)[offset];
+#else
+    T value;
+    std::memcpy(&value, static_cast<const char*>(data) + byte_offset<T>(offset), sizeof value);
+    return in_order(value);
+#endif
+  }
+  template <class T>
+  PYCONV_INLINE void write(void* data, int64_t offset, T value) const {
+#ifdef __CUDA_ARCH__
+    static_cast<T*>(data)[offset] = value;
+#else
+    value = in_order(value);
+    std::memcpy(static_cast<char*>(data) + byte_offset<T>(offset), &value, sizeof value);
+#endif
+  }
+
+ private:
+  template <class T>
+  PYCONV_INLINE int64_t byte_offset(int64_t offset) const {
+    return offset * (is_packed ? 1 : int64_t{sizeof(T)});
+  }
+  template <class T>
+  __attribute__((always_inline)) T in_order(T value) const {
+    uint64_t bits = 0;
+    std::memcpy(&bits, &value, sizeof value);
+    bits = __builtin_bswap64(bits) >> (64 - 8 * sizeof value);
+    if (is_swapped) std::memcpy(static_cast<void*>(&value), &bits, sizeof value);
+    return value;
+  }
+};
+
+}  // namespace pyconv
