@@ -210,7 +210,8 @@ typedef struct pyconv_options {
   int32_t upsampling;       /* of one axis: the padded x has this many less one zeros after each */
   pyconv_dtype result_type; /* of an output that the plan lays out; by default that of x */
 
-  /* Bit i: that input, or output, has the other byte order. Only on a CPU, and not in a filter. */
+  /* Bit i: that input, or output, has the other byte order. Bit 16 + i: it may be unaligned, and
+   * its strides count bytes. Only on a CPU, and not in a filter. */
   uint32_t swapped_inputs, swapped_outputs;
 } pyconv_options;
 
