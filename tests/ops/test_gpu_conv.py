@@ -244,6 +244,23 @@ def test_a_long_16_bit_sum_of_equal_terms_loses_little_beyond_its_rounding(
         assert (got.double() - right).abs().max() <= (torch.finfo(dtype).eps / 2 + 2**-11) * right
 
 
+@each_family
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_faint_terms_after_a_bright_one_lose_no_more_than_their_types_rounding(
+    torch, device, dtype, algorithm
+):
+    """Each is too small for a tensor core to add to the first. The last cancels the first, so that
+    the result's own rounding hides nothing."""
+    dtype, terms = getattr(torch, dtype), 2**15
+    line = torch.full((terms,), 2**-11 * 0.98, dtype=dtype, device=device)
+    line[0], line[-1] = 2**14, -(2**14)
+    x = line.expand(1, 128, 128, terms).contiguous()
+    skip_unless_it_runs(LAYERS["ping-pong"], x[..., :64], x.new_empty(64, 64, 3, 3), algorithm)
+    y = pyconv.conv(x, x.new_ones(64, terms, 1, 1), channels_last=True, algorithm=algorithm)
+    # Only the first term meets the faint ones, so the magnitudes that count are half of all.
+    assert (y.double() - line.double().sum()).abs().max() <= torch.finfo(dtype).eps / 2 * 2**14
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_nan_in_x_spoils_only_the_weights_that_read_it(torch, device, dtype):
     """This weight gradient is taken from y to x, where x meets the zeros round y."""

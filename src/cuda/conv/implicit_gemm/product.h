@@ -23,6 +23,11 @@ PYCONV_INLINE constexpr bool is_tf32(Math math) {
 // How many matrices an operand is kept as: in 3xTF32, the high parts and the low ones.
 PYCONV_INLINE constexpr int parts(Math math) { return math == Math::k3xTf32 ? 2 : 1; }
 
+// What a step of 128 bytes of depth counts as, of a run's kLongestRun additions. Tensor cores can
+// lose 2^-24 of the running sum for each term. This many keep a run's loss within what rounding its
+// terms to their type would lose. A 3xTF32 step is summed apart, and added once.
+PYCONV_INLINE constexpr int step_additions(Math math) { return math == Math::kFloat16 ? 2 : 1; }
+
 // Longer sums are left to cuBLAS.
 inline constexpr int64_t kLongestPatch = 1 << 16;
 

@@ -10,8 +10,10 @@ namespace pyconv::cuda {
 namespace diagonal {
 namespace {
 
-// The most terms that a tensor core may add in a row.
-constexpr int kLongestSum = 16384;
+// The most terms that a tensor core may add in a row. It truncates, and then loses no more than
+// rounding the terms to their type would.
+int64_t longest_sum(DType dtype) { return dtype == DType::kFloat16 ? 8192 : 16384; }
+constexpr int kMostTaps = 4096;
 
 class Tiling {
  public:
@@ -61,7 +63,7 @@ class Tiling {
   int64_t walkers() const {
     if (!weights_) return tile_count();
     const int64_t room = std::max<int64_t>(2 * p_.device.multiprocessors / blocks_each(), 1);
-    const int64_t most_tiles = kLongestSum / (kStrips * 2 * 8);
+    const int64_t most_tiles = longest_sum(p_.dtype) / (kStrips * 2 * 8);
     return ceil_div(tile_count(), std::min(ceil_div(tile_count(), room), most_tiles));
   }
 
@@ -171,7 +173,7 @@ const char* refusal(const ConvProblem& p) {
     if (a.stride > 1 || a.dilation > 1) return "it takes no stride or dilation";
     pixels *= std::max(a.input, a.output) + std::abs(a.before) + a.kernel;
   }
-  if (p.window.taps() > kLongestSum / 4) return "the filter is too large";
+  if (p.window.taps() > kMostTaps) return "the filter is too large";
   return pixels * std::max(p.channels, p.batch) < kIntLimit / 2
              ? nullptr
              : "the image or the batch is too large";

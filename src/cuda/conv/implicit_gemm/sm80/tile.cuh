@@ -173,10 +173,10 @@ template <class Engine, class Load>
 PYCONV_DEVICE void run_pipeline(Engine& engine, typename Engine::Memory& memory, const Reuse& reuse,
                                 int stages, int steps, Load load) {
   // An accumulator gains each float64 or float32 product on its own, and four sums of products in a
-  // 3xTF32 stage. The other types' rounding is far coarser than the error of a whole stage.
+  // 3xTF32 stage.
   constexpr int kAdditions = Engine::kMath <= Math::kFloat32  ? Engine::kDepth
                              : Engine::kMath == Math::k3xTf32 ? 4
-                                                              : 1;
+                                                              : step_additions(Engine::kMath);
   constexpr int kRunSteps = kLongestRun<Wide<typename Engine::T>> / kAdditions;
   PipelineState<Engine> writer{stages}, reader{stages};
   const auto fill = [&] {

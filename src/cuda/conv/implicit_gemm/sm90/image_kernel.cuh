@@ -409,7 +409,7 @@ class Consumer {
     Sums products = {};  // of one 3xTF32 stage
     const bool idle = tile.first_column + own_column >= a_.result.depth_map.count();
     tile.for_each_fetch(a_, row_bytes / sizeof(T), [&](Point<int> u, int channel) {
-      make_room(totals, sums, a_.most_uses);
+      make_room<kMath>(totals, sums, a_.most_uses);
       int left = idle ? 0 : a_.span - channel * int{sizeof(T)};
       uint64_t b = ptx::matrix_descriptor(pixels_.address(), kPlanarBoxBytes, row_bytes);
       pixels_.wait(kReady);

@@ -72,16 +72,15 @@ PYCONV_DEVICE Point<int> start_of_run(const Raster& raster, int& row) {
           q.w * raster.step.w + raster.corner.w};
 }
 
-// Totals::make_room for accumulators that wgmma may still be adding to. A step, of 128 bytes of
-// depth, counts as one addition: in 3xTF32 it is one, and otherwise the type's rounding is far
-// coarser.
-template <class Sums>
+// Totals::make_room for accumulators that wgmma may still be adding to.
+template <Math kMath, class Sums>
 PYCONV_DEVICE void make_room(Totals<float, Sums>& totals, Sums& sums, int steps) {
-  if (!totals.is_full(steps)) [[likely]]
+  const int additions = steps * step_additions(kMath);
+  if (!totals.is_full(additions)) [[likely]]
     return;
   ptx::wgmma_wait<0>();
   ptx::pin(sums);
-  totals.take(sums, steps);
+  totals.take(sums, additions);
   ptx::pin(sums);
 }
 

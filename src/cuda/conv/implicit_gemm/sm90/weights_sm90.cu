@@ -230,7 +230,7 @@ class Block {
     TotalsMemory<float, decltype(sums)> memory;
     Totals totals(memory);
     uint32_t held = 0;  // the barrier of the stage that is still being read
-    const auto before_steps = [&] { make_room(totals, sums, kStepsAtOnce); };
+    const auto before_steps = [&] { make_room<kMath>(totals, sums, kStepsAtOnce); };
     for_each_step(find_rows, before_steps, [&](const std::array<int, 1>& rows) {
       Patches patches[kFragments];
 #pragma unroll
