@@ -255,7 +255,8 @@ def test_faint_terms_after_a_bright_one_lose_no_more_than_their_types_rounding(
     line = torch.full((terms,), 2**-11 * 0.98, dtype=dtype, device=device)
     line[0], line[-1] = 2**14, -(2**14)
     x = line.expand(1, 128, 128, terms).contiguous()
-    skip_unless_it_runs(LAYERS["ping-pong"], x[..., :64], x.new_empty(64, 64, 3, 3), algorithm)
+    probe = x.new_empty(64, 64, 3, 3)
+    skip_unless_it_runs(LAYERS["ping-pong"], probe, probe, algorithm)
     y = pyconv.conv(x, x.new_ones(64, terms, 1, 1), channels_last=True, algorithm=algorithm)
     # Only the first term meets the faint ones, so the magnitudes that count are half of all.
     assert (y.double() - line.double().sum()).abs().max() <= torch.finfo(dtype).eps / 2 * 2**14
