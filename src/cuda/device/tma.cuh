@@ -65,7 +65,17 @@ PYCONV_DEVICE void arrive(uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-// The same, and the barrier's phase then also waits for this many bytes from the TMA.
+// One lane of the warp arrives at each of two barriers, unless it is 0. It takes no branch.
+PYCONV_DEVICE void arrive_once(uint32_t first, uint32_t second = 0) {
+  asm volatile(
+      "{ .reg .pred one, p, q; elect.sync _|one, ~0;"
+      " setp.ne.and.b32 p, %0, 0, one; @p mbarrier.arrive.shared::cta.b64 _, [%0];"
+      " setp.ne.and.b32 q, %1, 0, one; @q mbarrier.arrive.shared::cta.b64 _, [%1]; }" ::"r"(first),
+      "r"(second)
+      : "memory");
+}
+
+// As `arrive`, and the barrier's phase then also waits for this many bytes from the TMA.
 PYCONV_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                : "memory");

@@ -2,17 +2,15 @@
 // across a warpgroup. Only sources compiled for sm_90a may include this.
 #pragma once
 
+#include "cuda/device/matrix_descriptor.h"
 #include "cuda/device/ptx.cuh"
 
 namespace pyconv::cuda::ptx {
 
-// Describes a tile with swizzled rows of 32, 64 or 128 bytes. If its rows run along M or N, not
-// along K, a wider tile continues in another panel `panel_bytes` further on. Adding n to a
-// descriptor moves it on by 16 n bytes.
-PYCONV_DEVICE uint64_t matrix_descriptor(uint32_t address, uint32_t panel_bytes,
-                                         uint32_t row_bytes) {
-  const uint64_t eight_rows = 8 * row_bytes, swizzle = 3 - row_bytes / 64;
-  return (address >> 4 & 0x3fff) | panel_bytes >> 4 << 16 | eight_rows >> 4 << 32 | swizzle << 62;
+PYCONV_DEVICE uint64_t bits_of(MatrixDescriptor matrix) {
+  uint64_t bits;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(matrix.low), "r"(matrix.high));
+  return bits;
 }
 
 PYCONV_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -59,23 +57,26 @@ PYCONV_DEVICE void pin(Word (&words)[kCount]) {
 // TF32, with `a` in registers as for mma, and the rows of `b` along K. The i are the numbers of the
 // operands that follow the accumulators.
 #define PYCONV_WGMMA_FROM_REGISTERS(N, i0, i1, i2, i3, i4, i5)                                     \
-  PYCONV_DEVICE void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, bool add = true) { \
+  PYCONV_DEVICE void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], MatrixDescriptor b,       \
+                           bool add = true) {                                                      \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #i5 ", 0;"                                 \
                  " wgmma.mma_async.sync.aligned.m64n" #N "k8.f32.tf32.tf32 {" PYCONV_NAMES_##N "}," \
                  " {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", add, 1, 1; }"               \
                  : PYCONV_OPERANDS_##N                                                             \
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}));             \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(bits_of(b)), "r"(int{add}));    \
   }
 
 // Both come from shared memory, with rows that run along K or, if 16-bit and transposed, across it.
 #define PYCONV_WGMMA_FROM_SHARED(N, T, k_and_types, tail, i0, i1, i2, ...)                         \
   template <bool kTransposedA = false, bool kTransposedB = false>                                  \
-  PYCONV_DEVICE void wgmma(T, float (&d)[N / 2], uint64_t a, uint64_t b, bool add = true) {        \
+  PYCONV_DEVICE void wgmma(T, float (&d)[N / 2], MatrixDescriptor a, MatrixDescriptor b,           \
+                           bool add = true) {                                                      \
     asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #i2 ", 0;"                                 \
                  " wgmma.mma_async.sync.aligned.m64n" #N k_and_types " {" PYCONV_NAMES_##N "},"    \
                  " %" #i0 ", %" #i1 ", add, 1, 1" tail "; }"                                       \
                  : PYCONV_OPERANDS_##N                                                             \
-                 : "l"(a), "l"(b), "r"(int{add}), "n"(int{kTransposedA}), "n"(int{kTransposedB})); \
+                 : "l"(bits_of(a)), "l"(bits_of(b)), "r"(int{add}), "n"(int{kTransposedA}),        \
+                   "n"(int{kTransposedB}));                                                        \
   }
 
 #define PYCONV_WGMMA(N, i0, i1, i2, i3, i4, i5)                                                    \

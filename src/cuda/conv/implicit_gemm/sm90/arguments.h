@@ -9,6 +9,7 @@
 #include <cuda.h>
 
 #include "cuda/conv/implicit_gemm/destination.h"
+#include "cuda/device/matrix_descriptor.h"
 
 namespace pyconv::cuda::implicit {
 
@@ -17,6 +18,8 @@ inline constexpr int kStepBytes = 32;  // its K
 inline constexpr int kSharedBytes = 227 << 10, kBarrierBytes = 1024, kMostStages = 12;
 inline constexpr int kMostExtraPixels = 48;  // see LineReuse
 inline constexpr int kMostRetries = 1536;    // see retry.cuh
+// A planar stage is boxes of 64 channels, each a row of pixels.
+inline constexpr int kPlanarBoxBytes = 64 * 128;
 // The first warpgroup of a block holds the producer warp and these.
 inline constexpr int kTransformWarps = 3;
 // When they gather, each thread takes a few rows of a stage, and arrives at its barrier.
@@ -63,16 +66,24 @@ struct LineReuse {
   int period, shift, extra;
 };
 
+// The 16-bit operand whose rows run across the depth, if any. See Product.
+enum class Transposed : int {
+  kNeither,
+  kPixels,  // The map is of (pixel, channel, group, sample), with boxes of kPlanarPixels.
+  kWeights  // The map is of (column, channel, tap, group), with a box for each consumer.
+};
+
 // Forward and backward-data. A warpgroup makes kWgmmaM columns by a tile of pixels. It multiplies
 // the extra pixels too, and throws their results away.
 struct ImageArguments {
   static constexpr int kEpilogueBytes = 13 << 10;  // for each warpgroup
 
   Raster patches;
-  // See Product. The map is then of (pixel, channel, group, sample), with boxes of kPlanarPixels.
-  bool planar;
+  Transposed transposed;
   LineReuse reuse;
-  int fetched_rows, most_uses;  // of one fetch
+  int fetched_rows;
+  Divisor<int> row_channels;
+  int run_fetches;  // between carries of the sums
   bool by_phases;
   TapAxis phase_taps[kMaxAxes];
   // Whether a tile leaves out the taps, along the depth and the height, that meet only padding.
@@ -82,11 +93,8 @@ struct ImageArguments {
     Divisor<int> tap_step;
   } skipping[2];
 
-  // (element of the patch, column, group, part); or, if `transposed`, (column, channel, tap, group)
-  // with a box for each consumer.
-  RowTiles weights;
-  bool transposed;
-  int last_tap;  // if not 0, the taps are numbered down from it
+  RowTiles weights;  // (element of the patch, column, group, part), unless transposed
+  int last_tap;      // if not 0, the taps are numbered down from it
   int weight_row_bytes;
   Point<int> tap_stride;  // in taps, from one step of a run to the next
   // A stage of weights is 128 bytes of a tap's channels or, if those are few, of a line of taps;
@@ -95,6 +103,7 @@ struct ImageArguments {
 
   bool cooperative;  // the two consumers share a tile's pixels; otherwise they ping-pong
   Pipeline pixel_pipeline, weight_pipeline;
+  MatrixDescriptor pixel_matrix, weight_matrix;  // their first stages, from the start of the memory
   bool trusts_nan;  // in a 3xTF32 sum, if the block has met no huge pixel
   bool retries;     // see retry.cuh
 

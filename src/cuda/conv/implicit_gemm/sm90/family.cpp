@@ -3,6 +3,7 @@
 
 #include "cuda/conv/implicit_gemm/sm90/tensor_map.h"
 #include "cuda/conv/implicit_gemm/sm90/tiling.h"
+#include "cuda/device/run_length.h"
 
 namespace pyconv::cuda::implicit {
 namespace {
@@ -106,20 +107,23 @@ class ImageKernel final : public Kernel {
     const int size = element_size(p.math);
     const int tiles = t.row_tiles * per_row_tile(), rows = t.pixels + t.reuse.extra;
     const int blocks = std::min(tiles, p.device.multiprocessors);
+    const int most_uses = ceil_div(p.most_taps(w), t.reuse.period);  // of one fetch
     const auto tap_stride = [&](const Axis& a, int64_t taps) -> int {
       return taps * (p.by_phases() ? -TapAxis(a).period() : 1);
     };
     ImageArguments a{
         .patches = raster(p, source, t.line, t.row_bytes, rows),
-        .planar = p.planar,
+        .transposed = p.planar               ? Transposed::kPixels
+                      : p.transposes_weights ? Transposed::kWeights
+                                             : Transposed::kNeither,
         .reuse = t.reuse,
         .fetched_rows = rows,
-        .most_uses = int(ceil_div(p.most_taps(w), t.reuse.period)),
+        .row_channels = t.row_bytes / size,
+        .run_fetches = kLongestRun<float> / (step_additions(p.math) * most_uses),
         .by_phases = p.by_phases(),
         .phase_taps = {d, h, w},
         .skips_padding = has_much_padding(p),
         .weights = weight_map(weights),
-        .transposed = p.transposes_weights,
         .last_tap = p.transposes_weights && p.flips_taps ? int(p.window.taps() - 1) : 0,
         .weight_row_bytes = t.weight_row_bytes,
         .tap_stride = {tap_stride(d, h.kernel * w.kernel), tap_stride(h, w.kernel),
@@ -129,6 +133,8 @@ class ImageKernel final : public Kernel {
         .cooperative = t.cooperative,
         .pixel_pipeline = t.pixel_pipeline,
         .weight_pipeline = t.weight_pipeline,
+        .pixel_matrix = MatrixDescriptor::of(t.pixel_pipeline.offset, kPlanarBoxBytes, t.row_bytes),
+        .weight_matrix = MatrixDescriptor::of(t.weight_pipeline.offset, 0, t.weight_row_bytes),
         .trusts_nan = !p.has_added_zeros && splits == 1,
         .retries = p.has_added_zeros && splits == 1 && ceil_div(tiles, blocks) <= kMostRetries,
         .splits = splits,

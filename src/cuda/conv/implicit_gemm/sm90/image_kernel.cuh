@@ -16,8 +16,13 @@ namespace pyconv::cuda::implicit {
 
 // Named barriers: one of the first two for each consumer, and one for both.
 inline constexpr int kOwnBarrier = 1, kTurnBarrier = 3, kCommonBarrier = 5;
-// A planar stage is boxes of 64 channels, each a row of pixels.
-inline constexpr int kPlanarBoxBytes = 64 * 128;
+
+// Counts modulo `period`, and says whether that went back to 0.
+PYCONV_DEVICE bool count_up(int& counter, int period) {
+  const bool wraps = ++counter == period;
+  counter = wraps ? 0 : counter;
+  return wraps;
+}
 
 struct WorkTile {
   int first_row, first_column, first_channel, group;
@@ -69,17 +74,32 @@ struct WorkTile {
             runs[2].source - r.corner.w + u.w * r.tap_step.w};
   }
 
+  // The fetches of pixels for one line of taps.
+  PYCONV_DEVICE int residues(const ImageArguments& a) const {
+    return min(runs[2].count, a.reuse.fetches);
+  }
+  PYCONV_DEVICE int end_channel(const ImageArguments& a) const {
+    return min(first_channel + a.split_channels, a.patches.channels);
+  }
+  // The fetches for one row's worth of channels, and for all of them.
+  PYCONV_DEVICE int row_fetches(const ImageArguments& a) const {
+    return runs[0].count * runs[1].count * residues(a);
+  }
+  PYCONV_DEVICE int fetches(const ImageArguments& a) const {
+    return row_fetches(a) *
+           a.row_channels.quotient(end_channel(a) - first_channel + a.row_channels - 1);
+  }
+
   // Calls fetch(u, channel) for each fetch of pixels, whose first tap is step u of the runs.
   template <class Fetch>
-  PYCONV_DEVICE void for_each_fetch(const ImageArguments& a, int row_channels, Fetch fetch) const {
-    const int residues = min(runs[2].count, a.reuse.fetches);
-    const int end = min(first_channel + a.split_channels, a.patches.channels);
-    PYCONV_ROLLED for (int channel = first_channel; channel < end; channel += row_channels) {
-      PYCONV_ROLLED for (int d = 0; d < runs[0].count; ++d) {
-        PYCONV_ROLLED for (int h = 0; h < runs[1].count; ++h) {
-          PYCONV_ROLLED for (int w = 0; w < residues; ++w) fetch(Point<int>{d, h, w}, channel);
-        }
-      }
+  PYCONV_DEVICE void for_each_fetch(const ImageArguments& a, Fetch fetch) const {
+    Point<int> u{};
+    int channel = first_channel;
+    PYCONV_ROLLED for (int left = fetches(a); left > 0; --left) {
+      fetch(u, channel);
+      u.h += count_up(u.w, residues(a));
+      if (u.h == runs[1].count) u.h = 0, ++u.d;
+      if (u.d == runs[0].count) u.d = 0, channel += a.row_channels;
     }
   }
 };
@@ -135,68 +155,114 @@ class Schedule {
 
 // ---- Producer and transform warps ----
 
-// One thread can feed both pipelines only in 3xTF32, whose products are slow.
-template <Math kMath, int kPixels, bool kLoadsPixels, bool kLoadsWeights>
-PYCONV_DEVICE void produce(const ImageArguments& a) {
-  const Raster& r = a.patches;
-  const int weight_bytes = a.weight_pipeline.stage_bytes / parts(kMath);
-  PipelineState pixels(a.pixel_pipeline, 0), weights(a.weight_pipeline, 1);
-  PYCONV_ROLLED for (Schedule<Role::kProducer> schedule(a); schedule.advance();) {
-    const WorkTile tile(a, schedule.index(), kPixels);
+// One thread. The latency of its loops bounds narrow layers, so they hold no choice that can be
+// made outside them. It can feed both pipelines only in 3xTF32, whose products are slow.
+template <Math kMath, int kPixels>
+class Producer {
+ public:
+  PYCONV_DEVICE explicit Producer(const ImageArguments& a)
+      : a_(a), pixels_(a.pixel_pipeline, 0), weights_(a.weight_pipeline, 1) {}
+
+  template <bool kLoadsPixels, bool kLoadsWeights>
+  PYCONV_DEVICE void run() {
+    PYCONV_ROLLED for (Schedule<Role::kProducer> schedule(a_); schedule.advance();) {
+      const WorkTile tile(a_, schedule.index(), kPixels);
+      if (element_size(kMath) == 2 &&
+          a_.transposed == (kLoadsPixels ? Transposed::kPixels : Transposed::kWeights)) {
+        kLoadsPixels ? load_planes(tile) : load_transposed_weights(tile);
+      } else {
+        load<kLoadsPixels, kLoadsWeights>(tile);
+      }
+    }
+  }
+
+ private:
+  template <bool kLoadsPixels, bool kLoadsWeights>
+  PYCONV_DEVICE void load(const WorkTile& tile) {
+    const Raster& r = a_.patches;
     int n = tile.first_row;
     const Point<int> start = start_of_run(r, n);
-    const int first_tap = r.kernel.flat({tile.runs[0].tap, tile.runs[1].tap, tile.runs[2].tap});
-    const int last =
-        tile.first_column + (a.cooperative ? 2 * kWgmmaM : kWgmmaM) >= a.result.depth_map.count();
-    tile.for_each_fetch(a, r.row_bytes / element_size(kMath), [&](Point<int> u, int channel) {
+    const int last = columns_from(tile) <= (a_.cooperative ? 2 * kWgmmaM : kWgmmaM);
+    const int part_bytes = a_.weight_pipeline.stage_bytes / parts(kMath);
+    tile.for_each_fetch(a_, [&](Point<int> u, int channel) {
       if constexpr (kLoadsPixels) {
-        pixels.wait(PipelineState::kEmpty);
-        ptx::arrive_expecting(pixels.barrier(PipelineState::kFull), a.fetched_rows * r.row_bytes);
-        if (element_size(kMath) == 2 && a.planar) {
-          PYCONV_ROLLED for (int i = 0; i < kPixels / kPlanarPixels; ++i) {
-            int sample = tile.first_row + i * kPlanarPixels;
-            const int pixel = r.grid.w.take(sample);
-            ptx::load_box(pixels.address() + i * kPlanarBoxBytes,
-                          pixels.barrier(PipelineState::kFull), r.map, pixel, channel, 0, sample);
-          }
-        } else {
-          ptx::load_pixels(pixels.address(), pixels.barrier(PipelineState::kFull), r.map, r.axes, n,
-                           start, tile.offset(r, u), tile.group * r.channels + channel);
-        }
-        pixels.advance();
+        fill(pixels_, a_.fetched_rows * r.row_bytes, [&](uint32_t stage, uint32_t barrier) {
+          ptx::load_pixels(stage, barrier, r.map, r.axes, n, start, tile.offset(r, u),
+                           tile.group * r.channels + channel);
+        });
       }
       if constexpr (kLoadsWeights) {
-        const int line = first_tap + u.d * a.tap_stride.d + u.h * a.tap_stride.h;
-        PYCONV_ROLLED for (; u.w < tile.runs[2].count; u.w += a.reuse.period, weights.advance()) {
-          const int tap = line + u.w * a.tap_stride.w;
-          const uint32_t barrier = weights.barrier(PipelineState::kFull);
-          weights.wait(PipelineState::kEmpty);
-          if (element_size(kMath) == 2 && a.transposed) {
-            constexpr int kBoxBytes = kWgmmaM * 128;
-            const bool has_two =
-                a.cooperative && tile.first_column + kWgmmaM < a.result.depth_map.count();
-            ptx::arrive_expecting(barrier, has_two ? 2 * kBoxBytes : kBoxBytes);
+        for_each_tap(tile, u, [&](int tap) {
+          fill(weights_, a_.weights.bytes[last] * parts(kMath),
+               [&](uint32_t stage, uint32_t barrier) {
 #pragma unroll
-            for (int i = 0; i < 1 + has_two; ++i) {
-              ptx::load_box(weights.address() + i * kBoxBytes, barrier, a.weights.maps[0],
-                            tile.first_column + i * kWgmmaM, channel,
-                            a.last_tap ? a.last_tap - tap : tap, tile.group);
-            }
-            continue;
-          }
-          ptx::arrive_expecting(barrier, a.weights.bytes[last] * parts(kMath));
-#pragma unroll
-          for (int part = 0; part < parts(kMath); ++part) {
-            ptx::load_box(weights.address() + part * weight_bytes, barrier, a.weights.maps[last],
-                          tap * r.channels + channel, tile.first_column, tile.group, part);
-          }
-        }
+                 for (int part = 0; part < parts(kMath); ++part) {
+                   ptx::load_box(stage + part * part_bytes, barrier, a_.weights.maps[last],
+                                 tap * r.channels + channel, tile.first_column, tile.group, part);
+                 }
+               });
+        });
       }
     });
   }
-}
 
-// The transform warps take 32 rows each in turn.
+  PYCONV_DEVICE void load_planes(const WorkTile& tile) {
+    const Raster& r = a_.patches;
+    tile.for_each_fetch(a_, [&](Point<int>, int channel) {
+      fill(pixels_, a_.fetched_rows * r.row_bytes, [&](uint32_t stage, uint32_t barrier) {
+        PYCONV_ROLLED for (int i = 0; i < kPixels / kPlanarPixels; ++i) {
+          int sample = tile.first_row + i * kPlanarPixels;
+          const int pixel = r.grid.w.take(sample);
+          ptx::load_box(stage + i * kPlanarBoxBytes, barrier, r.map, pixel, channel, 0, sample);
+        }
+      });
+    });
+  }
+
+  PYCONV_DEVICE void load_transposed_weights(const WorkTile& tile) {
+    constexpr int kBoxBytes = kWgmmaM * 128;
+    const bool has_two = a_.cooperative && columns_from(tile) > kWgmmaM;
+    tile.for_each_fetch(a_, [&](Point<int> u, int channel) {
+      for_each_tap(tile, u, [&](int tap) {
+        fill(weights_, kBoxBytes << has_two, [&](uint32_t stage, uint32_t barrier) {
+#pragma unroll
+          for (int i = 0; i < 1 + has_two; ++i) {
+            ptx::load_box(stage + i * kBoxBytes, barrier, a_.weights.maps[0],
+                          tile.first_column + i * kWgmmaM, channel,
+                          a_.last_tap ? a_.last_tap - tap : tap, tile.group);
+          }
+        });
+      });
+    });
+  }
+
+  PYCONV_DEVICE int columns_from(const WorkTile& tile) const {
+    return a_.result.depth_map.count() - tile.first_column;
+  }
+
+  // The taps that one fetch of pixels serves.
+  template <class Visit>
+  PYCONV_DEVICE void for_each_tap(const WorkTile& tile, Point<int> u, Visit visit) const {
+    const int line =
+        a_.patches.kernel.flat({tile.runs[0].tap, tile.runs[1].tap, tile.runs[2].tap}) +
+        u.d * a_.tap_stride.d + u.h * a_.tap_stride.h;
+    PYCONV_ROLLED do visit(line + u.w * a_.tap_stride.w);
+    while ((u.w += a_.reuse.period) < tile.runs[2].count);
+  }
+
+  // copy(address, barrier) starts the copies of `bytes` to the next stage.
+  template <class Copy>
+  PYCONV_DEVICE static void fill(PipelineState& state, int bytes, Copy copy) {
+    state.wait(PipelineState::kEmpty);
+    ptx::arrive_expecting(state.barrier(PipelineState::kFull), bytes);
+    copy(state.address(), state.barrier(PipelineState::kFull));
+    state.advance();
+  }
+
+  const ImageArguments& a_;
+  PipelineState pixels_, weights_;
+};
+
 template <int kPixels>
 PYCONV_DEVICE void gather_pixels(const ImageArguments& a, int worker) {
   constexpr int kBatches =
@@ -209,7 +275,7 @@ PYCONV_DEVICE void gather_pixels(const ImageArguments& a, int worker) {
 #pragma unroll
     for (int i = 0; i < kBatches; ++i)
       batches[i] = {r, tile.first_row + 32 * worker + i * kGatherThreads, r.padded.batch};
-    tile.for_each_fetch(a, r.row_bytes / 2, [&](Point<int> u, int channel) {
+    tile.for_each_fetch(a, [&](Point<int> u, int channel) {
       pixels.wait(PipelineState::kEmpty);
 #pragma unroll
       for (int i = 0; i < kBatches; ++i) {
@@ -230,16 +296,15 @@ template <int kPixels>
 PYCONV_DEVICE void transform_pixels(const ImageArguments& a) {
   PipelineState pixels(a.pixel_pipeline, 0);
   PYCONV_ROLLED for (Schedule<Role::kTransformer> schedule(a); schedule.advance();) {
-    WorkTile(a, schedule.index(), kPixels)
-        .for_each_fetch(a, a.patches.row_bytes / 4, [&](Point<int>, int) {
-          pixels.wait(PipelineState::kFull);
-          const float largest = add_low_parts<kPixels <= 128 ? 11 : 6>(
-              pixels.data(), a.fetched_rows * a.patches.row_bytes,
-              a.pixel_pipeline.stage_bytes / 2);
-          if (largest >= 0x1p40f) Retries::own().met_huge = true;
-          pixels.finish_transform();
-          pixels.advance();
-        });
+    PYCONV_ROLLED for (int left = WorkTile(a, schedule.index(), kPixels).fetches(a); left > 0;
+                       --left) {
+      pixels.wait(PipelineState::kFull);
+      const float largest = add_low_parts<kPixels <= 128 ? 11 : 6>(
+          pixels.data(), a.fetched_rows * a.patches.row_bytes, a.pixel_pipeline.stage_bytes / 2);
+      if (largest >= 0x1p40f) Retries::own().met_huge = true;
+      pixels.finish_transform();
+      pixels.advance();
+    }
   }
 }
 
@@ -394,59 +459,74 @@ class Consumer {
 
   // Frees the stages that the last products read.
   PYCONV_DEVICE void release_held() {
-    if (ptx::elect()) {
-      if (held_weights_) ptx::arrive(held_weights_);
-      if (held_pixels_) ptx::arrive(held_pixels_);
-    }
+    ptx::arrive_once(held_weights_, held_pixels_);
     held_weights_ = held_pixels_ = 0;
   }
 
-  // The last products may still be running on return.
+  // The last products may still be running on return. The latency of these loops bounds narrow
+  // layers, so they count only what a consumer needs to know of a fetch.
   PYCONV_DEVICE void multiply(const WorkTile& tile, int own_column, Attempt attempt, Sums& sums,
                               Totals<float, Sums>& totals) {
-    const int row_bytes = a_.patches.row_bytes;
-    constexpr auto kReady = k3xTf32 ? PipelineState::kTransformed : PipelineState::kFull;
     Sums products = {};  // of one 3xTF32 stage
     const bool idle = tile.first_column + own_column >= a_.result.depth_map.count();
-    tile.for_each_fetch(a_, row_bytes / sizeof(T), [&](Point<int> u, int channel) {
-      make_room<kMath>(totals, sums, a_.most_uses);
-      int left = idle ? 0 : a_.span - channel * int{sizeof(T)};
-      uint64_t b = ptx::matrix_descriptor(pixels_.address(), kPlanarBoxBytes, row_bytes);
-      pixels_.wait(kReady);
-      if (attempt != Attempt::kPlain) [[unlikely]] {
-        const int bytes = a_.pixel_pipeline.stage_bytes;
-        attempt == Attempt::kMarking
-            ? team().rewrite(pixels_.data(), bytes,
-                             [](uint32_t w) { return Marks<T>::of_pixel(w); })
-            : team().rewrite(pixels_.data(), bytes,
-                             [](uint32_t w) { return Marks<T>::cleaned(w); });
-        clear(products);  // which frees their registers meanwhile
+    int bytes = idle ? 0 : a_.span - tile.first_channel * int{sizeof(T)};
+    int left = tile.fetches(a_), residue = 0, in_row = 0;
+    const int residues = tile.residues(a_), row_fetches = tile.row_fetches(a_);
+    PYCONV_ROLLED while (left > 0) {
+      const int end = max(left - a_.run_fetches, 0);
+      PYCONV_ROLLED do {
+        multiply_fetch(tile.runs[2].count - residue, bytes, own_column, attempt, sums, products);
+        count_up(residue, residues);
+        if (count_up(in_row, row_fetches)) bytes -= a_.patches.row_bytes;
       }
-      PYCONV_ROLLED for (; u.w < tile.runs[2].count; weights_.advance()) {
-        const uint64_t a = ptx::matrix_descriptor(
-            weights_.address() + own_column * a_.weight_row_bytes, 0, a_.weight_row_bytes);
-        weights_.wait(PipelineState::kFull);
-        if (attempt == Attempt::kMarking) [[unlikely]] {
-          team().rewrite(weights_.data(), a_.weight_pipeline.stage_bytes,
-                         [](uint32_t w) { return Marks<T>::of_weight(w); });
-          clear(products);
-        }
-        add_products(sums, products, a, b, left);
-        if constexpr (!k3xTf32) release_held();
-        u.w += a_.reuse.period;
-        b += unsigned(a_.reuse.shift * row_bytes) / 16;
-        left -= a_.span_step;
-        held_weights_ = weights_.barrier(PipelineState::kEmpty);
-        held_pixels_ = u.w < tile.runs[2].count ? 0 : pixels_.barrier(PipelineState::kEmpty);
-        if constexpr (k3xTf32) release_held();
+      while (--left > end);
+      if (left == 0) break;
+      take_products(totals, sums);
+    }
+  }
+
+  // Multiplies a stage of pixels by each stage of weights that goes with it. `taps` are left in its
+  // line, and `bytes` in the span.
+  PYCONV_DEVICE void multiply_fetch(int taps, int bytes, int own_column, Attempt attempt,
+                                    Sums& sums, Sums& products) {
+    const uint32_t base = ptx::shared_address(ptx::shared_memory()) >> 4;
+    const MatrixDescriptor first_weights =
+        a_.weight_matrix + (base + own_column / 16 * a_.weight_row_bytes);
+    MatrixDescriptor b = a_.pixel_matrix + (base + pixels_.chunks_from_first());
+    pixels_.wait(k3xTf32 ? PipelineState::kTransformed : PipelineState::kFull);
+    if (attempt != Attempt::kPlain) [[unlikely]] {
+      const int size = a_.pixel_pipeline.stage_bytes;
+      attempt == Attempt::kMarking
+          ? team().rewrite(pixels_.data(), size, [](uint32_t w) { return Marks<T>::of_pixel(w); })
+          : team().rewrite(pixels_.data(), size, [](uint32_t w) { return Marks<T>::cleaned(w); });
+      clear(products);  // which frees their registers meanwhile
+    }
+    PYCONV_ROLLED do {
+      const MatrixDescriptor a = first_weights + weights_.chunks_from_first();
+      weights_.wait(PipelineState::kFull);
+      if (attempt == Attempt::kMarking) [[unlikely]] {
+        team().rewrite(weights_.data(), a_.weight_pipeline.stage_bytes,
+                       [](uint32_t w) { return Marks<T>::of_weight(w); });
+        clear(products);
       }
-      pixels_.advance();
-    });
+      add_products(sums, products, a, b, bytes);
+      if constexpr (!k3xTf32) release_held();
+      taps -= a_.reuse.period;
+      b = b + a_.reuse.shift * (a_.patches.row_bytes >> 4);
+      bytes -= a_.span_step;
+      held_weights_ = weights_.barrier(PipelineState::kEmpty);
+      held_pixels_ = taps > 0 ? 0 : pixels_.barrier(PipelineState::kEmpty);
+      if constexpr (k3xTf32) release_held();
+      weights_.advance();
+    }
+    while (taps > 0);
+    pixels_.advance();
   }
 
   // Takes up to 128 `bytes` of depth. Returns once the products before these are done; in 3xTF32,
   // once these are.
-  PYCONV_DEVICE void add_products(Sums& sums, Sums& products, uint64_t a, uint64_t b, int bytes) {
+  PYCONV_DEVICE void add_products(Sums& sums, Sums& products, MatrixDescriptor a,
+                                  MatrixDescriptor b, int bytes) {
     // A branch among a batch of products would make the compiler wait for each one.
     const auto with_steps = [&](auto batch) {
       bytes > 3 * kStepBytes   ? batch.template operator()<4>()
@@ -476,7 +556,7 @@ class Consumer {
       });
 #pragma unroll
       for (int i = 0; i < kPixels / 2; ++i) sums[i] += products[i];
-    } else if (sizeof(T) == 2 && (a_.transposed | a_.planar) && bytes > 0) {
+    } else if (sizeof(T) == 2 && (a_.transposed != Transposed::kNeither) & (bytes > 0)) {
       const auto batch = [&]<bool kIsPlanar>() {
         constexpr bool kIsHalf = sizeof(T) == 2;
         ptx::wgmma_begin();
@@ -488,7 +568,8 @@ class Consumer {
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
       };
-      a_.planar ? batch.template operator()<true>() : batch.template operator()<false>();
+      a_.transposed == Transposed::kPixels ? batch.template operator()<true>()
+                                           : batch.template operator()<false>();
     } else {
       with_steps([&]<int kSteps>() {
         ptx::wgmma_begin();
@@ -526,13 +607,15 @@ __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
   if (warp < 4) {
     ptx::shrink_registers<kFewRegisters>();
     if constexpr (kMath == Math::k3xTf32) {
-      if (warp > 0) transform_pixels<kPixels>(a);
-      if (warp == 0 && ptx::elect()) produce<kMath, kPixels, true, true>(a);
+      if (warp > 0) return transform_pixels<kPixels>(a);
     } else {
       if (warp > 0 && gathers) return gather_pixels<kPixels>(a, warp - 1);
-      if (warp == 0 && ptx::elect()) produce<kMath, kPixels, false, true>(a);
-      if (warp == 1 && ptx::elect()) produce<kMath, kPixels, true, false>(a);
     }
+    // With the other lanes gone, the compiler keeps a producer's numbers in uniform registers.
+    if (!ptx::elect()) return;
+    Producer<kMath, kPixels> producer(a);
+    if (warp == 0) return producer.template run<kMath == Math::k3xTf32, true>();
+    if (kMath != Math::k3xTf32 && warp == 1) producer.template run<true, false>();
   } else {
     ptx::grow_registers<(3 * kRegisters - kFewRegisters) / 2>();
     Consumer<kMath, kPixels>(a, warp / 4 - 1).run();

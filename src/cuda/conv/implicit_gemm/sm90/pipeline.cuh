@@ -35,6 +35,8 @@ class PipelineState {
     return ptx::shared_memory() + pipeline_.offset + place.stage * pipeline_.stage_bytes;
   }
   PYCONV_DEVICE uint32_t address() const { return ptx::shared_address(data()); }
+  // The 16-byte chunks from the first stage to this one.
+  PYCONV_DEVICE int chunks_from_first() const { return place.stage * (pipeline_.stage_bytes >> 4); }
   PYCONV_DEVICE uint32_t barrier(State state) const { return barrier(state, place.stage); }
 
   // On the first lap, every stage is empty already.
@@ -72,12 +74,9 @@ PYCONV_DEVICE Point<int> start_of_run(const Raster& raster, int& row) {
           q.w * raster.step.w + raster.corner.w};
 }
 
-// Totals::make_room for accumulators that wgmma may still be adding to.
-template <Math kMath, class Sums>
-PYCONV_DEVICE void make_room(Totals<float, Sums>& totals, Sums& sums, int steps) {
-  const int additions = steps * step_additions(kMath);
-  if (!totals.is_full(additions)) [[likely]]
-    return;
+// Totals::take for accumulators that wgmma may still be adding to.
+template <class Sums>
+PYCONV_DEVICE void take_products(Totals<float, Sums>& totals, Sums& sums, int additions = 0) {
   ptx::wgmma_wait<0>();
   ptx::pin(sums);
   totals.take(sums, additions);
@@ -102,15 +101,18 @@ PYCONV_DEVICE float add_low_parts(std::byte* data, int bytes, int distance) {
 #pragma unroll 1
   for (int first = 16 * (threadIdx.x - 32); first < bytes; first += kBatch * kStride) {
     Pack<float> values[kBatch];
+    const auto exists = [&](int i) { return i * kStride < bytes - first; };
 #pragma unroll
     for (int i = 0; i < kBatch; ++i)
-      values[i] = Pack<float>::load(data + min(first + i * kStride, bytes - 16));
+      values[i] = exists(i) ? Pack<float>::load(data + first + i * kStride) : Pack<float>{};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const Pack<float>& v = values[i];
       largest =
           fmaxf(largest, fmaxf(fmaxf(fabsf(v[0]), fabsf(v[1])), fmaxf(fabsf(v[2]), fabsf(v[3]))));
-      if (first + i * kStride < bytes) low_parts(v).store(data + distance + first + i * kStride);
+      Pack<float> low = low_parts(v);
+      ptx::pin(low.words);  // so that only the store is conditional, and takes no branch
+      if (exists(i)) low.store(data + distance + first + i * kStride);
     }
   }
   return largest;

@@ -230,18 +230,22 @@ class Block {
     TotalsMemory<float, decltype(sums)> memory;
     Totals totals(memory);
     uint32_t held = 0;  // the barrier of the stage that is still being read
-    const auto before_steps = [&] { make_room<kMath>(totals, sums, kStepsAtOnce); };
+    const auto before_steps = [&] {
+      constexpr int kAdditions = kStepsAtOnce * step_additions(kMath);
+      if (totals.is_full(kAdditions)) [[unlikely]]
+        take_products(totals, sums, kAdditions);
+    };
     for_each_step(find_rows, before_steps, [&](const std::array<int, 1>& rows) {
       Patches patches[kFragments];
 #pragma unroll
       for (int i = 0; i < kFragments; ++i)
         patches[i] = {int(stage_.data() - ptx::shared_memory()) + starts[i], uint32_t(rows[0])};
-      const uint64_t y = ptx::matrix_descriptor(stage_.address(), kPanelBytes, 128);
+      const auto y = MatrixDescriptor::of(stage_.address(), kPanelBytes, 128);
       stage_.wait(PipelineState::kFull);
       if constexpr (sizeof(T) == 2) {
         a_.channels_first ? add_halves<false>(sums, patches, y)
                           : add_halves<true>(sums, patches, y);
-        if (held && ptx::elect()) ptx::arrive(held);
+        ptx::arrive_once(held);
         held = stage_.barrier(PipelineState::kEmpty);
       } else {
         add_floats(sums[0], patches[0], y);
@@ -322,15 +326,15 @@ class Block {
   // Returns once the step before this one is done.
   template <bool kTransposedY, int kFragments>
   PYCONV_DEVICE void add_halves(float (&sums)[kFragments][kFilters / 2],
-                                const Patches (&patches)[kFragments], uint64_t y) const {
+                                const Patches (&patches)[kFragments], MatrixDescriptor y) const {
     const uint32_t row_bytes = a_.patches.row_bytes;
     ptx::wgmma_begin();
 #pragma unroll
     for (int k = 0; k < 4 * kFragments; ++k) {
       const int i = k / kFragments, fragment = k % kFragments;
-      const uint64_t x = ptx::matrix_descriptor(
-          ptx::shared_address(ptx::shared_memory()) + patches[fragment].offset, a_.panel_bytes,
-          row_bytes);
+      const auto x =
+          MatrixDescriptor::of(ptx::shared_address(ptx::shared_memory()) + patches[fragment].offset,
+                               a_.panel_bytes, row_bytes);
       ptx::wgmma<true, kTransposedY>(T{}, sums[fragment], x + patches[0].row(i) * (row_bytes / 16),
                                      y + i * (kTransposedY ? 128 : kStepBytes / 16));
     }
@@ -340,12 +344,13 @@ class Block {
 
   // Tensor cores truncate as they add, so in 3xTF32 they add only one step, and the small
   // products first.
-  PYCONV_DEVICE void add_floats(float (&sums)[kFilters / 2], Patches patches, uint64_t y) const {
+  PYCONV_DEVICE void add_floats(float (&sums)[kFilters / 2], Patches patches,
+                                MatrixDescriptor y) const {
     constexpr bool k3xTf32 = kMath == Math::k3xTf32;
     constexpr int kStep = kStepBytes / 16, kLow = kFilters * 128 / 16;
     constexpr int kBatch = !k3xTf32 && kFilters > 96 ? 2 : 4;  // what the registers hold
 #pragma unroll
-    for (int first = 0; first < 4; first += kBatch, y += kBatch * kStep) {
+    for (int first = 0; first < 4; first += kBatch, y = y + kBatch * kStep) {
       uint32_t high[kBatch][4], low[kBatch][4];
 #pragma unroll
       for (int i = 0; i < 4 * kBatch; i += 2) {
