@@ -16,6 +16,7 @@ from torch.nn import functional
 
 import pyconv.torch
 from pyconv._compile import operators
+from pyconv._compile.interpolation import Interpolate
 from pyconv._compile.orders import Order, channels_last, in_order
 from pyconv._torch_norm import normalize
 from pyconv.functional import Activation
@@ -241,10 +242,14 @@ def upsample(x: Tensor, factors: Sequence[int], dtype: torch.dtype, *, order: Or
     return in_order(y.reshape(x.shape[0], *sizes, x.shape[1]).movedim(-1, 1), order)
 
 
+def interpolate(x: Tensor, dtype: torch.dtype, *arguments: Any, order: Order) -> Tensor:
+    return in_order(Interpolate.apply(x.to(dtype), *arguments), order)  # type: ignore[no-untyped-call]
+
+
 def weight_norm(v: Tensor, g: Tensor, axis: int, *, order: Order) -> Tensor:
     """Written out, its gradient is one of Inductor's kernels, with the cast that comes before."""
     others = [i for i in range(v.dim()) if i != axis]
     return in_order(v * (g * v.square().sum(others, keepdim=True).rsqrt()), order)
 
 
-ALL = conv, linear, linear_as_conv, norm, pool, upsample, weight_norm
+ALL = conv, linear, linear_as_conv, norm, pool, upsample, interpolate, weight_norm

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacke
 from torch.fx.experimental.symbolic_shapes import statically_known_true as is_always
 from torch.nn import functional
 
+from pyconv._compile import interpolation
 from pyconv.functional import Activation
 
 Pairs = tuple[tuple[int, int], ...]
@@ -97,6 +98,14 @@ class Upsample:
 
 
 @dataclass
+class Interpolate:
+    """Any other nearest or linear interpolation."""
+
+    x: fx.Node
+    arguments: tuple[Any, ...]  # PyTorch's, from size on, with a factor for each axis
+
+
+@dataclass
 class WeightNorm:
     v: fx.Node
     g: fx.Node
@@ -109,8 +118,8 @@ class Identity:
 
 
 Call = (
-    Conv | Linear | Norm | FrozenNorm | Pool | Activate | Add | Pad | Upsample | WeightNorm
-    | Identity
+    Conv | Linear | Norm | FrozenNorm | Pool | Activate | Add | Pad | Upsample | Interpolate
+    | WeightNorm | Identity
 )  # fmt: skip
 
 
@@ -286,8 +295,8 @@ def _avg_pool(
 def _interpolate(
     node: fx.Node, input: Any, size: Any = None, scale_factor: Any = None, mode: str = "nearest",
     align_corners: Any = None, recompute_scale_factor: Any = None, antialias: bool = False,
-) -> Upsample | None:
-    if mode not in ("nearest", "nearest-exact"):
+) -> Upsample | Interpolate | None:
+    if mode not in interpolation.MODES or antialias:
         return None
     # PyTorch finds a pixel's source with a rounded reciprocal, which larger factors can upset.
     factors = tuple([
@@ -295,7 +304,10 @@ def _interpolate(
         for n, m in zip(example(input).shape[2:], example(node).shape[2:], strict=True)
     ])
     is_whole = all(f is None or f % 1 == 0 for f in _items(scale_factor))
-    return Upsample(input, factors) if all(factors) and is_whole else None
+    if mode.startswith("nearest") and all(factors) and is_whole:
+        return Upsample(input, factors)
+    scales = None if scale_factor is None else _each_axis(scale_factor, len(factors))
+    return Interpolate(input, (size, scales, mode, align_corners, recompute_scale_factor))
 
 # fmt: on
 

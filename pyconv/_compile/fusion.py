@@ -65,6 +65,8 @@ def fuse(module: fx.GraphModule) -> None:
     for node in module.graph.nodes:
         if isinstance(call := read(node), calls.Upsample):
             _Chain(node).replace(blocks.upsample, call.x, call.factors, example(node).dtype)
+        elif isinstance(call, calls.Interpolate) and example(node).requires_grad:
+            _Chain(node).replace(blocks.interpolate, call.x, example(node).dtype, *call.arguments)
     module.recompile()
 
 

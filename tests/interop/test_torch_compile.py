@@ -623,6 +623,37 @@ def test_a_channels_last_model_gives_channels_last_results(calls, device):
     check(model, torch.randn(IMAGE, device=device).to(memory_format=torch.channels_last))
 
 
+def resizes(x, a):
+    y = a(x)
+    return (
+        fn.interpolate(y, scale_factor=2, mode="bilinear"),
+        fn.interpolate(y, scale_factor=(2.9, 0.6), mode="bilinear"),
+        fn.interpolate(y, scale_factor=1.7, mode="bilinear", recompute_scale_factor=True),
+        fn.interpolate(y, (37, 4), mode="bilinear", align_corners=True),
+        fn.interpolate(y.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear"),
+        fn.interpolate(y.unsqueeze(1), (9, 1, 13), mode="trilinear", align_corners=True),
+        fn.interpolate(y.flatten(2), scale_factor=2.5, mode="nearest-exact"),
+        fn.interpolate(y, (5, 17)),
+    )
+
+
+def test_the_gradient_of_interpolation_needs_no_atomics(calls, device):
+    check(Net(resizes, conv()), torch.randn(IMAGE, device=device), fullgraph=True)
+    assert has(calls, {"_unsafe_index_put": 0, "index_put": 0}), calls
+
+
+def test_inductor_compiles_the_gradient_of_interpolation_for_any_size(device):
+    def decoder(x, a):
+        return fn.interpolate(a(x), x.shape[2:], mode="bilinear") + x
+
+    model = Net(decoder, conv(stride=2)).to(device, torch.float64)
+    compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, dynamic=True)
+    for i, shape in enumerate([(3, 4, 20, 14), (2, 4, 19, 17)]):
+        x = torch.randn(shape, device=device, dtype=torch.float64)
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert_close(step(compiled, x), step(model, x), rtol=1e-5, atol=1e-5)
+
+
 def small_network():
     block = Net(basic_block, conv(8, 8), nn.BatchNorm2d(8), conv(8, 8), nn.BatchNorm2d(8))
     return chain(
