@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   const int first_line = line_of(0),
             first_fetched = row_tile * kTileRows + first_line * reuse.extra();
   auto* const rows = reinterpret_cast<PatchMatrix::Part*>(
-      ptx::shared_memory() + a.stages * (Engine::kABytes + Engine::kBStageBytes));
+      ptx::shared_memory() + stage_count(a.stages) * (Engine::kABytes + Engine::kBStageBytes));
 #pragma unroll 1
   for (int r = threadIdx.x; r < reuse.rows; r += kThreads) {
     rows[r] = patches.row(phase, first_fetched + r, first_fetched + r < patches.rows);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   bool exists = false;
   typename Engine::Memory memory;
   run_pipeline(
-      engine, memory, reuse, a.stages, ceil_div(phase.columns, 8) * reuse.uses,
+      engine, memory, reuse, stage_count(a.stages), ceil_div(phase.columns, 8) * reuse.uses,
       [&](Stage stage, const auto& state) {
         if (state.use == 0) {
           const int index = 8 * state.fetch + threadIdx.x % 8;

@@ -141,6 +141,15 @@ struct BlockTile {
   }
 };
 
+// Hopper always has room for the most stages, and its float64 kernels have no register to spare.
+PYCONV_DEVICE int stage_count([[maybe_unused]] int planned) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  return kMostStages;
+#else
+  return planned;
+#endif
+}
+
 // Steps through the stages, all of whose patches come first. Those of one fetch serve several
 // steps.
 template <class Engine>

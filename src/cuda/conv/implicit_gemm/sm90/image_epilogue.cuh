@@ -56,15 +56,12 @@ class WarpgroupEpilogue {
       if (to.has_margins)
         store_margins<WarpgroupEpilogue, kPixels, kWgmmaM>(to, rows_, columns_, sums, meet);
     }
-    const bool has_residual = to.epilogue.has_residual;
-    if (has_residual) [[unlikely]]
-      prefetch_residual(to);
-    if (to.epilogue.activation.kind > Activation::kRelu || (has_residual && !to.in_chunks))
-        [[unlikely]] {
-      return store_any(to, sums, barrier);
-    }
     Results<T, kPixels> results;
-    if (has_residual) [[unlikely]] {
+    const bool has_residual = to.epilogue.has_residual,
+               is_unusual = to.epilogue.activation.kind > Activation::kRelu;
+    if (has_residual | is_unusual) [[unlikely]] {
+      if (has_residual) prefetch_residual(to);
+      if (is_unusual || !to.in_chunks) return store_any(to, sums, barrier);
       to.channels_last ? store_usual<Form::kLastChunks, true>(to, sums, results, barrier)
                        : store_usual<Form::kFirstChunks, true>(to, sums, results, barrier);
     } else {

@@ -22,12 +22,13 @@ class PipelineState {
       : pipeline_(pipeline),
         barriers_(ptx::shared_address(ptx::shared_memory()) + index * kBytes) {}
 
-  // The first warp calls this before the block synchronises.
+  // One warp calls this before the block synchronises.
   PYCONV_DEVICE void initialize(int consumer_warps, int producers = 1) const {
-    if (threadIdx.x >= pipeline_.stages) return;
-    ptx::initialize_barrier(barrier(kFull, threadIdx.x), producers);
-    ptx::initialize_barrier(barrier(kTransformed, threadIdx.x), kTransformWarps);
-    ptx::initialize_barrier(barrier(kEmpty, threadIdx.x), consumer_warps);
+    const int stage = threadIdx.x % 32;
+    if (stage >= pipeline_.stages) return;
+    ptx::initialize_barrier(barrier(kFull, stage), producers);
+    ptx::initialize_barrier(barrier(kTransformed, stage), kTransformWarps);
+    ptx::initialize_barrier(barrier(kEmpty, stage), consumer_warps);
     ptx::fence_for_async_proxy();
   }
 

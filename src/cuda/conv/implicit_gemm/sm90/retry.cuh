@@ -17,11 +17,12 @@ class Retries {
     return *reinterpret_cast<Retries*>(ptx::shared_memory() + 2 * PipelineState::kBytes);
   }
 
-  // The first warp calls this before the block synchronises.
+  // One warp calls this before the block synchronises.
   PYCONV_DEVICE void initialize() {
-    if (threadIdx.x == 0) ptx::initialize_barrier(barrier(), 2 * ptx::kWarpgroup);
+    const int lane = threadIdx.x % 32;
+    if (lane == 0) ptx::initialize_barrier(barrier(), 2 * ptx::kWarpgroup);
 #pragma unroll
-    for (int i = 0; i < kMostRetries / 16; i += 32) words_[i + threadIdx.x] = 0;
+    for (int i = 0; i < kMostRetries / 16; i += 32) words_[i + lane] = 0;
     is_empty = true, met_huge = false;
   }
 

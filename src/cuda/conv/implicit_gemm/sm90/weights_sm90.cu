@@ -490,6 +490,7 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
   const int warp = ptx::uniform_warp_index();
   if (warp == 0) {
     Block<kMath, kFilters>(a).initialize();
+  } else if (warp == 1) {
     ptx::prefetch(a.patches.map);
     ptx::prefetch(a.gradient.maps[0]);
   }
