@@ -30,6 +30,7 @@ bool leaves_room(const Product& p, int width, int stages) {
 // Turing's copies are not asynchronous, so more stages would gain it nothing.
 int choose_stages(const Product& p, int width) {
   if (!is_ampere_or_later(p.device)) return 1;
+  if (p.device.architecture == 90) return kMostStages;  // see stage_count
   return leaves_room(p, width, kMostStages) ? kMostStages : 2;
 }
 
