@@ -55,9 +55,6 @@ PYCONV_DEVICE bool sync_or(int barrier, int threads, bool value) {
 // A kernel that was launched early must call this before it touches global memory.
 PYCONV_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// Lets such a kernel, if it is next, take each multiprocessor as soon as this one leaves it.
-PYCONV_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-
 // ---- Barriers in shared memory ----
 
 PYCONV_DEVICE void initialize_barrier(uint32_t barrier, int arrivals) {

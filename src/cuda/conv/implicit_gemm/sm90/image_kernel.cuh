@@ -604,7 +604,6 @@ __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
   }
   __syncthreads();
   ptx::wait_for_earlier_kernels();
-  ptx::let_next_kernel_start();
   if (warp < 4) {
     ptx::shrink_registers<kFewRegisters>();
     if constexpr (kMath == Math::k3xTf32) {
