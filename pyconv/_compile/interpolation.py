@@ -4,11 +4,16 @@ Inductor's own scatters with atomics, whose order varies from run to run.
 """
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from pyconv._torch_ops import define_plain
+
+aten: Any = torch.ops.aten
 
 MODES = "nearest", "nearest-exact", "linear", "bilinear", "trilinear"
 
@@ -19,43 +24,71 @@ class Interpolate(torch.autograd.Function):
         ctx: Any, x: Tensor, size: Any, factors: Sequence[float] | None, mode: str,
         align_corners: bool | None, recomputes: bool | None,
     ) -> Any:  # fmt: skip
-        used = factors if factors and not recomputes else [None] * (x.dim() - 2)
-        ctx.rest = x.shape[2:], used, mode, bool(align_corners)
+        used = factors if factors and not recomputes else [0.0] * (x.dim() - 2)
+        ctx.rest = x.shape[2:], list(map(float, used)), mode, bool(align_corners)
         return functional.interpolate(x, size, factors, mode, align_corners, recomputes)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        lengths, factors, *settings = ctx.rest
-        dx = dy.to(torch.promote_types(dy.dtype, torch.float32))
-        for axis, (length, factor) in enumerate(zip(lengths, factors, strict=True), 2):
-            dx = _adjoint(dx, axis, length, factor, *settings)
-        return dx.to(dy.dtype), *[None] * 5
+        # Inductor's code generation fails on these sums if a size is symbolic.
+        is_static = all(isinstance(n, int) for n in (*dy.shape, *ctx.rest[0]))
+        return (_gradient if is_static else _opaque_gradient)(dy, *ctx.rest), *[None] * 5
 
 
-def _adjoint(
-    dy: Tensor, axis: int, inputs: int, factor: float | None, mode: str, align_corners: bool
+def _gradient(
+    dy: Tensor, lengths: Sequence[int], factors: Sequence[float], mode: str, align_corners: bool,
+    saves_memory: bool = False,
+) -> Tensor:  # fmt: skip
+    """A factor is 0 where the lengths alone give the scale."""
+    dx = dy.to(torch.promote_types(dy.dtype, torch.float32))
+    for axis, (inputs, factor) in enumerate(zip(lengths, factors, strict=True), 2):
+        outputs = dx.shape[axis]
+        windows = _windows(inputs, outputs, factor, align_corners, dy.device)
+        if align_corners:
+            step = (inputs - 1) / max(outputs - 1, 1)
+        else:
+            step = 1 / factor if factor else inputs / outputs
+        parts = windows.split(max(outputs // inputs, 1), 1) if saves_memory else [windows]
+        sums = (_sum(dx, axis, part, step, mode, align_corners) for part in parts)
+        dx = reduce(torch.add, sums)
+    return dx.to(dy.dtype)
+
+
+_opaque_gradient = define_plain(
+    "interpolate_backward",
+    "(Tensor dy, SymInt[] lengths, float[] factors, str mode, bool align_corners) -> Tensor",
+    lambda *arguments: _gradient(*arguments, saves_memory=True).contiguous(),
+    lambda dy, lengths, *_: dy.new_empty(*dy.shape[:2], *lengths),
+)
+
+
+def _windows(
+    inputs: int, outputs: int, factor: float, align_corners: bool, device: torch.device
 ) -> Tensor:
-    """Along one axis. Each input sums a window that holds every output within a pixel of it."""
-    outputs, gaps = dy.shape[axis], torch.sym_max(inputs - 1, 1)
-    i = torch.arange(inputs, device=dy.device).unsqueeze(1)
+    """For each input of an axis, a row of outputs that has all those within a pixel of it."""
+    i = torch.arange(inputs, device=device).unsqueeze(1)
     if align_corners:
-        step, first = (inputs - 1) / torch.sym_max(outputs - 1, 1), (i - 1) * (outputs - 1) // gaps
-        width = 2 * (outputs - 1) // gaps + 3
+        gaps = max(inputs - 1, 1)
+        first, width = (i - 1) * (outputs - 1) // gaps, 2 * (outputs - 1) // gaps + 3
     else:
-        # A factor's product was rounded down to give the number of outputs.
-        step, first = (
-            1 / factor if factor else inputs / outputs,
-            ((2 * i - 1) * outputs - inputs) // (2 * inputs),
-        )
-        width = 2 * outputs // inputs + (3 if factor is None or factor % 1 == 0 else 5)
-    width = torch.sym_min(width, outputs)
-    o = first.clamp(0, outputs - width) + torch.arange(width, device=dy.device)
+        # A fractional factor's product was rounded down to give the number of outputs.
+        first = ((2 * i - 1) * outputs - inputs) // (2 * inputs)
+        width = 2 * outputs // inputs + (5 if factor % 1 else 3)
+    width = min(width, outputs)
+    return first.clamp(0, outputs - width) + torch.arange(width, device=device)
 
-    terms = torch.ops.aten._unsafe_index(dy, [*[None] * axis, o])
-    o, i = (index.reshape(*index.shape, *[1] * (dy.dim() - 1 - axis)) for index in (o, i))
+
+def _sum(
+    dy: Tensor, axis: int, windows: Tensor, step: float, mode: str, align_corners: bool
+) -> Tensor:
+    """What the outputs in each input's window give it. They lie `step` inputs apart."""
+    inputs, later = len(windows), [1] * (dy.dim() - 1 - axis)
+    terms: Tensor = aten._unsafe_index(dy, [*[None] * axis, windows])
+    o = windows.reshape(*windows.shape, *later)
+    i = torch.arange(inputs, device=dy.device).reshape(-1, 1, *later)
     if mode.startswith("nearest"):
         source = ((o.float() + (0.5 if mode == "nearest-exact" else 0)) * step).long()
-        return terms.where(source == i, 0).sum(axis + 1)
+        return terms.where(source.clamp(max=inputs - 1) == i, 0).sum(axis + 1)
     place = step * o.to(dy.dtype) if align_corners else step * (o.to(dy.dtype) + 0.5) - 0.5
     weights = 1 - (place.clamp(0, inputs - 1) - i).abs()
     return (weights * terms).where(weights > 0, 0).sum(axis + 1)

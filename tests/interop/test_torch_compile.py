@@ -642,16 +642,22 @@ def test_the_gradient_of_interpolation_needs_no_atomics(calls, device):
     assert has(calls, {"_unsafe_index_put": 0, "index_put": 0}), calls
 
 
-def test_inductor_compiles_the_gradient_of_interpolation_for_any_size(device):
-    def decoder(x, a):
-        return fn.interpolate(a(x), x.shape[2:], mode="bilinear") + x
+def decodes(x, a):
+    return fn.interpolate(a(x), x.shape[2:], mode="bilinear") + x
 
-    model = Net(decoder, conv(stride=2)).to(device, torch.float64)
+
+def test_inductor_compiles_the_gradient_of_interpolation(device):
+    check(Net(decodes, conv(stride=2)), torch.randn(3, 4, 20, 13, device=device))
+
+
+def test_the_gradient_of_interpolation_takes_other_sizes_without_compiling_again(calls, device):
+    model = Net(decodes, conv(stride=2)).to(device, torch.float64)
     compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, dynamic=True)
     for i, shape in enumerate([(3, 4, 20, 14), (2, 4, 19, 17)]):
         x = torch.randn(shape, device=device, dtype=torch.float64)
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
-            assert_close(step(compiled, x), step(model, x), rtol=1e-5, atol=1e-5)
+            assert_close(step(compiled, x), step(model, x))
+    assert has(calls, {"interpolate_backward": 1, "_unsafe_index_put": 0}), calls
 
 
 def small_network():

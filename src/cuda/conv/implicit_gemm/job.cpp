@@ -119,15 +119,17 @@ class Job {
       const Margins margins = margins_.at(given, context.scratch + layout.margins);
       const ConvData data = exchanged_ ? ConvData{given.y, given.x, given.w} : given;
       void* const weights = packs_weights() ? context.scratch + layout.weights : data.w;
-      if (packs_weights()) pack_weights(p_, lowering_, whole_, data.w, weights, context);
+      const WeightsToPack to_pack{p_, lowering_, whole_, data.w, weights};
+      const WeightsToPack* unpacked = packs_weights() ? &to_pack : nullptr;
       PartialSums partials(p_.dtype, context.scratch + layout.partials, packed_weight_count());
       all.for_each([&](const Piece& piece) {
         const std::shared_ptr<const Kernel> own = only ? only : kernel(piece, layout.splits);
         if (weights_)
           return own->add_to_weights(operands(piece, data, layout, partials, context), context);
-        own->make_image(channels_last(piece, data, !backward_, layout, context), weights,
-                        destination(piece, data, margins, terms), context.scratch + layout.partials,
-                        context);
+        own->make_image(channels_last(piece, data, !backward_, layout, context,
+                                      std::exchange(unpacked, nullptr)),
+                        weights, destination(piece, data, margins, terms),
+                        context.scratch + layout.partials, context);
       });
       margins.fold(context);
       if (weights_ && !layout.skips_partials)
@@ -290,19 +292,21 @@ class Job {
             int(piece.size(kSample)), box_of<int>(piece.window, x ? &Axis::input : &Axis::output)};
   }
 
-  // The piece's x, or y, as a channels-last image, packed if need be.
+  // The piece's x, or y, as a channels-last image, packed if need be. Any weights are packed too.
   ImagePiece channels_last(const Piece& piece, const ConvData& data, bool x, const Scratch& scratch,
-                           const Context& context) const {
+                           const Context& context, const WeightsToPack* weights = nullptr) const {
     const ImagePiece from = view(piece, data, x);
+    const bool packs = !is_ready(x) && !(x ? scratch.has_x : scratch.has_y);
+    if (weights && !packs) pack_weights(*weights, context);
     if (is_ready(x)) return from;
     void* const packed = context.scratch + (x ? scratch.x : scratch.y);
     const Box<int> size =
         x ? box_of<int>(lowering_.to_depth(piece.window), &Axis::input) : from.size;
     const int channels = lowering_.packed_channels(x);
-    if (!(x ? scratch.has_x : scratch.has_y)) {
+    if (packs) {
       pack_image(p_.dtype, from, lowering_.channels_of(x),
                  x ? lowering_.step(piece.window) : Point<int>{}, lowering_.shift(piece.window),
-                 size, lowering_.groups, channels, packed, context);
+                 size, lowering_.groups, channels, packed, weights, context);
     }
     return {packed, Strides::of(Order::kChannelsLast, lowering_.groups * channels, size.volume()),
             from.batch, size};

@@ -18,6 +18,7 @@ struct Weave {
   Divisor<int> middle_lanes, inner_lanes, inner_rest, middle_rest;
   int outer, middle, inner;
 
+  Weave() = default;
   Weave(int outer, int middle, int inner, int middle_lanes, int inner_lanes)
       : middle_lanes(std::min(middle, middle_lanes)),
         inner_lanes(std::min(inner, inner_lanes)),
@@ -32,10 +33,9 @@ struct Weave {
         ceil_div(int64_t{outer} * middle_lanes * inner_lanes * inner_rest * middle_rest, kBlock),
         kBlock};
   }
-  // False for a thread past the end. Blocks go from the last to the first, so that what a product
-  // reads first is still in the cache.
-  PYCONV_DEVICE bool locate(int& o, int& m, int& i) const {
-    o = (gridDim.x - 1 - blockIdx.x) * kBlock + threadIdx.x;
+  // False for a thread past the end.
+  PYCONV_DEVICE bool locate(int block, int& o, int& m, int& i) const {
+    o = block * kBlock + threadIdx.x;
     m = middle_lanes.take(o);
     i = inner_lanes.take(o);
     i += inner_rest.take(o) * inner_lanes;
@@ -43,6 +43,9 @@ struct Weave {
     return o < outer && m < middle && i < inner;
   }
 };
+
+// Blocks go from the last to the first, so that what a product reads first is still in the cache.
+PYCONV_DEVICE int blocks_from_end() { return gridDim.x - 1 - blockIdx.x; }
 
 // A product's second operand.
 struct PackedOperand {
@@ -95,9 +98,9 @@ struct ImagePacking {
 constexpr int kSamples = 4;
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) gather_chunks(const ImagePacking a) {
+PYCONV_DEVICE void gather_chunks(const ImagePacking& a) {
   int n, pixel, chunk;
-  if (!a.weave.locate(n, pixel, chunk)) return;
+  if (!a.weave.locate(blocks_from_end(), n, pixel, chunk)) return;
   n *= kSamples;
   int group = chunk;
   const int first = a.group_chunks.take(group) * kPackSize<T>;
@@ -142,10 +145,10 @@ __global__ void __launch_bounds__(kBlock) gather_chunks(const ImagePacking a) {
 
 // The usual channels-first case: a thread transposes a square of chunks in registers.
 template <class T>
-__global__ void __launch_bounds__(kBlock) transpose_chunks(const ImagePacking a) {
+PYCONV_DEVICE void transpose_chunks(const ImagePacking& a) {
   constexpr int kSize = kPackSize<T>;
   int n, pixels, chunk;
-  if (!a.weave.locate(n, pixels, chunk)) return;
+  if (!a.weave.locate(blocks_from_end(), n, pixels, chunk)) return;
   const T* source =
       static_cast<const T*>(a.from.data) + a.from.strides.at(n, chunk * kSize, pixels * kSize);
   Pack<T> rows[kSize];
@@ -168,7 +171,7 @@ struct RowPacking {
 template <class T>
 __global__ void __launch_bounds__(kBlock) gather_rows(const RowPacking a) {
   int channel, neighbour, chunk;
-  if (!a.weave.locate(channel, neighbour, chunk)) return;
+  if (!a.weave.locate(blocks_from_end(), channel, neighbour, chunk)) return;
   channel += neighbour;
   const T* source = static_cast<const T*>(a.from.data) + channel * a.from.strides.channel;
   const int sample_stride = a.from.strides.outer, pixel_stride = a.from.strides.position;
@@ -190,6 +193,7 @@ struct WeightMap {
   Divisor<int> filters;                        // in a merged group
   int filter_stride, channel_stride, tap_stride;
 
+  WeightMap() = default;
   WeightMap(const ConvProblem& p, const Lowering& lowering)
       : depth_map(lowering.depth_map),
         kernel(box_of<int>(p.window, &Axis::kernel)),
@@ -237,9 +241,9 @@ PYCONV_DEVICE T as_real_weight(T weight, Math math) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) {
+PYCONV_DEVICE void gather_weights(const WeightPacking& a) {
   int group, rest, chunk;
-  if (!a.weave.locate(group, rest, chunk)) return;
+  if (!a.weave.locate(blockIdx.x, group, rest, chunk)) return;
   const int digit = (a.taps_innermost ? a.taps : a.columns).take(rest);
   const int tap = a.taps_innermost ? digit : rest, column = a.taps_innermost ? rest : digit;
   auto [channel, r] = a.stacked.split(column);
@@ -259,6 +263,38 @@ __global__ void __launch_bounds__(kBlock) gather_weights(const WeightPacking a) 
           : gather<T>(
                 a.weights, [&](int j) { return a.map.offset(group, own, t, first + j); }, real);
   a.packed.store(((group * a.columns + column) * a.taps + tap) * a.weave.inner + chunk, pack);
+}
+
+// The first blocks pack weights, and the rest an image. There may be none of either.
+struct Packing {
+  int weight_blocks;
+  ImagePacking image;
+  WeightPacking weights;
+};
+
+template <class T, bool kInSquares>
+__global__ void __launch_bounds__(kBlock) pack_operands(const __grid_constant__ Packing a) {
+  if (int(blockIdx.x) < a.weight_blocks) return gather_weights<T>(a.weights);
+  kInSquares ? transpose_chunks<T>(a.image) : gather_chunks<T>(a.image);
+}
+
+// With no image yet.
+Packing packing_of(const WeightsToPack& given) {
+  const auto& [p, lowering, product, weights, packed] = given;
+  const int columns = product.columns, taps = product.window.taps();
+  const int chunks = product.channels / lowering.chunk;
+  const Point<int> stride{1, int(product.window.height().stride / lowering.stack.h),
+                          int(product.window.width().stride / lowering.stack.w)};
+  const bool backward = p.pass == Pass::kBackwardData,
+             taps_innermost = p.w_order == Order::kChannelsFirst || !backward;
+  const bool in_order = p.w_order == Order::kChannelsLast && !backward;
+  const Weave weave(lowering.groups, columns * taps, chunks, in_order ? 1 : 16, 2);
+  const PackedOperand operand{packed, lowering.math, lowering.groups * columns * taps * chunks};
+  return {int(weave.grid().blocks),
+          {},
+          {weave, WeightMap(p, lowering), weights, operand, backward, taps_innermost,
+           lowering.flips, columns, taps, box_of<int>(product.window, &Axis::kernel),
+           lowering.columns(p), lowering.channels_of(backward), stride}};
 }
 
 struct WeightSum {
@@ -348,7 +384,8 @@ __global__ void __launch_bounds__(kBlock, 3) sum_splits(const __grid_constant__ 
 
 void pack_image(DType dtype, const ImagePiece& from, const SpaceToDepth& depth_map, Point<int> step,
                 Point<int> shift, Box<int> size, int groups, int channels, void* packed,
-                const Context& context) {
+                const WeightsToPack* weights, const Context& context) {
+  Packing a = weights ? packing_of(*weights) : Packing{};
   with_size(dtype, [&]<class T>() {
     constexpr int kSize = kPackSize<T>;
     const int group_chunks = channels / kSize, chunks = groups * group_chunks;
@@ -360,8 +397,9 @@ void pack_image(DType dtype, const ImagePiece& from, const SpaceToDepth& depth_m
     const Weave weave = in_squares ? Weave(from.batch, pixels / kSize, chunks, 8, 4)
                                    : Weave(ceil_div(from.batch, kSamples), pixels, chunks,
                                            channels_first ? 16 : 1, 2);
-    launch(in_squares ? transpose_chunks<T> : gather_chunks<T>, weave.grid(), context,
-           {weave, from, packed, depth_map, step, shift, size, group_chunks});
+    a.image = {weave, from, packed, depth_map, step, shift, size, group_chunks};
+    launch(in_squares ? pack_operands<T, true> : pack_operands<T, false>,
+           {a.weight_blocks + weave.grid().blocks, kBlock}, context, a);
   });
 }
 
@@ -375,23 +413,10 @@ void pack_channels_as_rows(Math math, const ImagePiece& from, int channels, int 
          {weave, from, from.size.volume(), {packed, math, channels * chunks}});
 }
 
-void pack_weights(const ConvProblem& p, const Lowering& lowering, const Product& product,
-                  const void* weights, void* packed, const Context& context) {
-  const WeightMap map(p, lowering);
-  const int columns = product.columns, taps = product.window.taps();
-  const int chunks = product.channels / lowering.chunk;
-  const Point<int> stride{1, int(product.window.height().stride / lowering.stack.h),
-                          int(product.window.width().stride / lowering.stack.w)};
-  const bool backward = p.pass == Pass::kBackwardData,
-             taps_innermost = p.w_order == Order::kChannelsFirst || !backward;
-  const bool in_order = p.w_order == Order::kChannelsLast && !backward;
-  const Weave weave(lowering.groups, columns * taps, chunks, in_order ? 1 : 16, 2);
-  const PackedOperand operand{packed, lowering.math, lowering.groups * columns * taps * chunks};
-  with_float_type(p.dtype, [&]<class T>() {
-    launch(gather_weights<T>, weave.grid(), context,
-           {weave, map, weights, operand, backward, taps_innermost, lowering.flips, columns, taps,
-            box_of<int>(product.window, &Axis::kernel), lowering.columns(p),
-            lowering.channels_of(backward), stride});
+void pack_weights(const WeightsToPack& weights, const Context& context) {
+  const Packing a = packing_of(weights);
+  with_size(weights.problem.dtype, [&]<class T>() {
+    launch(pack_operands<T, true>, {a.weight_blocks, kBlock}, context, a);
   });
 }
 

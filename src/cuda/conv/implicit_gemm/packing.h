@@ -6,19 +6,26 @@
 
 namespace pyconv::cuda::implicit {
 
+// To the product's (groups, columns, taps, channels), with floats as in pack_channels_as_rows.
+struct WeightsToPack {
+  const ConvProblem& problem;
+  const Lowering& lowering;
+  const Product& product;
+  const void* weights;
+  void* packed;
+};
+void pack_weights(const WeightsToPack&, const Context&);
+
 // To (batch, pixels of `size`, groups, `channels`): the channels after space-to-depth, and then
-// zeros.
+// zeros. Any weights are packed by the same launch, as one of their own would mostly be latency.
 void pack_image(DType, const ImagePiece&, const SpaceToDepth&, Point<int> step, Point<int> shift,
-                Box<int> size, int groups, int channels, void* packed, const Context&);
+                Box<int> size, int groups, int channels, void* packed, const WeightsToPack*,
+                const Context&);
 
 // To (channels, `length`) with a channel's pixels of all samples in a row, then zeros. A float is
 // rounded to TF32, and for Math::k3xTf32 its low part follows in a second such matrix.
 void pack_channels_as_rows(Math, const ImagePiece&, int channels, int length, void* packed,
                            const Context&);
-
-// To the product's (groups, columns, taps, channels), with floats treated in the same way.
-void pack_weights(const ConvProblem&, const Lowering&, const Product&, const void* weights,
-                  void* packed, const Context&);
 
 struct Partials {
   PartialSums sums;  // see WeightOperands
