@@ -36,52 +36,52 @@ __global__ void __launch_bounds__(kThreads, Engine::kResident)
   Engine engine;
   PatchMatrix::Part own{};  // the lanes work out a pixel each, which lasts the warp several steps
   typename Engine::Memory memory;
-  run_pipeline(
-      engine, memory, Reuse{}, stage_count(a.stages), steps, [&](Stage stage, const auto& state) {
-        const int first_pixel = (first_step + state.step) * Engine::kDepth,
-                  warp_depth = warp_index() * kWarpDepth;
-        const int first_lane = state.step * kWarpDepth & 31;
-        if (first_lane == 0) {
-          const int pixel =
-              first_pixel + lane / kWarpDepth * Engine::kDepth + warp_depth + lane % kWarpDepth;
-          own = patches.row(phase, pixel, pixel < patches.rows);
-        }
+  const int stages = stage_count(a.stages);
+  run_pipeline(engine, memory, Reuse{}, stages, steps, [&](Stage stage, const auto& state) {
+    const int first_pixel = (first_step + state.step) * Engine::kDepth,
+              warp_depth = warp_index() * kWarpDepth;
+    const int first_lane = state.step * kWarpDepth & 31;
+    if (first_lane == 0) {
+      const int pixel =
+          first_pixel + lane / kWarpDepth * Engine::kDepth + warp_depth + lane % kWarpDepth;
+      own = patches.row(phase, pixel, pixel < patches.rows);
+    }
 #pragma unroll
-        for (int i = 0; i < kWarpDepth; i += 4) {
-          const int depth = warp_depth + i + lane / 8;
-          const uint32_t offset = __shfl_sync(~0u, own.offset, first_lane + i + lane / 8);
-          const uint32_t word = __shfl_sync(~0u, own.word, first_lane + i + lane / 8);
-          const int place = swizzled(Engine::panel_row(depth), lane % 8);
+    for (int i = 0; i < kWarpDepth; i += 4) {
+      const int depth = warp_depth + i + lane / 8;
+      const uint32_t offset = __shfl_sync(~0u, own.offset, first_lane + i + lane / 8);
+      const uint32_t word = __shfl_sync(~0u, own.word, first_lane + i + lane / 8);
+      const int place = swizzled(Engine::panel_row(depth), lane % 8);
 #pragma unroll
-          for (int panel = 0; panel < kPanels; ++panel) {
-            const bool inside = ((word + columns[panel].word) & patches.guards) == patches.guards;
-            ptx::copy_async(ptx::shared_address(stage.a) + place + panel * Engine::kPanelBytes,
-                            chunk_at(patches.data, offset + columns[panel].offset),
-                            inside && 8 * panel < chunks_left);
-          }
-          if constexpr (Engine::kAcrossB) {
-            const int pixel = first_pixel + depth;
-            const int start = pixel * y.row_stride + group * y.group_stride + first_filter / kChunk;
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const bool inside = ((word + columns[panel].word) & patches.guards) == patches.guards;
+        ptx::copy_async(ptx::shared_address(stage.a) + place + panel * Engine::kPanelBytes,
+                        chunk_at(patches.data, offset + columns[panel].offset),
+                        inside && 8 * panel < chunks_left);
+      }
+      if constexpr (Engine::kAcrossB) {
+        const int pixel = first_pixel + depth;
+        const int start = pixel * y.row_stride + group * y.group_stride + first_filter / kChunk;
 #pragma unroll
-            for (int panel = 0; panel < Engine::kBBytes / Engine::kPanelBytes; ++panel) {
-              const int chunk = 8 * panel + lane % 8;
-              if (chunk * kChunk >= Engine::kWidth) break;
-              ptx::copy_async(ptx::shared_address(stage.b) + place + panel * Engine::kPanelBytes,
-                              chunk_at(y.data, start + chunk),
-                              pixel < patches.rows && chunk * kChunk < filters_left);
-            }
-          }
+        for (int panel = 0; panel < Engine::kBBytes / Engine::kPanelBytes; ++panel) {
+          const int chunk = 8 * panel + lane % 8;
+          if (chunk * kChunk >= Engine::kWidth) break;
+          ptx::copy_async(ptx::shared_address(stage.b) + place + panel * Engine::kPanelBytes,
+                          chunk_at(y.data, start + chunk),
+                          pixel < patches.rows && chunk * kChunk < filters_left);
         }
-        if constexpr (!Engine::kAcrossB) {
-          int sample = first_pixel / kChunk + lane % 8;
-          const bool exists = sample * kChunk < patches.rows;
-          const int chunk = a.sample_chunks.take(sample);
-          Engine::copy_b(stage.b, y,
-                         group * y.group_stride + first_filter * y.row_stride +
-                             sample * a.sample_stride + chunk,
-                         filters_left, exists);
-        }
-      });
+      }
+    }
+    if constexpr (!Engine::kAcrossB) {
+      int sample = first_pixel / kChunk + lane % 8;
+      const bool exists = sample * kChunk < patches.rows;
+      const int chunk = a.sample_chunks.take(sample);
+      Engine::copy_b(
+          stage.b, y,
+          group * y.group_stride + first_filter * y.row_stride + sample * a.sample_stride + chunk,
+          filters_left, exists);
+    }
+  });
 
   // Rows are permuted so that a thread holds a chunk's worth of neighbours, unless T is 16-bit.
   constexpr int kRun = sizeof(T) == 2 ? 1 : kChunk;
