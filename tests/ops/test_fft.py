@@ -80,6 +80,7 @@ IMAGES = {
     "stars": lambda rng, s: stars(rng, rng.random(s)),
     "bright sources": lambda rng, s: scattered(rng, rng.random(s), 0.02, 1e15),
     "stars on zeros": lambda rng, s: stars(rng, np.zeros(s)),
+    "stars and NaN": lambda rng, s: scattered(rng, stars(rng, rng.random(s)), 0.001, np.nan),
     "crowded stars": lambda rng, s: stars(rng, rng.random(s), 0.1),
     "zero mask": lambda rng, s: masked(rng.uniform(0, 250, s), 0),
     "NaN mask": lambda rng, s: masked(rng.uniform(0, 250, s), np.nan),
@@ -130,8 +131,24 @@ def test_a_kernel_that_makes_wider_transforms_pay(image, dtype, rng, device):
 
 
 @each_type
-def test_the_tails_of_a_gaussian_beside_a_mask(dtype, rng, device):
-    """These results are summed directly, from the few terms that are not zero."""
+@pytest.mark.parametrize("value", [0, np.nan, 1e20])
+def test_masks_under_kernels_of_any_length(value, dtype, rng, device):
+    """A GPU finds the windows that meet a mask by widening it 16 times at a step."""
+    for shape, size in [
+        ((9000,), (256,)),
+        ((9000,), (257,)),
+        ((90, 140), (17, 33)),
+        ((24, 30, 40), (2, 1, 18)),
+    ]:
+        x = masked(rng.random(shape), value).astype(dtype)
+        x.flat[rng.integers(x.size, size=4)] = 0.5, 1e20, np.nan, 0
+        check(correlation(rng.uniform(0.1, 1, size).astype(dtype)), x, device, size)
+
+
+@each_type
+@pytest.mark.parametrize("value", [0, 1e20])
+def test_the_tails_of_a_gaussian_beside_a_mask(value, dtype, rng, device):
+    """These results are summed directly, from the few terms that are not zero, or are bright."""
     for shape, size, whole in [
         ((130, 150), (35, 41), False),
         ((12000,), (2500,), False),
@@ -140,7 +157,7 @@ def test_the_tails_of_a_gaussian_beside_a_mask(dtype, rng, device):
         x, w = rng.uniform(-50, 250, shape), np.exp(-20 * radius(size) ** 2)
         if whole:
             x, w = np.round(x), np.round(w * 2**20)
-        x = np.where(radius(shape) > 0.7, x, 0)
+        x = np.where((radius(shape) > 0.7) == (value != 0), value, x)
         check(correlation(w.astype(dtype), mode="symmetric"), x.astype(dtype), device, size)
 
 
