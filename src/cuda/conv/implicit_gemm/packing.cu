@@ -274,7 +274,8 @@ struct Packing {
 
 template <class T, bool kInSquares>
 __global__ void __launch_bounds__(kBlock) pack_operands(const __grid_constant__ Packing a) {
-  if (int(blockIdx.x) < a.weight_blocks) return gather_weights<T>(a.weights);
+  using Number = std::conditional_t<sizeof(T) == 4, float, T>;  // as T only moves bits
+  if (int(blockIdx.x) < a.weight_blocks) return gather_weights<Number>(a.weights);
   kInSquares ? transpose_chunks<T>(a.image) : gather_chunks<T>(a.image);
 }
 
