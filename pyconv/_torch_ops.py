@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils.flop_counter import register_flop_formula
 
 import pyconv
@@ -34,7 +35,7 @@ def _literal(name: str, value: Any) -> Any:
         items = tuple([_literal(name, item) for item in value])
         # As in PyTorch, a sequence of one number stands for every axis.
         return items[0] if len(items) == 1 and isinstance(items[0], int) else items
-    if isinstance(value, float) and not math.isnan(value):
+    if isinstance(value, float) and not math.isnan(value := guard_scalar(value)):
         return max(-1e18, min(float(value), 1e18))  # infinity has no literal
     try:
         return operator.index(value)
@@ -43,7 +44,7 @@ def _literal(name: str, value: Any) -> Any:
 
 
 def as_settings(**keywords: Any) -> str:
-    """Under torch.compile this is a constant: `operator.index` pins any symbolic integer."""
+    """Under torch.compile this is a constant: any symbolic number is pinned."""
     return repr(tuple([(name, _literal(name, value)) for name, value in keywords.items()]))
 
 
@@ -234,10 +235,12 @@ def _second_gradients(
     return ddy, *_chosen(wanted, gradients[:2])
 
 
-def _conv(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
+def _conv(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any, **epilogue: Any) -> Tensor:
     forward, _, keywords = conv_call(*settings)
     # As in PyTorch, channels-last weights make a channels-last result too.
-    return laid_out_as(w if _is_last(w) else x, forward(x, w, bias, **keywords))
+    out = _fake_conv(x, w, bias, *settings) if _is_last(w) and not _is_last(x) else None
+    y = forward(x, w, bias, out=out, **epilogue, **keywords)
+    return laid_out_as(x, y) if out is None else out
 
 
 def _fake_conv(x: Tensor, w: Tensor, bias: Tensor | None, *settings: Any) -> Tensor:
@@ -250,10 +253,8 @@ def _fused_conv(
     x: Tensor, w: Tensor, bias: Tensor | None, scale: Tensor | None, residual: Tensor | None,
     activation: str | None, slope: float | None, *settings: Any,
 ) -> Tensor:  # fmt: skip
-    forward, _, keywords = conv_call(*settings)
     named = activation if slope is None else (activation, slope)
-    y = forward(x, w, bias, scale=scale, residual=residual, activation=named, **keywords)
-    return laid_out_as(w if _is_last(w) else x, y)
+    return _conv(x, w, bias, *settings, scale=scale, residual=residual, activation=named)
 
 
 def _fake_fused_conv(x: Tensor, w: Tensor, bias: Tensor | None, *others: Any) -> Tensor:

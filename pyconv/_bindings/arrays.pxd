@@ -19,6 +19,7 @@ cdef class Operand:
     cdef bint may_be_foreign  # byte-swapped or unaligned
     cdef unsigned storage  # its bits of `swapped_inputs`, if it is the first
     cdef bint is_copy  # `memory` is an ndarray that stands in for `array`
+    cdef int64_t resolved_bytes  # of the copy of a lazily conjugated or negated tensor
     cdef pyconv_tensor tensor
     cdef int64_t[2 * MAX_RANK] numbers
 

@@ -130,10 +130,12 @@ cdef class Call:
     cdef bint mixes_libraries
     cdef unsigned overwritten  # a bit for each output that `accumulate` leaves out
     cdef const double* constants  # of a functor
+    cdef int64_t resolved_bytes  # of all the operands
 
     cdef int hold(self, int slot, Operand operand) except -1:
         operand.previous, self.last = self.last, operand
         self.tensors[slot] = &operand.tensor
+        self.resolved_bytes += operand.resolved_bytes
         if slot < self.input_count:
             self.options.swapped_inputs |= operand.storage << slot
         else:
@@ -270,6 +272,8 @@ cdef class Call:
             raise Parsed(self.op, options, arguments, count, wanted)
         self.set_inputs(arguments)
         self.set_outputs(count, wanted, out, accumulate)
+        if self.resolved_bytes and self.options.has_workspace_limit:
+            self.charge_resolved_copies()
         check(c.pyconv_plan_create(self.op, &self.options, self.tensors, self.input_count,
                                    self.tensors + self.input_count, count, &self.plan))
         try:
@@ -280,6 +284,15 @@ cdef class Call:
             return self.run(stream)
         finally:
             c.pyconv_plan_destroy(self.plan)
+
+    cdef int charge_resolved_copies(self) except -1:
+        if self.resolved_bytes > self.options.workspace_limit:
+            raise UnsupportedError(
+                f"{c.pyconv_internal_op_name(self.op).decode()}: lazily conjugated or negated "
+                f"tensors need {self.resolved_bytes} bytes of copies; raise workspace_mb, or give "
+                "the results of resolve_conj() and resolve_neg()")
+        self.options.workspace_limit -= self.resolved_bytes
+        return 0
 
     cdef object output_shapes(self, tuple arguments, int count, unsigned wanted):
         cdef int64_t[MAX_RANK] sizes
@@ -311,7 +324,7 @@ cdef class Call:
                     c.pyconv_plan_algorithm(self.plan, index).decode(),
                     tuple(shape_of(&layout)),
                     c.pyconv_plan_reasons(self.plan, index).decode())
-        planned = Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
+        planned = Planned(c.pyconv_plan_scratch_size(self.plan) + self.resolved_bytes, outputs)
         planned.padding = []
         while c.pyconv_internal_plan_padding(self.plan, len(planned.padding), &before, &after):
             planned.padding.append((before, after))

@@ -82,6 +82,7 @@ cdef class Torch(Library):
         operand.writable = not PyObject_CallFunctionObjArgs(self.is_neg, <PyObject*>array, NULL)
         if not operand.writable:
             operand.memory = array = array.resolve_neg()
+            operand.resolved_bytes = array.nbytes
         try:
             self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
         except (BufferError, RuntimeError) as error:
@@ -89,6 +90,7 @@ cdef class Torch(Library):
         if tensor.dtype.code == c.PYCONV_COMPLEX and array.is_conj():
             operand.writable = False
             operand.memory = array = array.resolve_conj()
+            operand.resolved_bytes = array.nbytes
             self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
         return operand.adopt(&tensor)
 

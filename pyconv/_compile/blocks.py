@@ -103,10 +103,8 @@ def conv(
     window = window | {"precision": None if dtype == torch.float32 else "full"}
     scale, is_cast = None, is_stored and w.dtype != dtype
     if frozen_norm:
-        # Scaling weights that are about to be rounded is free, but could underflow in float16.
-        scales_w = dtype == torch.bfloat16 and w.dtype != dtype
-        scale, bias = _scale_and_shift(None if scales_w else dtype, bias, *frozen_norm)
-        if scales_w:
+        scale, bias = _scale_and_shift(bias, *frozen_norm)
+        if w.dtype != dtype:  # Scaling weights that are about to be rounded is free.
             w, scale = _scaled(w, scale, transposed, window["groups"]), None
     if factors:
         (w, window), transposed = _with_upsampling(w, window, factors), True
@@ -139,22 +137,12 @@ def _wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """x with only the digits of `dtype`. Inductor would drop a cast to that type and back."""
-    if dtype.itemsize > 2 or x.dtype != torch.float32:
-        return x
-    last = int(torch.finfo(dtype).eps / torch.finfo(x.dtype).eps)  # the last bit that it keeps
-    return ((x.view(torch.int32) + last // 2) & -last).view(x.dtype).where(x.isfinite(), x)
-
-
 def _scale_and_shift(
-    dtype: torch.dtype | None, conv_bias: Tensor | None, mean: Tensor, variance: Tensor,
-    weight: Tensor | None, bias: Tensor | None, eps: float,
+    conv_bias: Tensor | None, mean: Tensor, variance: Tensor, weight: Tensor | None,
+    bias: Tensor | None, eps: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The shift goes with the scale as rounded to `dtype`, so that the mean still cancels."""
     scale = (_wide(variance) + eps).rsqrt()
     scale = scale if weight is None else scale * weight
-    scale = scale if dtype is None else _rounded(scale, dtype)
     shift = scale * (-mean if conv_bias is None else conv_bias - _wide(mean))
     return scale, shift if bias is None else shift + bias
 
@@ -176,7 +164,7 @@ def _with_upsampling(
     four products for each output in place of nine.
     """
     kernel, groups = w.shape[2:], window["groups"]
-    w = _wide(w).flip(list(range(2, w.dim())))
+    w = w.flip(list(range(2, w.dim())))
     for axis, factor in enumerate(factors):
         later = [0, 0] * (len(factors) - 1 - axis)
         first, *rest = [functional.pad(w, [*later, i, factor - 1 - i]) for i in range(factor)]

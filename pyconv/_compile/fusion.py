@@ -214,6 +214,7 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
     def can_fold(upsample: Any) -> bool:
         return (
             isinstance(upsample, calls.Upsample)
+            and _folds_accurately(example(conv.w), dtype)
             and not (conv.transposed or "padding_mode" in window)
             and {*window["stride"], *window["dilation"]} == {1}
             and all(max(pair) < k for pair, k in zip(window["padding"], kernel, strict=True))
@@ -228,7 +229,8 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
         x, others["factors"] = upsample.x, upsample.factors
     _keep_no_mask(x)
 
-    if (norm := chain.next_call(calls.FrozenNorm)) and norm.x is node:
+    norm = chain.next_call(calls.FrozenNorm)
+    if norm and norm.x is node and _folds_accurately(example(conv.w), dtype):
         chain.extend()
         others["frozen_norm"] = norm.operands
     elif (user := _only_user(node)) and isinstance(centred := read(user), calls.Norm):
@@ -236,6 +238,14 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
     others |= {"residual": chain.take_residual(dtype), "activation": chain.take_activation()}
     x, others["is_stored"] = chain.operand(x, node), conv.w.op == "placeholder"
     chain.replace(blocks.conv, x, conv.w, conv.bias, dtype, conv.transposed, window, **others)
+
+
+def _folds_accurately(w: Tensor, dtype: torch.dtype) -> bool:
+    """Whether sums or multiples of these weights are as accurate in `dtype` as the weights are.
+
+    16-bit weights would be rounded a second time, and float16 could overflow or underflow.
+    """
+    return w.dtype.itemsize > 2 and dtype != torch.float16
 
 
 def _keep_no_mask(node: fx.Node) -> None:

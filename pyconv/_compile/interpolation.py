@@ -26,20 +26,27 @@ class Interpolate(torch.autograd.Function):
     ) -> Any:  # fmt: skip
         used = factors if factors and not recomputes else [0.0] * (x.dim() - 2)
         ctx.rest = x.shape[2:], list(map(float, used)), mode, bool(align_corners)
-        return functional.interpolate(x, size, factors, mode, align_corners, recomputes)
+        y = functional.interpolate(x, size, factors, mode, align_corners, recomputes)
+        ctx.is_static = all(isinstance(n, int) for n in (*x.shape, *y.shape))
+        if mode.startswith("nearest") and not (any(used) or ctx.is_static):
+            # Inductor would divide the sizes in its kernel, and might round to another pixel.
+            return _opaque_nearest(x, y.shape[2:], mode)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         # Inductor's code generation fails on these sums if a size is symbolic.
-        is_static = all(isinstance(n, int) for n in (*dy.shape, *ctx.rest[0]))
-        return (_gradient if is_static else _opaque_gradient)(dy, *ctx.rest), *[None] * 5
+        return (_gradient if ctx.is_static else _opaque_gradient)(dy, *ctx.rest), *[None] * 5
 
 
 def _gradient(
     dy: Tensor, lengths: Sequence[int], factors: Sequence[float], mode: str, align_corners: bool,
-    saves_memory: bool = False,
+    *, saves_memory: bool = False,
 ) -> Tensor:  # fmt: skip
-    """A factor is 0 where the lengths alone give the scale."""
+    """A factor is 0 where the lengths alone give the scale.
+
+    Run eagerly, whole windows' terms would be several times dy, so `saves_memory` splits them.
+    """
     dx = dy.to(torch.promote_types(dy.dtype, torch.float32))
     for axis, (inputs, factor) in enumerate(zip(lengths, factors, strict=True), 2):
         outputs = dx.shape[axis]
@@ -48,12 +55,21 @@ def _gradient(
             step = (inputs - 1) / max(outputs - 1, 1)
         else:
             step = 1 / factor if factor else inputs / outputs
-        parts = windows.split(max(outputs // inputs, 1), 1) if saves_memory else [windows]
+        parts = torch.split(windows, max(outputs // inputs, 1), 1) if saves_memory else [windows]
         sums = (_sum(dx, axis, part, step, mode, align_corners) for part in parts)
         dx = reduce(torch.add, sums)
     return dx.to(dy.dtype)
 
 
+def _nearest(x: Tensor, sizes: Sequence[int], mode: str) -> Tensor:
+    y: Tensor = functional.interpolate(x, sizes, mode=mode)
+    return y.contiguous()
+
+
+_opaque_nearest = define_plain(
+    "interpolate", "(Tensor x, SymInt[] sizes, str mode) -> Tensor", _nearest,
+    lambda x, sizes, _: x.new_empty(*x.shape[:2], *sizes),
+)  # fmt: skip
 _opaque_gradient = define_plain(
     "interpolate_backward",
     "(Tensor dy, SymInt[] lengths, float[] factors, str mode, bool align_corners) -> Tensor",
@@ -65,13 +81,16 @@ _opaque_gradient = define_plain(
 def _windows(
     inputs: int, outputs: int, factor: float, align_corners: bool, device: torch.device
 ) -> Tensor:
-    """For each input of an axis, a row of outputs that has all those within a pixel of it."""
+    """For each input of an axis, a row of outputs that has all those within a pixel of it.
+
+    Two pixels hold ``2 * outputs // inputs + 1`` of them. One more at each end is for rounding.
+    """
     i = torch.arange(inputs, device=device).unsqueeze(1)
     if align_corners:
         gaps = max(inputs - 1, 1)
         first, width = (i - 1) * (outputs - 1) // gaps, 2 * (outputs - 1) // gaps + 3
     else:
-        # A fractional factor's product was rounded down to give the number of outputs.
+        # A fractional factor's product was rounded down to `outputs`, which hides up to two more.
         first = ((2 * i - 1) * outputs - inputs) // (2 * inputs)
         width = 2 * outputs // inputs + (5 if factor % 1 else 3)
     width = min(width, outputs)

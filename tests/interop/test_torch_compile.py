@@ -483,7 +483,7 @@ def test_a_cpu_keeps_no_mask_for_a_leaky_relu_before_a_convolution(slope, inplac
     assert inplace or calls["gt"] == 2, calls  # one in each pass
 
 
-def test_a_folded_norm_still_cancels_a_large_mean(device):
+def test_a_frozen_norm_cancels_a_large_mean(device):
     model = nn.Sequential(nn.Conv1d(8, 8, 1, groups=8, bias=False), nn.BatchNorm1d(8, eps=1e-9))
     model[0].weight.data.fill_(1)
     model[1].running_mean.fill_(64)
@@ -491,6 +491,29 @@ def test_a_folded_norm_still_cancels_a_large_mean(device):
     compiled = torch.compile(model.to(device).bfloat16().eval(), backend=compile_graph)
     with torch.no_grad():
         assert not compiled(torch.full((2, 8, 4), 64.0, device=device).bfloat16()).any()
+
+
+@pytest.mark.parametrize("is_autocast", [False, True], ids=["weights", "autocast"])
+def test_nothing_is_folded_into_weights_that_float16_cannot_hold(is_autocast, calls, device):
+    """The norm's scale, and the sum of the taps that read one pixel, would each overflow."""
+    model = chain(
+        nn.Upsample(scale_factor=2),
+        conv(bias=False),
+        conv(k=1, bias=False),
+        nn.BatchNorm2d(4, eps=1e-10),
+    ).eval()
+    _, summed, scaled, norm = model.layers[0]
+    summed.weight.data.fill_(2e4), scaled.weight.data.fill_(1e-4), norm.running_var.zero_()
+    norm.weight.data.fill_(1), norm.running_mean.zero_()
+    x = torch.rand(IMAGE, device=device) * 1e-3 + 1e-4
+    exact = copy.deepcopy(model).to(device, torch.float64)(x.double())
+    if not is_autocast:
+        summed.half(), scaled.half()
+    compiled = torch.compile(model.to(device), backend=compile_graph)
+    with torch.no_grad(), torch.autocast(device, torch.float16, enabled=is_autocast):
+        y = compiled(x if is_autocast else x.half())
+    assert_close(y.double(), exact.detach(), rtol=4e-3, atol=0)
+    assert has(calls, {"block": 2}), calls
 
 
 def test_frozen_layers_pass_gradients_on(calls, device):
@@ -651,13 +674,16 @@ def test_inductor_compiles_the_gradient_of_interpolation(device):
 
 
 def test_the_gradient_of_interpolation_takes_other_sizes_without_compiling_again(calls, device):
-    model = Net(decodes, conv(stride=2)).to(device, torch.float64)
+    def resizes_twice(x, a):
+        return decodes(x, a) + fn.interpolate(a(x), x.shape[2:])
+
+    model = Net(resizes_twice, conv(stride=2)).to(device, torch.float64)
     compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, dynamic=True)
     for i, shape in enumerate([(3, 4, 20, 14), (2, 4, 19, 17)]):
         x = torch.randn(shape, device=device, dtype=torch.float64)
         with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
             assert_close(step(compiled, x), step(model, x))
-    assert has(calls, {"interpolate_backward": 1, "_unsafe_index_put": 0}), calls
+    assert has(calls, {"interpolate_backward": 2, "_unsafe_index_put": 0}), calls
 
 
 def small_network():

@@ -134,3 +134,15 @@ def test_higher_derivatives_raise():
     ):
         with pytest.raises(RuntimeError):
             derivative()
+
+
+def test_a_compiled_norm_takes_any_size_without_a_graph_break(device):
+    def normalize(x):
+        return ours.rms_norm(ours.group_norm(ours.batch_norm(x), 2), axis=1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(normalize, backend="eager", dynamic=True, fullgraph=True)
+    for i, shape in enumerate([(3, 4, 5, 6), (2, 4, 7, 9)]):
+        x = torch.randn(shape, device=device)
+        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
+            assert compiled(x).equal(normalize(x))

@@ -286,6 +286,15 @@ def test_transforms_give_pytorchs_answer_or_raise(case):
         assert_close(got, want)
 
 
+def test_channels_last_weights_need_no_copy_of_the_result(device, monkeypatch):
+    x, w = torch.randn(2, 4, 6, 6, device=device), torch.randn(5, 4, 3, 3, device=device)
+    want = ours.conv(x, w)
+    monkeypatch.setattr("pyconv._torch_ops.laid_out_as", None)
+    y = ours.conv(x, w.contiguous(memory_format=torch.channels_last))
+    assert y.is_contiguous(memory_format=torch.channels_last)
+    assert_close(y, want, rtol=1e-4, atol=1e-4)
+
+
 def test_conjugate_and_negative_views(device):
     x, w = torch.randn(2, 2, 2, 4, dtype=torch.complex128, device=device)
     assert_close(ours.conv(x.conj(), w), functional.conv1d(x.conj(), w))

@@ -32,6 +32,17 @@ def test_expanded_and_lazily_negated_tensors(torch, device):
     assert pyconv.multiply(torch.complex(x, x).conj().imag, 2).tolist() == [-2, -4]
 
 
+def test_the_copy_of_a_lazily_conjugated_tensor_counts_against_the_cap(torch, device):
+    x = torch.full((1, 1, 2**17), 1j, device=device).conj()  # of 1 MiB
+    w = x.new_ones(1, 1, 2)
+    assert (
+        2**20 <= pyconv.explain(pyconv.conv, x, w, workspace_mb=1.5).workspace_bytes <= 1.5 * 2**20
+    )
+    assert (pyconv.conv(x, w, workspace_mb=1.5) == -2j).all()
+    with pytest.raises(pyconv.UnsupportedError, match="resolve_conj"):
+        pyconv.conv(x, w, workspace_mb=0.5)
+
+
 def test_memory_format_and_indices(torch, device):
     x = torch.randn(2, 8, 6, 6, device=device).contiguous(memory_format=torch.channels_last)
     y, indices = pyconv.max_pool(x, 2, return_indices=True)
