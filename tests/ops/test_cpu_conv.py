@@ -293,3 +293,9 @@ def test_amx_keeps_small_terms_in_a_long_sum():
     keywords = {"needs": ("w",), "algorithm": "amx", "workspace_mb": 0}
     dw = pyconv.conv_backward(np.ones_like(samples), samples, (1, 1, 1), **keywords).w
     np.testing.assert_allclose([float(y.item()), float(dw.item())], 2**20, atol=2e-5 * 2**31)
+
+
+def test_a_huge_prime_number_of_filters_is_planned():
+    filters = 2**40 - 87
+    shape = pyconv.output_shape(pyconv.conv, (1, 1, 8, 8), (filters, 1, 7, 7))
+    assert shape == (1, filters, 2, 2)

@@ -21,6 +21,8 @@ namespace {
 
 // With no more than these it never wins, so its plan is not worth much thought.
 constexpr int64_t kFewTaps = 32;
+// The search for a divisor of the number of filters, which may be a huge prime, stops here.
+constexpr int64_t kMostChunks = 1 << 16;
 
 // A pass as a correlation. Its groups are chunks of the convolution's.
 struct Correlation {
@@ -55,7 +57,8 @@ struct Correlation {
     // Smaller chunks may fit, or fit better tiles, or give threads more to share.
     const fft::Problem whole = p;
     prepared = fft::prepare(whole);
-    for (int64_t count = 2, tried = 1; count <= whole.filters && tried < 256; ++count) {
+    for (int64_t count = 2, tried = 1; count <= std::min(whole.filters, kMostChunks) && tried < 256;
+         ++count) {
       const fft::Estimate& estimate = prepared.estimate;
       if (conv.window.taps() <= kFewTaps && std::isfinite(estimate.cost)) break;
       if (whole.filters % count != 0 || count < 2 * tried) continue;
