@@ -17,6 +17,9 @@ int64_t enough_to_slide(const PoolProblem& p) {
   return p.op == PoolOp::kMaxBackward && p.has_indices ? 13 : 17;
 }
 
+// An unrolled circular window may hold more than an integer can count.
+double pixels_in(const Extents& size) { return 1.0 * size[0] * size[1] * size[2]; }
+
 // Halves the outermost axis of a brick that then reads at most `halo` times as much again.
 bool halve(const Window& window, Extents& size, bool of_inputs, double halo) {
   for (int a = 0; a < kMaxAxes; ++a) {
@@ -98,10 +101,10 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
         std::max(separate ? longest : window_taps, routes && !is_sliding() ? holders : 1);
     tap_bytes = std::min<double>(kTileBytes, std::max(taps * sizeof(Tap), folds * kFoldBytes));
     double results = 0;
-    for (int pass = 0; pass < passes; ++pass) results += volume(result_of(pass));
-    const double pixels = (separate ? source[2] : volume(source)) + results * (is_max ? 2 : 1) +
-                          stages_dx * volume(brick);
-    return (pixels * width + volume(spreads ? source : target)) * item + tables + tap_bytes;
+    for (int pass = 0; pass < passes; ++pass) results += pixels_in(result_of(pass));
+    const double pixels = (separate ? source[2] : pixels_in(source)) + results * (is_max ? 2 : 1) +
+                          stages_dx * pixels_in(brick);
+    return (pixels * width + pixels_in(spreads ? source : target)) * item + tables + tap_bytes;
   };
   const auto shrink = [&](int64_t limit, double halo, int64_t narrowest) {
     while (bytes() > limit && width / 2 >= narrowest) width = round_up(width / 2, lanes);
