@@ -93,7 +93,8 @@ struct Pair {
 
 struct Outlier {
   double value;
-  int key;  // twice its position, plus 1 in the imaginary part
+  int key;          // twice its position, plus 1 in the imaginary part
+  int padding = 0;  // so that a copy reads no unwritten bytes
 };
 
 // What the blocks do between two points where all must meet.
