@@ -9,6 +9,7 @@ import pytest
 
 import pyconv
 from support import COMPLEX64, FLOAT16, FLOAT32, assert_equal, integers, put, reference, run_python
+from support.cards import architecture
 from support.conv_checks import algorithm_names
 from support.kinds import CuPy, Jax, Own, Torch, each_kind
 from support.operations import OPERATIONS, listed
@@ -180,8 +181,9 @@ def test_a_graph_replays_every_algorithm(kind, rng, algorithm, dtype, workspace_
             check_replays(kind, rng, shapes, run, oracle, dtype)
             ran = True
     if not ran:
-        assert algorithm == "implicit_sm90" or (algorithm == "diagonal" and dtype == FLOAT32)
-        pytest.skip("needs Hopper, or a 16-bit type")
+        lacks_tensor_cores = dtype == FLOAT32 or architecture() < 80
+        assert algorithm == "implicit_sm90" or (algorithm == "diagonal" and lacks_tensor_cores)
+        pytest.skip("needs a later card, or a 16-bit type")
 
 
 @each_kind(CuPy)

@@ -7,12 +7,19 @@ import pytest
 
 import pyconv
 from support import DTYPES, FLOAT64, LAST, Guarded, assert_equal, integers, reference, seeded
+from support.cards import architecture
 from support.conv_checks import Variant, calls, check_all
 from support.conv_problems import conv, transposed
 from support.non_finite import NON_FINITE
 
 pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 HALVES = [dtype for dtype in DTYPES if dtype.itemsize == 2]
+
+
+@pytest.fixture
+def ampere(device):
+    if architecture() < 80:
+        pytest.skip("`diagonal` needs sm_80 or later")
 
 
 def depthwise(x, kernel, make=conv, **options):
@@ -36,7 +43,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_every_pass_is_right(device, name):
+def test_every_pass_is_right(device, ampere, name):
     conditions = [{}, {"accumulate": True}, {"data": "non-finite"}, {"data": "gaussian"}]
     for dtype, condition in zip(HALVES * 2, conditions, strict=True):
         accepted = calls(LAYERS[name], Variant(dtype, layout=LAST, **condition), device, "diagonal")
@@ -88,7 +95,7 @@ def test_the_terms_that_fall_on_the_padding(device, algorithm, mode):
 
 
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
-def test_a_weight_gradient_whose_tiles_do_not_overhang_needs_no_padded_copy(device, mode):
+def test_a_weight_gradient_whose_tiles_do_not_overhang_needs_no_padded_copy(device, ampere, mode):
     layer = depthwise((2, 32, 32, 32), 5, padding=2, padding_mode=mode)
     variants = [Variant(HALVES[0], layout=LAST, data=data) for data in ("whole", "missing pixels")]
     check_all(product([layer], variants), device, "diagonal")
@@ -106,7 +113,7 @@ def place(values, device, is_image=True):
     return Guarded(values, device, np.dtype("float16"), LAST, is_image)
 
 
-def test_padding_modes_and_the_epilogue_are_fused(device):
+def test_padding_modes_and_the_epilogue_are_fused(device, ampere):
     rng = seeded("fused")
     x, residual = integers(rng, (2, 3, 16, 19, 22), limit=2)
     w, (scale, bias) = integers(rng, (16, 1, 7, 7), limit=1), integers(rng, (2, 16), limit=2)
@@ -133,7 +140,7 @@ def test_padding_modes_and_the_epilogue_are_fused(device):
         assert_equal(y.read(), right, mode)
 
 
-def test_a_nan_spoils_only_the_weights_that_read_it(device):
+def test_a_nan_spoils_only_the_weights_that_read_it(device, ampere):
     for row, column in product((0, 16), repeat=2):
         x, dy = np.ones((2, 1, 8, 17, 17))
         x[0, 5, row, column] = np.nan

@@ -3,6 +3,9 @@
 
 namespace pyconv::cuda::ptx {
 
+// Opens a kernel that the planner never chooses for Turing, so that it has no code there.
+PYCONV_DEVICE void assume_ampere() {}
+
 // ---- Numbers ----
 
 // Two floats rounded to nearest, `low` in the low half.

@@ -3,6 +3,11 @@
 
 namespace pyconv::cuda::ptx {
 
+PYCONV_DEVICE void assume_ampere() {
+  __trap();
+  __builtin_unreachable();
+}
+
 // ---- Numbers ----
 
 PYCONV_DEVICE uint32_t to_pair(Float16, float low, float high) {
@@ -105,11 +110,10 @@ PYCONV_DEVICE void mma(double* d, const double (&a)[4], double b0, double b1) {
 
 // ---- TF32, which the planner never chooses for this card ----
 
-PYCONV_DEVICE float to_tf32(float) {
-  __trap();
-  __builtin_unreachable();
-}
+PYCONV_DEVICE float to_tf32(float value) { return assume_ampere(), value; }
 
-PYCONV_DEVICE void mma(float, float*, const uint32_t (&)[4], uint32_t, uint32_t) { __trap(); }
+PYCONV_DEVICE void mma(float, float*, const uint32_t (&)[4], uint32_t, uint32_t) {
+  assume_ampere();
+}
 
 }  // namespace pyconv::cuda::ptx

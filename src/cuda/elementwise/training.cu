@@ -11,9 +11,15 @@ template <class F>
 concept Bookkeeping = std::same_as<F, ClippingFactor> || std::same_as<F, StepCoefficients> ||
                       std::same_as<F, CountSkippedStep> || std::same_as<F, AdjustLossScale>;
 
+// These spend their time on exponentials, or on operands that are broadcast along the classes.
+template <class F>
+concept Classifying =
+    std::derived_from<F, BinaryCrossEntropy> || std::derived_from<F, CrossEntropy> ||
+    std::same_as<F, SoftmaxSums> || std::same_as<F, OneHot> || std::same_as<F, WeighTarget>;
+
 struct TrainingPacks {
   template <class F, class T>
-  static constexpr bool kServe = sizeof(T) < 8 && !Bookkeeping<F>;
+  static constexpr bool kServe = sizeof(T) < 8 && !Bookkeeping<F> && !Classifying<F>;
 };
 
 std::span<const MapReduceLauncher> training_launchers() {

@@ -254,6 +254,7 @@ PYCONV_DEVICE bool multiply(const Arguments& a, const Pixel& origin, int first_c
 
 template <class T, int kRows, int kPatchRows>
 __global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant__ Arguments a) {
+  ptx::assume_ampere();
   int tile = blockIdx.x;
   const int first_channel = a.channel_blocks.take(tile) * 8 * kSlices;
   const Pixel origin = tile_origin<kRows>(a, tile);
@@ -290,6 +291,7 @@ __global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant_
 // with every other, of which the diagonals are kept.
 template <class T, int kRows, int kPatchRows>
 __global__ void __launch_bounds__(64 * kSlices, 2) correlate(const __grid_constant__ Arguments a) {
+  ptx::assume_ampere();
   int walker = blockIdx.x;
   const int first_channel = a.channel_blocks.take(walker) * 8 * kSlices;
   Point<int> tap = a.patches.take(walker);

@@ -164,6 +164,7 @@ class Tiling {
 const char* refusal(const ConvProblem& p) {
   if (p.group_channels() > 1 || p.group_filters() > 1) return "it is only for depthwise layers";
   if (!is_16_bit(p.dtype)) return "it takes only 16-bit types";
+  if (!is_ampere_or_later(p.device)) return "it needs the tensor cores of sm_80 or later";
   if (p.x_order != Order::kChannelsLast || p.y_order != Order::kChannelsLast || !p.aligned ||
       p.channels % 8 != 0) {
     return "it needs channels-last memory, with channels that fill aligned 16-byte words";

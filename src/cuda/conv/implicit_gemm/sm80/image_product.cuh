@@ -79,6 +79,7 @@ struct EpilogueStorage {
 template <class Engine>
 __global__ void __launch_bounds__(kThreads, Engine::kResident)
     image_product(const __grid_constant__ ImageProduct a) {
+  if constexpr (Engine::kUsesTf32) ptx::assume_ampere();
   using T = typename Engine::T;
   const PatchMatrix& patches = a.patches;
   const Reuse& reuse = a.reuse;

@@ -36,6 +36,7 @@ struct Stage {
 template <Math kMathKind, int kTileWidth, bool kIsWeightProduct>
 struct BlockTile {
   static constexpr Math kMath = kMathKind;
+  static constexpr bool kUsesTf32 = kMath == Math::kTf32 || kMath == Math::k3xTf32;
   using T = Element<kMath>;
   static constexpr int kWidth = kTileWidth, kDepth = kRowBytes / sizeof(T);
   static constexpr bool kAcrossA = kIsWeightProduct, kAcrossB = kIsWeightProduct && sizeof(T) == 2;

@@ -9,6 +9,7 @@ namespace pyconv::cuda::implicit {
 template <class Engine>
 __global__ void __launch_bounds__(kThreads, Engine::kResident)
     weight_product(const WeightProduct a) {
+  if constexpr (Engine::kUsesTf32) ptx::assume_ampere();
   using T = typename Engine::T;
   using W = Wide<T>;
   constexpr int kChunk = kPackSize<T>, kPanels = kTileRows / Engine::kDepth;
