@@ -73,6 +73,10 @@ cdef extern from "pyconv/pyconv.h" nogil:
         PYCONV_FILTER_CONJUGATE
         PYCONV_FILTER_SKIP_ZEROS
         PYCONV_FILTER_MAGNITUDE
+        PYCONV_STORED_SWAPPED
+        PYCONV_STORED_UNALIGNED
+        PYCONV_STORED_NEGATED
+        PYCONV_STORED_CONJUGATED
         PYCONV_MAX_RANK
 
     ctypedef struct pyconv_device:
@@ -122,7 +126,8 @@ cdef extern from "pyconv/pyconv.h" nogil:
         double padding_value_imag
         int32_t upsampling
         pyconv_dtype result_type
-        uint32_t swapped_inputs, swapped_outputs
+        uint8_t input_storage[12]
+        uint8_t output_storage[12]
 
     ctypedef struct pyconv_execution:
         size_t struct_size

@@ -151,6 +151,15 @@ enum {
   PYCONV_FILTER_MAGNITUDE = 8   /* take the 2-norm over a separable filter's rows, not their sum */
 };
 
+/* How a tensor's elements may be stored. A GPU takes neither of the first two, and a filter none.
+ * The last two are for floating-point inputs of convolutions, pooling, patches and norms. */
+enum {
+  PYCONV_STORED_SWAPPED = 1,   /* in the other byte order */
+  PYCONV_STORED_UNALIGNED = 2, /* at any address, with strides that count bytes */
+  PYCONV_STORED_NEGATED = 4,
+  PYCONV_STORED_CONJUGATED = 8
+};
+
 /* The options of all operations; each reads those that concern it. Zero the struct, then set
  * struct_size: zero is every field's default. The meanings are those of the Python keywords. */
 typedef struct pyconv_options {
@@ -210,9 +219,8 @@ typedef struct pyconv_options {
   int32_t upsampling;       /* of one axis: the padded x has this many less one zeros after each */
   pyconv_dtype result_type; /* of an output that the plan lays out; by default that of x */
 
-  /* Bit i: that input, or output, has the other byte order. Bit 16 + i: it may be unaligned, and
-   * its strides count bytes. Only on a CPU, and not in a filter. */
-  uint32_t swapped_inputs, swapped_outputs;
+  /* For each operand, a sum of PYCONV_STORED_SWAPPED and so on. */
+  uint8_t input_storage[12], output_storage[12];
 } pyconv_options;
 
 /* Sets "padding", "padding_mode", "precision" or "activation" by the name that Python takes for it,

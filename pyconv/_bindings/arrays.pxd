@@ -16,10 +16,8 @@ cdef class Operand:
     cdef Library library
     cdef Operand previous  # of the same call
     cdef bint writable
-    cdef bint may_be_foreign  # byte-swapped or unaligned
-    cdef unsigned storage  # its bits of `swapped_inputs`, if it is the first
+    cdef unsigned storage, storages_allowed  # sums of PYCONV_STORED_SWAPPED and so on
     cdef bint is_copy  # `memory` is an ndarray that stands in for `array`
-    cdef int64_t resolved_bytes  # of the copy of a lazily conjugated or negated tensor
     cdef pyconv_tensor tensor
     cdef int64_t[2 * MAX_RANK] numbers
 
@@ -49,7 +47,7 @@ cdef class DLPackProducer(Library):
 
 cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, object dtype, tuple shape,
                          tuple strides) except -1
-cdef Operand array_operand(object array, bint may_be_foreign=*)
+cdef Operand array_operand(object array, unsigned storages_allowed=*)
 cdef int check_writable(Operand operand) except -1
 cdef int check_copied_output(Operand output, Operand last, int count) except -1
 cdef Operand indices_operand(Operand given)

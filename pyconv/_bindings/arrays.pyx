@@ -26,10 +26,6 @@ from pyconv._bindings.device import parse_device
 
 cnp.import_array()
 
-cdef enum:
-    SWAPPED = 1
-    PACKED = 1 << 16  # unaligned, so its strides are given in bytes
-
 
 cdef int check_rank(Py_ssize_t rank) except -1:
     if rank > MAX_RANK:
@@ -141,18 +137,18 @@ cdef class Host(Library):
         cdef cnp.ndarray array = <cnp.ndarray>(
             operand.array if operand.memory is None else operand.memory)
         operand.writable = cnp.PyArray_ISWRITEABLE(array)
-        operand.storage = 0 if cnp.PyArray_ISNOTSWAPPED(array) else SWAPPED
-        operand.storage |= 0 if is_aligned(array) else PACKED
-        if operand.storage and not operand.may_be_foreign:
+        operand.storage = 0 if cnp.PyArray_ISNOTSWAPPED(array) else c.PYCONV_STORED_SWAPPED
+        operand.storage |= 0 if is_aligned(array) else c.PYCONV_STORED_UNALIGNED
+        if operand.storage & ~operand.storages_allowed:
             operand.memory = array = array.astype(array.dtype.newbyteorder("="))
             operand.is_copy, operand.storage = True, 0
         dtype = <object>cnp.PyArray_DESCR(array)
         if dtype is not self.seen_dtype:
-            native = dtype.newbyteorder("=") if operand.storage & SWAPPED else dtype
+            native = dtype if cnp.PyArray_ISNOTSWAPPED(array) else dtype.newbyteorder("=")
             self.seen_key, self.seen_dtype = _dtypes.key_of(native), dtype
         view_ndarray(operand, array, self.seen_key)
         cdef int axis, rank = operand.tensor.ndim
-        for axis in range(rank if operand.storage & PACKED else 0):
+        for axis in range(rank if operand.storage & c.PYCONV_STORED_UNALIGNED else 0):
             operand.numbers[rank + axis] = cnp.PyArray_STRIDE(array, axis)
         return 0
 
@@ -271,14 +267,14 @@ cdef inline c.pyconv_dtype dtype_of(int key) noexcept:
     return c.pyconv_dtype(key >> 8, key & 255, 1)
 
 
-cdef Operand array_operand(object array, bint may_be_foreign=False):
-    """None unless `array` is one. A byte-swapped or unaligned one is copied, unless allowed."""
+cdef Operand array_operand(object array, unsigned storages_allowed=0):
+    """None unless `array` is one. One that is stored in a way that is not allowed is copied."""
     found = HOST if cnp.PyArray_CheckExact(array) else LIBRARIES.get(type(array), False)
     cdef Library library = find_library(array) if found is False else <Library>found
     if library is None:
         return None
     cdef Operand operand = Operand.__new__(Operand)
-    operand.array, operand.library, operand.may_be_foreign = array, library, may_be_foreign
+    operand.array, operand.library, operand.storages_allowed = array, library, storages_allowed
     library.view(operand)
     return operand
 

@@ -92,6 +92,14 @@ cdef bint is_arithmetic(pyconv_op op) noexcept:
     return c.PYCONV_ADD <= op <= c.PYCONV_MULTIPLY_DOUBLE_BACKWARD
 
 
+cdef unsigned storages_allowed(pyconv_op op) noexcept:
+    if op == c.PYCONV_FILTER:
+        return 0
+    if op == FUNCTOR or is_arithmetic(op):
+        return c.PYCONV_STORED_SWAPPED | c.PYCONV_STORED_UNALIGNED
+    return ~0u
+
+
 cdef int default_key(pyconv_op op, tuple arguments) except -1:
     """The type for a call with no array in it."""
     for numbers in arguments:
@@ -130,16 +138,14 @@ cdef class Call:
     cdef bint mixes_libraries
     cdef unsigned overwritten  # a bit for each output that `accumulate` leaves out
     cdef const double* constants  # of a functor
-    cdef int64_t resolved_bytes  # of all the operands
 
     cdef int hold(self, int slot, Operand operand) except -1:
         operand.previous, self.last = self.last, operand
         self.tensors[slot] = &operand.tensor
-        self.resolved_bytes += operand.resolved_bytes
         if slot < self.input_count:
-            self.options.swapped_inputs |= operand.storage << slot
+            self.options.input_storage[slot] = operand.storage
         else:
-            self.options.swapped_outputs |= operand.storage << slot - self.input_count
+            self.options.output_storage[slot - self.input_count] = operand.storage
         if operand.library is not None:
             if self.model is None:
                 self.model = operand
@@ -156,7 +162,7 @@ cdef class Call:
                 argument = arguments[index]
                 if argument is None:
                     continue
-                operand = array_operand(argument, self.op != c.PYCONV_FILTER)
+                operand = array_operand(argument, storages_allowed(self.op))
                 if operand is not None and self.is_indices(index):
                     self.hold(index, indices_operand(operand))
                 elif operand is not None and self.is_host_kernel(index, argument):
@@ -245,7 +251,7 @@ cdef class Call:
     cdef int set_output(self, int index, object array, unsigned wanted) except -1:
         if not wanted >> index & 1:
             raise ValueError(f"has an array at position {index}, which `needs` does not ask for")
-        operand = array_operand(array, self.op != c.PYCONV_FILTER)
+        operand = array_operand(array, storages_allowed(self.op))
         if operand is None:
             raise TypeError(f"is a {type(array).__name__}; give an array")
         check_writable(operand)
@@ -272,8 +278,6 @@ cdef class Call:
             raise Parsed(self.op, options, arguments, count, wanted)
         self.set_inputs(arguments)
         self.set_outputs(count, wanted, out, accumulate)
-        if self.resolved_bytes and self.options.has_workspace_limit:
-            self.charge_resolved_copies()
         check(c.pyconv_plan_create(self.op, &self.options, self.tensors, self.input_count,
                                    self.tensors + self.input_count, count, &self.plan))
         try:
@@ -284,15 +288,6 @@ cdef class Call:
             return self.run(stream)
         finally:
             c.pyconv_plan_destroy(self.plan)
-
-    cdef int charge_resolved_copies(self) except -1:
-        if self.resolved_bytes > self.options.workspace_limit:
-            raise UnsupportedError(
-                f"{c.pyconv_internal_op_name(self.op).decode()}: lazily conjugated or negated "
-                f"tensors need {self.resolved_bytes} bytes of copies; raise workspace_mb, or give "
-                "the results of resolve_conj() and resolve_neg()")
-        self.options.workspace_limit -= self.resolved_bytes
-        return 0
 
     cdef object output_shapes(self, tuple arguments, int count, unsigned wanted):
         cdef int64_t[MAX_RANK] sizes
@@ -324,7 +319,7 @@ cdef class Call:
                     c.pyconv_plan_algorithm(self.plan, index).decode(),
                     tuple(shape_of(&layout)),
                     c.pyconv_plan_reasons(self.plan, index).decode())
-        planned = Planned(c.pyconv_plan_scratch_size(self.plan) + self.resolved_bytes, outputs)
+        planned = Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
         planned.padding = []
         while c.pyconv_internal_plan_padding(self.plan, len(planned.padding), &before, &after):
             planned.padding.append((before, after))

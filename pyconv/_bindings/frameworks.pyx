@@ -79,19 +79,20 @@ cdef class Torch(Library):
             raise TypeError(
                 "is a PyTorch tensor with a forward-mode tangent, which this call would lose; "
                 "detach() it, or use pyconv.torch and reverse mode")
-        operand.writable = not PyObject_CallFunctionObjArgs(self.is_neg, <PyObject*>array, NULL)
-        if not operand.writable:
-            operand.memory = array = array.resolve_neg()
-            operand.resolved_bytes = array.nbytes
         try:
             self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
         except (BufferError, RuntimeError) as error:
             raise TypeError(f"is not a strided tensor in memory: {error}") from None
+        if PyObject_CallFunctionObjArgs(self.is_neg, <PyObject*>array, NULL):
+            operand.storage |= c.PYCONV_STORED_NEGATED
         if tensor.dtype.code == c.PYCONV_COMPLEX and array.is_conj():
-            operand.writable = False
-            operand.memory = array = array.resolve_conj()
-            operand.resolved_bytes = array.nbytes
-            self.exchange.dltensor_from_py_object_no_sync(<void*>array, <c.DLTensor*>&tensor)
+            operand.storage |= c.PYCONV_STORED_CONJUGATED
+        operand.writable = not operand.storage
+        if operand.storage and (
+                operand.storage & ~operand.storages_allowed or tensor.dtype.code <= c.PYCONV_UINT):
+            operand.memory, operand.storage = array.resolve_conj().resolve_neg(), 0
+            self.exchange.dltensor_from_py_object_no_sync(
+                <void*>operand.memory, <c.DLTensor*>&tensor)
         return operand.adopt(&tensor)
 
     cdef bint has_tangent(self, object array) except -1:

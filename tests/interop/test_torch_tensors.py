@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import pyconv
-from support.operations import OPERATIONS, listed
+from support import assert_equal, integers, reference, seeded
+from support.operations import OPERATIONS, each_operation, listed
 
 on_gpu = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
@@ -32,15 +33,59 @@ def test_expanded_and_lazily_negated_tensors(torch, device):
     assert pyconv.multiply(torch.complex(x, x).conj().imag, 2).tolist() == [-2, -4]
 
 
-def test_the_copy_of_a_lazily_conjugated_tensor_counts_against_the_cap(torch, device):
-    x = torch.full((1, 1, 2**17), 1j, device=device).conj()  # of 1 MiB
-    w = x.new_ones(1, 1, 2)
-    assert (
-        2**20 <= pyconv.explain(pyconv.conv, x, w, workspace_mb=1.5).workspace_bytes <= 1.5 * 2**20
+def lazy_views(torch, array, device):
+    """Tensors with these values, whose memory holds their negatives or conjugates."""
+    tensor = torch.tensor(array, device=device)
+    views = [torch._neg_view(-tensor)]
+    if tensor.is_complex():
+        stored = tensor.conj().resolve_conj()
+        views += [stored.conj(), torch._neg_view(-stored).conj()]
+    return views
+
+
+@pytest.mark.parametrize("workspace_mb", [0, 0.01, 64])
+@each_operation(lambda operation: "multiply" not in operation.name and operation.name != "add")
+def test_lazily_negated_operands(torch, device, operation, workspace_mb):
+    views = [lazy_views(torch, array, device)[0] for array in operation.operands()]
+    operation.check(tuple(map(values, listed(operation(*views, workspace_mb=workspace_mb)))))
+
+
+@pytest.mark.parametrize("workspace_mb", [0, 0.02, 64])
+@pytest.mark.parametrize("groups", [1, 4])
+@pytest.mark.parametrize("padding", [{}, {"padding_mode": "reflect"}, {"padding_value": 2}])
+def test_lazily_conjugated_operands(torch, device, groups, padding, workspace_mb):
+    rng, options = seeded("conjugated"), {"padding": 1, "groups": groups} | padding
+    shapes = (2, 4, 9, 8), (2, 4, 9, 8), (4, 4 // groups, 3, 3), (4,)
+    dy, x, w, bias = arrays = [integers(rng, s) + 1j * integers(rng, s) for s in shapes]
+    edge = (
+        {"mode": "reflect"}
+        if "padding_mode" in padding
+        else {"constant_values": padding.get("padding_value", 0)}
     )
-    assert (pyconv.conv(x, w, workspace_mb=1.5) == -2j).all()
-    with pytest.raises(pyconv.UnsupportedError, match="resolve_conj"):
-        pyconv.conv(x, w, workspace_mb=0.5)
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], **edge)
+    y = (reference.conv(padded, w, groups=groups) + 1) * bias[:, None, None] + dy
+    plain = [torch.tensor(array, device=device) for array in arrays]
+    gradients = pyconv.conv_backward(*plain[:3], needs=("x", "w", "bias"), **options)
+    options["workspace_mb"] = workspace_mb
+    for dy, x, w, bias in zip(*(lazy_views(torch, array, device) for array in arrays), strict=True):
+        got = pyconv.conv(x, w, bias, scale=bias, residual=dy, **options)
+        assert_equal(got.cpu().numpy(), y, "y")
+        got = pyconv.conv_backward(dy, x, w, needs=("x", "w", "bias"), **options)
+        assert all(map(torch.equal, got, gradients))
+
+
+def test_lazily_negated_operands_of_a_norm(torch, device):
+    arrays = [integers(seeded(name), shape) for name, shape in (("x", (3, 4, 5)), ("w", (4,)))]
+    x, w = (lazy_views(torch, array, device)[0] for array in arrays)
+    want = torch.nn.functional.group_norm(x, 2, w, w) + x
+    assert torch.allclose(pyconv.group_norm(x, 2, w, w, residual=x), want)
+
+
+def test_a_lazily_conjugated_tensor_is_copied_in_pieces(torch, device):
+    x = torch.full((1, 1, 2**19), 1j, device=device).conj()  # of 4 MiB
+    w = x.new_ones(1, 1, 2)
+    assert 0 < pyconv.explain(pyconv.conv, x, w, workspace_mb=1).workspace_bytes <= 2**20
+    assert (pyconv.conv(x, w, workspace_mb=1) == -2j).all()
 
 
 def test_memory_format_and_indices(torch, device):

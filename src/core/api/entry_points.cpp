@@ -159,7 +159,8 @@ pyconv_status pyconv_output_shape(pyconv_op op, const pyconv_options* given_opti
     pyconv_options options = extended(given_options, "options");
     options.algorithm = nullptr;
     options.has_workspace_limit = options.wide_inputs = 0;
-    options.padding_value_imag = options.swapped_inputs = options.swapped_outputs = 0;
+    options.padding_value_imag = 0;
+    std::ranges::fill(options.input_storage, 0);
 
     std::vector<pyconv_tensor> described(tensors(given_inputs, input_count).size());
     std::vector<const pyconv_tensor*> inputs(input_count);

@@ -315,6 +315,12 @@ void plan_forward(Plan& plan, const pyconv_options& options, bool transposed) {
   }
 }
 
+void add_bias_gradient(Plan& plan, const Tensor& dy, const Tensor& dbias) {
+  if (!dy.has_signs()) return plan.add_map_reduce("sum", {dy, dbias});
+  if (!is_complex(dy.dtype)) return plan.add_map_reduce("scale_summed", {dy, dbias}, {dy.sign()});
+  for (int part : {0, 1}) add_bias_gradient(plan, dy.part(part), dbias.part(part));
+}
+
 void plan_backward(Plan& plan, const pyconv_options& options, bool transposed) {
   const Tensor x = plan.input_image(1);
   const Tensor& w = plan.input(2);
@@ -350,7 +356,7 @@ void plan_backward(Plan& plan, const pyconv_options& options, bool transposed) {
     plan.set_choice(2, choice->algorithm->name, "");
   } else if (plan.wants(2)) {
     dbias.append_unit_axes(dy.rank() - 2);
-    plan.add_map_reduce("sum", {dy, dbias});
+    add_bias_gradient(plan, dy, dbias);
   }
 }
 

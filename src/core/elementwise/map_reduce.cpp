@@ -81,7 +81,7 @@ MapReduce make_map_reduce(const Functor& functor, DType dtype, const Device& dev
   map_reduce.functor = &functor;
   map_reduce.dtype = dtype;
   map_reduce.device = device;
-  map_reduce.accumulate = map_reduce.swapped = map_reduce.packed = 0;
+  map_reduce.accumulate = map_reduce.swapped = map_reduce.unaligned = 0;
   std::fill_n(map_reduce.constants, kMaxConstants, 0.0);
   for (int axis : std::span(axes, end)) {
     const bool summed = !functor.summed.empty() && size_on(*operands.back(), axis, rank) == 1;
@@ -117,7 +117,7 @@ MapReduce make_map_reduce(const Functor& functor, DType dtype, const Device& dev
   for (size_t i = 0; i < operands.size(); ++i) {
     map_reduce.accumulate |= operands[i]->accumulate << i >> functor.inputs.size();
     map_reduce.swapped |= operands[i]->is_swapped << i;
-    map_reduce.packed |= operands[i]->is_packed << i;
+    map_reduce.unaligned |= operands[i]->is_unaligned << i;
   }
   return map_reduce;
 }

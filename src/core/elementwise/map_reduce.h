@@ -40,7 +40,7 @@ struct MapReduce {
   bool summed[kMaxRank];                    // whether the summed results lack the axis
   int64_t strides[kMaxOperands][kMaxRank];  // in elements; 0 where an operand is broadcast
   unsigned accumulate;                      // bit i: add to result i instead of overwriting it
-  unsigned swapped, packed;                 // bit i: operand i is stored so (tensor/storage.h)
+  unsigned swapped, unaligned;              // bit i: operand i is stored so (tensor/storage.h)
   double constants[kMaxConstants];
 };
 

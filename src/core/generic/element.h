@@ -121,8 +121,11 @@ class GenericElement {
     a.storage.write(a.data, offset, value);
   }
   PYCONV_INLINE static double get(const Operand& a, int64_t offset) {
-    if (a.dtype == DType::kFloat32) return read<float>(a, offset);
-    return with_type_of(a, [&]<class T>() { return to_double(read<T>(a, offset)); });
+    const double stored =
+        a.dtype == DType::kFloat32
+            ? read<float>(a, offset)
+            : with_type_of(a, [&]<class T>() { return to_double(read<T>(a, offset)); });
+    return a.storage.negates(offset) ? -stored : stored;
   }
   PYCONV_INLINE void put(const Operand& a, int64_t offset, double value) const {
     if (p_.accumulate) value += get(a, offset);
@@ -394,7 +397,10 @@ class GenericElement {
   PYCONV_INLINE void make_column() const {
     const int64_t offset = own(p_.y, place_) + dot(p_.y.strides + 6, tap_);
     Index input;
-    if (!find_source(place_, tap_, input)) return put(p_.y, offset, p_.padding.value);
+    const bool is_inside = find_source(place_, tap_, input);
+    if (!is_inside || p_.x.storage.has_signs()) {
+      return put(p_.y, offset, is_inside ? get(p_.x, own(p_.x, input)) : p_.padding.value);
+    }
     with_type_of(p_.y, [&]<class T>() { write(p_.y, offset, read<T>(p_.x, own(p_.x, input))); });
   }
 

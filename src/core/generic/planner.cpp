@@ -58,6 +58,7 @@ void add_generic_kernel(Plan& plan, GenericProblem p, const Geometry& geometry,
     Operand& operand = p.*kOperands[i].second;
     operand.dtype = tensor.dtype;
     operand.storage = tensor;
+    operand.storage.is_negated = tensor.sign() < 0;  // as it may be a view of imaginary parts
     operand.part = size_of(tensor.dtype) / tensor.stride_unit();
     std::copy_n(tensor.strides, p.kRank, operand.strides);
   }

@@ -11,6 +11,14 @@ bool is_aligned(const void* address, size_t power_of_two) {
   return (reinterpret_cast<uintptr_t>(address) & (power_of_two - 1)) == 0;
 }
 
+// Those that are staged do. The others have no scratch for a copy.
+bool takes_signs(const Operation& operation) {
+  const auto planner = operation.planner;
+  return planner && planner != plan_add && planner != plan_multiply &&
+         planner != plan_multiply_backward && planner != plan_multiply_double_backward &&
+         planner != plan_filter;
+}
+
 }  // namespace
 
 Plan::Plan(const Operation& operation, const pyconv_options& options,
@@ -27,13 +35,13 @@ Plan::Plan(const Operation& operation, const pyconv_options& options,
           inputs.size(), " inputs and ", outputs.size(), " outputs are too many");
   scratch_limit_ -= scratch_limit_ % kWorkspaceAlignment;
   for (int i = 0; i < input_count_; ++i) {
-    if (inputs[i]) adopt(i, *inputs[i], options.swapped_inputs >> i);
+    if (inputs[i]) adopt(i, *inputs[i], options.input_storage[i]);
   }
   for (int i = 0; i < output_count_; ++i) {
     Operand& output = operands_[input_count_ + i];
     output.present = outputs[i] != nullptr;
     if (!output.present || outputs[i]->dtype.bits == 0) continue;
-    adopt(input_count_ + i, *outputs[i], options.swapped_outputs >> i);
+    adopt(input_count_ + i, *outputs[i], options.output_storage[i]);
     output.tensor.accumulate = options.accumulate >> i & 1;
     require(!overlaps_itself(output.tensor), operation.outputs[i],
             " has elements that share memory, as in a broadcast view; give an ordinary array");
@@ -45,8 +53,27 @@ const char* Plan::name_of(int slot) const {
   return slot < input_count_ ? operation_.inputs[slot] : operation_.outputs[slot - input_count_];
 }
 
-// Bit 0 of `storage` says whether the tensor is byte-swapped, and bit 16 whether it is packed.
-void Plan::adopt(int slot, const pyconv_tensor& tensor, uint32_t storage) {
+Storage Plan::checked_storage(int slot, const pyconv_tensor& tensor, uint8_t bits) const {
+  const Storage storage{bool(bits & PYCONV_STORED_SWAPPED), bool(bits & PYCONV_STORED_UNALIGNED),
+                        bool(bits & PYCONV_STORED_NEGATED), bool(bits & PYCONV_STORED_CONJUGATED)};
+  require(bits < 2 * PYCONV_STORED_CONJUGATED, name_of(slot), " has the storage ", int{bits},
+          "; use constants such as PYCONV_STORED_SWAPPED");
+  require(!storage.is_unaligned || tensor.strides || tensor.ndim == 0, name_of(slot),
+          " is said to have strides in bytes, but has none");
+  const bool is_misplaced = storage.is_swapped || storage.is_unaligned;
+  if (is_misplaced && (tensor.device.type == PYCONV_CUDA || operation_.planner == plan_filter)) {
+    fail(PYCONV_ERROR_TYPE, name_of(slot),
+         " is byte-swapped or unaligned, which neither a GPU nor a filter takes; give a copy");
+  }
+  const DType dtype = operands_[slot].tensor.dtype;
+  if (storage.has_signs() && (!takes_signs(operation_) || slot >= input_count_ || is_misplaced ||
+                              is_integer(dtype) || (storage.is_conjugated && !is_complex(dtype)))) {
+    fail(PYCONV_ERROR_TYPE, name_of(slot), " cannot be stored negated or conjugated; give a copy");
+  }
+  return storage;
+}
+
+void Plan::adopt(int slot, const pyconv_tensor& tensor, uint8_t storage) {
   Operand& operand = operands_[slot];
   static_cast<Layout&>(operand.tensor) = from_public(tensor, name_of(slot));
   operand.present = true;
@@ -60,21 +87,15 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor, uint32_t storage) {
          "; convert it to float64, float32, float16 or bfloat16");
   }
   operand.tensor.slot = slot;
-  operand.tensor.is_swapped = storage & 1, operand.tensor.is_packed = storage >> 16 & 1;
-  require(!operand.tensor.is_packed || tensor.strides || tensor.ndim == 0, name_of(slot),
-          " is said to have strides in bytes, but has none");
+  static_cast<Storage&>(operand.tensor) = checked_storage(slot, tensor, storage);
   operand.tensor.aligned =
-      !operand.tensor.is_packed &&
+      !operand.tensor.is_unaligned &&
       (reinterpret_cast<uintptr_t>(tensor.data) + tensor.byte_offset) % 16 == 0;
 
   const bool on_gpu = tensor.device.type == PYCONV_CUDA;
   if (!on_gpu && tensor.device.type != PYCONV_CPU) {
     fail(PYCONV_ERROR_TYPE, name_of(slot), " is on a device of DLPack type ", tensor.device.type,
          "; pyconv runs on the CPU and on CUDA GPUs");
-  }
-  if (!operand.tensor.is_native() && (on_gpu || operation_.planner == plan_filter)) {
-    fail(PYCONV_ERROR_TYPE, name_of(slot),
-         " is byte-swapped or unaligned, which neither a GPU nor a filter takes; give a copy");
   }
   const pyconv_device device{tensor.device.type, on_gpu ? tensor.device.id : 0};
   if (!backend_) {
@@ -233,9 +254,9 @@ void Plan::check_addresses(void* const* slots) const {
   for (int slot = 0; slot < input_count_ + output_count_; ++slot) {
     if (!operands_[slot].bounds) continue;
     const Tensor& tensor = operands_[slot].tensor;
-    const size_t alignment = tensor.aligned     ? 16
-                             : tensor.is_packed ? 1
-                                                : size_of(real_type(tensor.dtype));
+    const size_t alignment = tensor.aligned        ? 16
+                             : tensor.is_unaligned ? 1
+                                                   : size_of(real_type(tensor.dtype));
     require(slots[slot] != nullptr, name_of(slot), " has a null address");
     require(is_aligned(slots[slot], alignment), name_of(slot), " is at ", slots[slot],
             "; it must be aligned to ", alignment, " bytes");
@@ -248,7 +269,7 @@ void Plan::check_addresses(void* const* slots) const {
       const Tensor& earlier = operands_[other].tensor;
       const bool alias = other < input_count_ && operation_.aliases_allowed >> other & 1 &&
                          slots[other] == slots[slot] && tensor.same_places(earlier) &&
-                         tensor.is_packed == earlier.is_packed;
+                         tensor.is_unaligned == earlier.is_unaligned;
       require(alias || !overlap(tensor, slots[slot], earlier, slots[other]), name_of(slot),
               " overlaps ", name_of(other), " in memory; give a separate array");
     }

@@ -109,7 +109,8 @@ class Plan {
            const double* constants) const;
 
  private:
-  void adopt(int slot, const pyconv_tensor& tensor, uint32_t storage);
+  Storage checked_storage(int slot, const pyconv_tensor& tensor, uint8_t bits) const;
+  void adopt(int slot, const pyconv_tensor& tensor, uint8_t storage);
   const char* name_of(int slot) const;
   void check_addresses(void* const* slots) const;
 

@@ -122,7 +122,7 @@ class Staging::Execution {
     if (!operand.imaginary_sign) return launcher_.copy(source, staged);
     for_each_entry(staged, source, operand.imaginary_sign,
                    [&](const Tensor& entry, const Tensor& part, double sign, int) {
-                     launcher_.apply("scale", entry.dtype, {&part, &entry}, {sign});
+                     launcher_.apply("scale", entry.dtype, {&part, &entry}, {sign * part.sign()});
                    });
   }
 

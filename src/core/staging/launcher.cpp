@@ -23,6 +23,18 @@ void convert(const Launcher& launcher, const Tensor& source, const Tensor& targe
   launcher.backend.convert(conversion, launcher.context);
 }
 
+// `target` holds the stored numbers of `source`. Only an axis of parts has an odd stride in a
+// conjugated tensor.
+void mend_signs(const Launcher& launcher, const Tensor& source, const Tensor& target) {
+  for (int axis = 0; source.is_conjugated && axis < source.rank(); ++axis) {
+    if (source.shape[axis] == 1 || source.strides[axis] % 2 == 0) continue;
+    for (int part : {0, 1})
+      mend_signs(launcher, source.slice(axis, part, 1), target.slice(axis, part, 1));
+    return;
+  }
+  if (source.sign() < 0) launcher.apply("scale", target.dtype, {&target, &target}, {-1});
+}
+
 }  // namespace
 
 void Launcher::apply(std::string_view name, DType dtype,
@@ -49,6 +61,7 @@ void Launcher::copy(const Tensor& source, const Tensor& target) const {
   } else {
     convert(*this, source, target, 0);
   }
+  if (source.has_signs()) mend_signs(*this, source, target);
 }
 
 void Launcher::add(const Tensor& source, Tensor target) const {

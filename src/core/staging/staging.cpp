@@ -205,7 +205,7 @@ std::optional<PadProblem> Staging::pad_problem(const StagedOperand& operand,
   const Tensor& image = operand.tensor;
   const DType padded_type = operand.is_written ? wide_type(image.dtype) : image.dtype;
   if (!backend_.pad || !p_.geometry.is_filled || is_stacked() || padded_type != operand.dtype ||
-      image.shape[kPartOfX] > 1) {
+      image.shape[kPartOfX] > 1 || !image.is_native()) {
     return {};
   }
   PadProblem problem{operand.is_written, image.accumulate, p_.geometry.padding};

@@ -1,5 +1,6 @@
-// Reading and writing elements that are byte-swapped or unaligned, as those of NumPy arrays can be.
-// Only a CPU's map-reduce, conversion and generic kernel do.
+// Elements that are not stored as kernels read them. Those of NumPy arrays can be byte-swapped or
+// unaligned, which a CPU's map-reduce, conversion and generic kernel undo. Those of PyTorch's lazy
+// views have the wrong sign, which staging and the generic kernel put right.
 #pragma once
 
 #include <cstring>
@@ -9,10 +10,18 @@
 namespace pyconv {
 
 struct Storage {
-  bool is_swapped = false;  // the tensor has the other byte order
-  bool is_packed = false;   // its elements may lie at any address, and its strides count bytes
+  bool is_swapped = false;    // the tensor has the other byte order
+  bool is_unaligned = false;  // its elements may lie at any address, and its strides count bytes
+  bool is_negated = false, is_conjugated = false;
 
-  PYCONV_INLINE bool is_native() const { return !is_swapped && !is_packed; }
+  PYCONV_INLINE bool has_signs() const { return is_negated || is_conjugated; }
+  PYCONV_INLINE bool is_native() const { return !is_swapped && !is_unaligned && !has_signs(); }
+
+  // Whether the real number at `offset` is stored with the wrong sign. Imaginary parts lie at odd
+  // offsets.
+  PYCONV_INLINE bool negates(int64_t offset) const {
+    return is_negated != (is_conjugated && offset % 2);
+  }
 
   // `offset` is a sum of strides.
   template <class T>
@@ -38,7 +47,7 @@ struct Storage {
  private:
   template <class T>
   PYCONV_INLINE int64_t byte_offset(int64_t offset) const {
-    return offset * (is_packed ? 1 : int64_t{sizeof(T)});
+    return offset * (is_unaligned ? 1 : int64_t{sizeof(T)});
   }
   template <class T>
   __attribute__((always_inline)) T in_order(T value) const {

@@ -30,7 +30,10 @@ struct Tensor : Layout, Place, Storage {
 
   bool has_values() const { return slot >= 0; }
   // The bytes that a stride of 1 takes.
-  int stride_unit() const { return is_packed ? 1 : size_of(dtype); }
+  int stride_unit() const { return is_unaligned ? 1 : size_of(dtype); }
+
+  // Of a real tensor, or a view of parts: the factor that puts its first element's sign right.
+  double sign() const { return negates(offset / size_of(dtype)) ? -1 : 1; }
 
   // Whether a kernel for that type and order can take it where it is, or there is nothing to take.
   // `pitch` is the tensor's own (pitch.h) if the kernel takes those, and otherwise zero.
@@ -51,7 +54,7 @@ struct Tensor : Layout, Place, Storage {
   Tensor part(int index) const {
     Tensor view = *this;
     view.dtype = real_type(dtype);
-    for (int axis = 0; axis < rank() && !is_packed; ++axis) view.strides[axis] *= 2;
+    for (int axis = 0; axis < rank() && !is_unaligned; ++axis) view.strides[axis] *= 2;
     view.skip(index * size_of(view.dtype));
     return view;
   }

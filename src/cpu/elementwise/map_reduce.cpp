@@ -155,7 +155,7 @@ class Walker {
   bool accumulates(int i) const {
     return i >= first_mapped_ && s_.accumulate >> (i - first_mapped_) & 1;
   }
-  Storage storage(int i) const { return {bool(s_.swapped >> i & 1), bool(s_.packed >> i & 1)}; }
+  Storage storage(int i) const { return {bool(s_.swapped >> i & 1), bool(s_.unaligned >> i & 1)}; }
   bool works_in_place(int i) const {
     return (letter(i) == 'w' || (letter(i) == 'd' && std::is_same_v<T, W>)) && !accumulates(i) &&
            storage(i).is_native() && column_stride(i) == 1 &&
@@ -196,7 +196,7 @@ class Walker {
 
   // Whether results i and i + 1 take turns in memory, as the parts of complex numbers do.
   bool interleave(int i, const int64_t* at) const {
-    return i + 1 < first_summed_ && !(s_.swapped | s_.packed) && column_stride(i) == 2 &&
+    return i + 1 < first_summed_ && !(s_.swapped | s_.unaligned) && column_stride(i) == 2 &&
            column_stride(i + 1) == 2 && letter(i) == 'd' && letter(i + 1) == 'd' &&
            accumulates(i) == accumulates(i + 1) && row_stride(i) == row_stride(i + 1) &&
            static_cast<T*>(data_[i]) + at[i] + 1 == static_cast<T*>(data_[i + 1]) + at[i + 1];

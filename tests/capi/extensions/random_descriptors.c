@@ -74,6 +74,7 @@ static pyconv_options random_options(pyconv_op op, int count, int one_in) {
   o.ceil_mode = below(2), o.exclude_padding = below(2), o.divisor_override = number(0, 10);
   o.has_axis = below(4) == 0, o.axis = (int32_t)number(below(3), 10);
   o.accumulate = (uint64_t)number(0, 4);
+  if (below(8) == 0) o.input_storage[below(3)] = (uint8_t)(PYCONV_STORED_NEGATED * below(5));
   o.padding_mode =
       (int32_t)number(op != PYCONV_CONV_TRANSPOSE && below(3) == 0 ? below(5) : 0, 100);
   o.has_padding_value = !o.padding_mode && op != PYCONV_CONV_TRANSPOSE && below(6) == 0;
