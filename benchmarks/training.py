@@ -13,12 +13,10 @@ import argparse
 import gc
 import inspect
 import json
-import re
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from multiprocessing import get_context
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +24,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+import memory
 import pyconv
 from clocks import Call, burst_clock, medians
 from pyconv import nn, optim
@@ -178,21 +177,14 @@ def seconds_per_step(case: Case, device: str, tf32: bool, budget: float) -> list
     return [seconds for seconds, _ in medians(clock, calls, 25, budget)]
 
 
-def _status_bytes(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
-
-
-def peak_bytes_on_cpu(case: Case, is_ours: bool) -> int:
-    torch.optim.Adam([torch.ones(1, requires_grad=True)]).zero_grad()  # imports much of PyTorch
-    before = _status_bytes("RssAnon")
+def step_on_cpu(case: Case, is_ours: bool) -> Call:
     step = our_step(case, "cpu", False)[0] if is_ours else peer_step(case, "cpu", False)
-    batch = [array if is_ours else torch.from_numpy(array) for array in case.arrays()]
-    for _ in range(3):
-        step(*batch)
-    return _status_bytes("VmHWM") - _status_bytes("RssFile") - before
+    return partial(step, *(case.arrays() if is_ours else map(torch.from_numpy, case.arrays())))
 
 
-def peak_bytes_on_gpu(case: Case, is_ours: bool, tf32: bool) -> int:
+def peak_bytes(case: Case, device: str, is_ours: bool, tf32: bool) -> int:
+    if device == "cpu":
+        return memory.peak_bytes_on_cpu(partial(step_on_cpu, case, is_ours))
     gc.collect()
     before = torch.cuda.memory_allocated()
     if is_ours:
@@ -202,17 +194,7 @@ def peak_bytes_on_gpu(case: Case, is_ours: bool, tf32: bool) -> int:
     else:
         step = peer_step(case, "cuda", tf32)
     batch = [torch.tensor(array, device="cuda") for array in case.arrays()]
-    step(*batch)
-    torch.cuda.reset_peak_memory_stats()
-    step(*batch)
-    return torch.cuda.max_memory_allocated() - before
-
-
-def peak_bytes(case: Case, device: str, is_ours: bool, tf32: bool) -> int:
-    if device == "cuda":
-        return peak_bytes_on_gpu(case, is_ours, tf32)
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(peak_bytes_on_cpu, case, is_ours).result()
+    return memory.peak_bytes_on_gpu(partial(step, *batch)) - before
 
 
 def main(arguments: list[str] | None = None) -> None:

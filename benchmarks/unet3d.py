@@ -2,17 +2,20 @@
 
 A step is forward, cross-entropy, backward and SGD, by the wall clock, with each side in both memory
 orders. On a GPU it is in bfloat16 and PyTorch is also compiled; on the CPU it is in float32.
+The peak of memory leaves out the weights on a GPU, and has both sides' on the CPU.
 """
 
 import argparse
 import copy
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 
 import clocks
+import memory
 import models
 import pyconv
 from pyconv import nn, optim
@@ -94,6 +97,10 @@ def steps(device: str, channels_last: bool) -> Iterator[tuple[str, clocks.Call]]
         yield "torch.compile", lambda: their_step(compiled)
 
 
+def step_on_cpu(name: str, channels_last: bool) -> clocks.Call:
+    return dict(steps("cpu", channels_last))[name]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
@@ -103,7 +110,12 @@ def main() -> None:
         for name, step in steps(device, order == "last"):
             loss = float(step())
             [(seconds, _)] = clocks.medians(clocks.burst_clock(device, 1), [step], 7, 5)
-            print(f"channels-{order:6}{name:14}{seconds * 1e3:8.1f} ms, first loss {loss:.4f}")
+            if device == "cuda":
+                peak = memory.peak_bytes_on_gpu(step) - torch.cuda.memory_allocated()
+            else:
+                peak = memory.peak_bytes_on_cpu(partial(step_on_cpu, name, order == "last"))
+            figures = f"{seconds * 1e3:8.1f} ms{peak / 2**20:7.0f} MiB, first loss {loss:.4f}"
+            print(f"channels-{order:6}{name:14}{figures}", flush=True)
 
 
 if __name__ == "__main__":

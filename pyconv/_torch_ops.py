@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils.flop_counter import register_flop_formula
 
 import pyconv
@@ -35,7 +34,11 @@ def _literal(name: str, value: Any) -> Any:
         items = tuple([_literal(name, item) for item in value])
         # As in PyTorch, a sequence of one number stands for every axis.
         return items[0] if len(items) == 1 and isinstance(items[0], int) else items
-    if isinstance(value, float) and not math.isnan(value := guard_scalar(value)):
+    if isinstance(value, float) and torch.compiler.is_compiling():
+        from torch.fx.experimental.symbolic_shapes import guard_scalar  # which loads SymPy
+
+        value = guard_scalar(value)
+    if isinstance(value, float) and not math.isnan(value):
         return max(-1e18, min(float(value), 1e18))  # infinity has no literal
     try:
         return operator.index(value)
@@ -105,6 +108,11 @@ def laid_out_as(model: Tensor, result: Tensor | None) -> Tensor:
     if (result.movedim(1, -1) if result.dim() > 2 and _is_last(model) else result).is_contiguous():
         return result
     return empty_as(model, result.shape, result.dtype).copy_(result)
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32, if it is 16-bit."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 def strided_like(x: Tensor, result: Tensor) -> Tensor:

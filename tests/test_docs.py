@@ -24,6 +24,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}  # which the blocks of a page share
     exec(compile(code_of(page), page, "exec"), names)
+    if page.name == "README.md":
+        names["pyconv"].torch.restore()
     if page.name == "training.md":
         assert float(names["loss"]) < 0.05
     if page.name == "layers.md":

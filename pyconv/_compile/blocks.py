@@ -19,6 +19,7 @@ from pyconv._compile import operators
 from pyconv._compile.interpolation import Interpolate
 from pyconv._compile.orders import Order, channels_last, in_order
 from pyconv._torch_norm import normalize
+from pyconv._torch_ops import widened
 from pyconv.functional import Activation
 
 aten: Any = torch.ops.aten
@@ -133,17 +134,13 @@ def _is_better_last(w: Tensor, dtype: torch.dtype, groups: int) -> bool:
     return w.is_cuda and dtype.itemsize == 2 and is_wide and w.is_contiguous()
 
 
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
 def _scale_and_shift(
     conv_bias: Tensor | None, mean: Tensor, variance: Tensor, weight: Tensor | None,
     bias: Tensor | None, eps: float,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    scale = (_wide(variance) + eps).rsqrt()
+    scale = (widened(variance) + eps).rsqrt()
     scale = scale if weight is None else scale * weight
-    shift = scale * (-mean if conv_bias is None else conv_bias - _wide(mean))
+    shift = scale * (-mean if conv_bias is None else conv_bias - widened(mean))
     return scale, shift if bias is None else shift + bias
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyconv._torch_ops import define_plain
+from pyconv._torch_ops import define_plain, widened
 
 aten: Any = torch.ops.aten
 
@@ -47,7 +47,7 @@ def _gradient(
 
     Run eagerly, whole windows' terms would be several times dy, so `saves_memory` splits them.
     """
-    dx = dy.to(torch.promote_types(dy.dtype, torch.float32))
+    dx = widened(dy)
     for axis, (inputs, factor) in enumerate(zip(lengths, factors, strict=True), 2):
         outputs = dx.shape[axis]
         windows = _windows(inputs, outputs, factor, align_corners, dy.device)
