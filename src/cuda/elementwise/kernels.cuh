@@ -18,13 +18,17 @@
 
 namespace pyconv::cuda {
 
+// Whether a functor has so much code that fewer copies of it are worth fewer loads in flight.
+template <class F>
+inline constexpr bool kIsLong = false;
+
 template <class F, class T, int kSize>
 struct Mapper {
   using W = Wide<T>;
   static constexpr int kInputs = F::kInputs.size(), kMapped = F::kMapped.size();
   static constexpr int kSummed = F::kSummed.size(), kOperands = kInputs + kMapped + kSummed;
   // The packs that a thread has in flight: enough for about 32 bytes of input.
-  static constexpr int kBatch = kSize == 1 ? (kInputs <= 3 ? 4 : 2) : (kInputs <= 3 ? 2 : 1);
+  static constexpr int kBatch = (kSize == 1 ? 2 : 1) * (kInputs <= 3 && !kIsLong<F> ? 2 : 1);
 
   static consteval char letter(int i) {
     return i < kInputs             ? F::kInputs[i]

@@ -17,6 +17,12 @@ concept Classifying =
     std::derived_from<F, BinaryCrossEntropy> || std::derived_from<F, CrossEntropy> ||
     std::same_as<F, SoftmaxSums> || std::same_as<F, OneHot> || std::same_as<F, WeighTarget>;
 
+template <class F>
+  requires Bookkeeping<F> || std::derived_from<F, BinaryCrossEntropy> ||
+               std::same_as<F, Activate> || std::same_as<F, ActivateBackward> ||
+               std::same_as<F, Dropout>
+inline constexpr bool kIsLong<F> = true;
+
 struct TrainingPacks {
   template <class F, class T>
   static constexpr bool kServe = sizeof(T) < 8 && !Bookkeeping<F> && !Classifying<F>;
