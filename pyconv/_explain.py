@@ -23,12 +23,14 @@ class Plan:
     """The result of `explain`. Printed, it also says why other algorithms were passed over.
 
     For a function with several gradients, `algorithm` and `output_shape` are named tuples like its
-    result.
+    result. `workspace_bytes` is the scratch, and `tile_bytes` the most that the CPU's threads work
+    in. Together they never exceed `workspace_mb`.
     """
 
     algorithm: Any
     workspace_bytes: int
     output_shape: Any
+    tile_bytes: int
     _text: str = field(repr=False, compare=False)
 
     def __str__(self) -> str:
@@ -68,10 +70,12 @@ def planned(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> calls
 def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """Checks and plans ``function(*args, **kwargs)`` for a pyconv function. Nothing runs."""
     name = _name_of(function, "explain")
-    workspace_bytes, outputs = planned(function, *args, **kwargs).args
+    plan = planned(function, *args, **kwargs)
+    workspace_bytes, outputs = plan.args
 
     gradients = _GRADIENTS.get(name)
-    lines = [f"{name}, with {workspace_bytes} bytes of scratch"]
+    tiles = f" and up to {plan.tile_bytes} of threads' tiles" if plan.tile_bytes else ""
+    lines = [f"{name}, with {workspace_bytes} bytes of scratch{tiles}"]
     for label, output in zip(gradients._fields if gradients else ["result"], outputs, strict=False):
         if output:
             algorithm, shape, reasons = output
@@ -82,7 +86,7 @@ def explain(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
         entries = [output and output[index] for output in outputs]
         return gradients(*entries) if gradients else entries[0]
 
-    return Plan(column(0), workspace_bytes, column(1), "\n".join(lines))
+    return Plan(column(0), workspace_bytes, column(1), plan.tile_bytes, "\n".join(lines))
 
 
 def algorithms(op: str, device: str) -> tuple[str, ...]:

@@ -269,8 +269,8 @@ PYCONV_API const char* pyconv_plan_algorithm(const pyconv_plan* plan, int32_t in
 /* Why each algorithm ahead of that one was passed over, a line for each. */
 PYCONV_API const char* pyconv_plan_reasons(const pyconv_plan* plan, int32_t index);
 
-/* The workspace bytes that a run needs, copies of operands included: never more than the workspace
- * limit. Both functions give the same number. */
+/* The workspace bytes that a run needs, copies of operands included. With the tiles of the CPU's
+ * threads, that is never more than the workspace limit. Both functions give the same number. */
 PYCONV_API size_t pyconv_plan_scratch_size(const pyconv_plan* plan);
 PYCONV_API size_t pyconv_plan_workspace_size(const pyconv_plan* plan);
 

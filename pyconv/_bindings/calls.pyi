@@ -2,6 +2,7 @@ from typing import Any
 
 class Planned(Exception):
     padding: list[tuple[int, int]]
+    tile_bytes: int
 
 class Shaped(Exception): ...
 class Parsed(Exception): ...

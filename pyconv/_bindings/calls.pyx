@@ -320,6 +320,7 @@ cdef class Call:
                     tuple(shape_of(&layout)),
                     c.pyconv_plan_reasons(self.plan, index).decode())
         planned = Planned(c.pyconv_plan_scratch_size(self.plan), outputs)
+        planned.tile_bytes = c.pyconv_internal_plan_tile_bytes(self.plan)
         planned.padding = []
         while c.pyconv_internal_plan_padding(self.plan, len(planned.padding), &before, &after):
             planned.padding.append((before, after))

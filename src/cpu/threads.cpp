@@ -41,7 +41,11 @@ constexpr double kLongestRange = 2e6, kCheckInterval = 100e6, kLongItem = 5e6;
 using Memory = std::unique_ptr<std::byte, decltype([](std::byte* p) { std::free(p); })>;
 
 struct Thread {
-  Memory tile;
+  Memory tile;  // kept for the next run
+  size_t tile_capacity = 0;
+  size_t tile_size = kStackTileBytes;  // in the run that it has called
+  int most_threads = kMaxThreads;      // likewise
+
   std::atomic<bool>* stopped = nullptr;  // of the loop that it is working on
   bool is_caller = false;                // of that loop
   double unpolled_work = 0;              // since it last read the clock, in short loops
@@ -50,9 +54,23 @@ struct Thread {
   pyconv_internal_schedule schedule = nullptr;  // on `pool`, if it has borrowed one
   const void* pool = nullptr;
 
-  bool has_tile() {
-    if (!tile) tile.reset(static_cast<std::byte*>(std::aligned_alloc(kPageBytes, kTileBytes)));
+  bool has_tile(size_t size) {
+    if (size <= std::max(tile_capacity, kStackTileBytes)) return true;
+    tile.reset();
+    tile.reset(static_cast<std::byte*>(std::aligned_alloc(kPageBytes, size)));
+    tile_capacity = tile ? size : 0;
     return tile != nullptr;
+  }
+  // Calls body(tile), if there is memory for one.
+  void with_tile(size_t size, auto body) {
+    if (size <= kStackTileBytes) return with_stack_tile(body);
+    if (has_tile(size)) body(tile.get());
+  }
+
+ private:
+  [[gnu::noinline]] static void with_stack_tile(auto body) {
+    alignas(kWorkspaceAlignment) std::byte tile[kStackTileBytes];
+    body(tile);
   }
 };
 
@@ -110,33 +128,22 @@ bool is_interrupted(Thread& caller) {
 
 class Loop {
  public:
-  Loop(int64_t count, double cost, int threads, const RangeBody& body)
+  Loop(int64_t count, double cost, int threads, size_t tile_size, const RangeBody& body)
       : count_(count),
         shortest_(std::max(1.0, kNanosecondsWorthAThread / cost)),
         longest_(std::clamp<double>(kLongestRange / cost, 1, count)),
         shares_(threads > 1 ? 2 * threads : 1),
         has_long_items_(cost >= kLongItem),
+        tile_size_(tile_size),
         body_(body) {}
 
-  // Takes ranges until none is left. They shrink as the work runs out, so threads finish together.
+  // A thread that cannot get a tile leaves the work to the others.
   void work(Thread& self, bool is_caller) {
-    self.stopped = &stopped_;
-    self.is_caller = is_caller;
-    for (int64_t begin = next_; begin < count_ && !should_stop();) {
-      const int64_t length = std::min(std::max(shortest_, (count_ - begin) / shares_), longest_);
-      const int64_t end = std::min(count_, begin + length);
-      if (!next_.compare_exchange_weak(begin, end)) continue;
-      body_(begin, end, self.tile.get());
-      if (has_long_items_) note_done(end - begin);
-      begin = next_;
-    }
-    while (is_caller && has_long_items_ && !is_done_soon() && !should_stop()) continue;
-    self.stopped = nullptr;
+    self.with_tile(tile_size_, [&](std::byte* tile) { take_ranges(self, is_caller, tile); });
   }
 
   // The same for one of several threads, which all round and flush to zero as the caller does.
   void join(bool is_caller, const std::fenv_t& callers) {
-    if (!this_thread.has_tile()) return;
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&callers);
@@ -147,6 +154,22 @@ class Loop {
   bool was_stopped() const { return stopped_; }
 
  private:
+  // Until none is left. They shrink as the work runs out, so threads finish together.
+  void take_ranges(Thread& self, bool is_caller, std::byte* tile) {
+    self.stopped = &stopped_;
+    self.is_caller = is_caller;
+    for (int64_t begin = next_; begin < count_ && !should_stop();) {
+      const int64_t length = std::min(std::max(shortest_, (count_ - begin) / shares_), longest_);
+      const int64_t end = std::min(count_, begin + length);
+      if (!next_.compare_exchange_weak(begin, end)) continue;
+      body_(begin, end, tile);
+      if (has_long_items_) note_done(end - begin);
+      begin = next_;
+    }
+    while (is_caller && has_long_items_ && !is_done_soon() && !should_stop()) continue;
+    self.stopped = nullptr;
+  }
+
   void note_done(int64_t items) {
     const std::lock_guard lock(mutex_);
     if ((done_ += items) == count_) all_done_.notify_one();
@@ -158,6 +181,7 @@ class Loop {
 
   const int64_t count_, shortest_, longest_, shares_;
   const bool has_long_items_;
+  const size_t tile_size_;
   const RangeBody& body_;
   std::atomic<int64_t> next_ = 0;
   std::atomic<bool> stopped_ = false;
@@ -198,31 +222,33 @@ void run_on_borrowed_pool(Loop& loop, int threads, const std::fenv_t& environmen
 void run_in_parallel(int64_t count, double cost, const RangeBody& body) {
   if (count == 0) return;
   Thread& caller = this_thread;
-  if (!caller.has_tile()) throw std::bad_alloc();
+  if (!caller.has_tile(caller.tile_size)) throw std::bad_alloc();
   if (count * cost < 2 * kNanosecondsWorthAThread) {
     // So short a loop reads no clock, but a run may be a great many of them.
     if ((caller.unpolled_work += 2 * kNanosecondsWorthAThread) > kLongestRange) {
       caller.unpolled_work = 0;
       if (is_interrupted(caller)) fail_as_interrupted();
     }
-    return body(0, count, caller.tile.get());
+    return caller.with_tile(caller.tile_size, [&](std::byte* tile) { body(0, count, tile); });
   }
 
-  const int available = pyconv_get_num_threads();
+  const int available = pyconv_get_num_threads(),
+            allowed = std::min(available, caller.most_threads);
   const int threads =
-      std::min<double>({1.0 * available, 1.0 * count, count * cost / kNanosecondsWorthAThread});
-  Loop loop(count, cost, threads, body);
+      std::min<double>({1.0 * allowed, 1.0 * count, count * cost / kNanosecondsWorthAThread});
+  Loop loop(count, cost, threads, caller.tile_size, body);
   if (threads <= 1) {
     loop.work(caller, true);
   } else {
     std::fenv_t environment;
     std::fegetenv(&environment);
-    if (caller.schedule) {
+    // Any of a borrowed pool's threads may help, so the cap must have a tile for each.
+    if (caller.schedule && allowed == available) {
       run_on_borrowed_pool(loop, threads, environment);
     } else {
       // A team that changes size makes libgomp end and start threads, so all of them wake.
 #pragma omp parallel num_threads(available)
-      loop.join(&this_thread == &caller, environment);
+      if (omp_get_thread_num() < allowed) loop.join(&this_thread == &caller, environment);
     }
   }
   if (loop.was_stopped()) fail_as_interrupted();
@@ -235,9 +261,11 @@ bool should_stop() {
   return *self.stopped;
 }
 
-void enter(const Device&, void*, std::byte* workspace, size_t size,
+void enter(const Device& device, void*, std::byte* workspace, size_t size,
            const std::function<void(std::byte*)>& body) {
-  this_thread.next_check = 0;
+  Thread& caller = this_thread;
+  caller.next_check = 0;
+  caller.tile_size = device.shared_bytes, caller.most_threads = device.multiprocessors;
   if (workspace || size == 0) return body(workspace);
   // Aligned by hand: glibc hands a freed block to the next malloc of its size, but an aligned
   // allocation gets new pages every time.

@@ -1,19 +1,21 @@
-// Threads, and the memory that each keeps for itself.
+// Threads, and the tiles in which they work (core/plan/tiles.h).
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
 
-#include "core/plan/device.h"
+#include "core/plan/tiles.h"
 
 namespace pyconv::cpu {
 
-// The size of the tile that each thread keeps, outside any workspace limit.
-inline constexpr size_t kTileBytes = size_t{4} << 20;
+// The bytes in each thread's tile, for any kernel's problem.
+inline int64_t tile_size(const auto& problem) { return problem.device.shared_bytes; }
 
-// Calls body(begin, end, tile) on ranges that together cover [0, count) once. `tile` is kTileBytes
-// of the calling thread's own, page-aligned memory. `cost` is about how many nanoseconds an item
+inline constexpr char kTileIsTooSmall[] = "it needs a larger tile than workspace_mb allows";
+
+// Calls body(begin, end, tile) on ranges that together cover [0, count) once. `tile` is the calling
+// thread's own, and aligned like a workspace. `cost` is about how many nanoseconds an item
 // takes; small jobs stay on one thread. How the ranges fall depends on the thread count, so no
 // result may depend on it. The body must not throw. Fails if the run is interrupted.
 using RangeBody = std::function<void(int64_t begin, int64_t end, std::byte* tile)>;

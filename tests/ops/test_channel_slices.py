@@ -79,6 +79,24 @@ def test_convolutions(name, has_infinity, dtype, device):
     assert_equal(got.w, dw, "dw")
 
 
+@pytest.mark.parametrize("algorithm", ["scatter", "depthwise", "thin", "winograd", "fft", "direct"])
+def test_the_cpu_makes_no_copy(algorithm, rng):
+    values, w = integers(rng, (2, 20, 15, 17), 1), gaussian(rng, (20, 1, 3, 3), FLOAT32)
+    needs = ("x",) if algorithm in ("scatter", "fft") else ("x", "w")
+    keywords = {"padding": 1, "groups": 20, "needs": needs, "algorithm": algorithm}
+    dense, x, dx = (
+        in_last_order(values.astype(FLOAT32)),
+        *(Slice(values, "cpu", FLOAT32) for _ in "ab"),
+    )
+    plans = [pyconv.explain(pyconv.conv_backward, a, a, w, **keywords) for a in (dense, x.array)]
+    assert plans[0].workspace_bytes == plans[1].workspace_bytes
+    got = pyconv.conv_backward(x.array, x.array, w, out=(dx.array, None), **keywords)
+    want = pyconv.conv_backward(dense, dense, w, **keywords)
+    assert_equal(dx.read(), want.x, "dx")
+    np.testing.assert_array_equal(got.w, want.w)
+    assert pyconv.explain(pyconv.batch_norm, x.array, out=dx.array, workspace_mb=0).algorithm
+
+
 def test_a_layer_can_read_and_write_parts_of_one_image(device, rng):
     values, w = integers(rng, (2, 48, 30, 31), 1), integers(rng, (16, 32, 3, 3), 1)
     wide = put(in_last_order(values), device, BFLOAT16)

@@ -63,6 +63,7 @@ def test_problems_larger_than_the_tile(problem, algorithm):
         Variant(FLOAT32, layout=FIRST),
         Variant(FLOAT64, layout=LAST, accumulate=True),
         Variant(FLOAT64, layout=FIRST, workspace_mb=0),
+        Variant(FLOAT32, layout=LAST, workspace_mb=16 if algorithm == "winograd" else 1),
     ]
     check_all([(problem, variant) for variant in variants], "cpu", algorithm)
 
@@ -76,7 +77,7 @@ def plans(problem, **keywords):
     return forward, pyconv.explain(getattr(pyconv, f"{problem.op}_backward"), dy, x, w, **keywords)
 
 
-@pytest.mark.parametrize("workspace_mb", [4096, 0])
+@pytest.mark.parametrize("workspace_mb", [4096, 16, 0])
 @pytest.mark.parametrize(
     ("problem", "algorithm"),
     [
@@ -91,9 +92,9 @@ def plans(problem, **keywords):
 )
 def test_choice_hardly_depends_on_scratch(problem, algorithm, workspace_mb):
     forward, backward = plans(problem, workspace_mb=workspace_mb)
-    assert forward.algorithm == backward.algorithm.x == algorithm
-    lacks_room_for_guard = algorithm == "winograd" and workspace_mb == 0
-    assert backward.algorithm.w == ("implicit_gemm" if lacks_room_for_guard else algorithm)
+    if algorithm == "winograd" and workspace_mb == 0:
+        algorithm = "implicit_gemm"
+    assert forward.algorithm == backward.algorithm.x == backward.algorithm.w == algorithm
 
 
 @pytest.mark.parametrize(
@@ -195,11 +196,14 @@ def test_one_chunk_of_millions_of_terms(algorithm, rng):
     "algorithm", ["thin", "winograd", "implicit_gemm", pytest.param("amx", marks=needs_amx)]
 )
 @pytest.mark.parametrize("op", ["conv", "conv_transpose"])
-def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, rng):
+@pytest.mark.parametrize("workspace_mb", [4096, 16, 0])
+def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, workspace_mb, rng):
+    if algorithm == "amx" and workspace_mb < 32:
+        pytest.skip("it needs a whole tile")
     function, backward = getattr(pyconv, op), getattr(pyconv, f"{op}_backward")
     dtype = dtype_for(algorithm)
     x, w = gaussian(rng, (1, 136, 70, 45), dtype), gaussian(rng, (136, 136, 4, 3), dtype)
-    keywords = {"stride": (2, 1), "algorithm": algorithm}
+    keywords = {"stride": (2, 1), "algorithm": algorithm, "workspace_mb": workspace_mb}
     before, results = pyconv.get_num_threads(), []
     try:
         for threads in (1, 3, 23):
@@ -271,7 +275,7 @@ def test_amx_runs_where_the_processor_has_it(capsys):
 @pytest.mark.parametrize("problem", OVERSIZED.values(), ids=OVERSIZED)
 def test_amx_on_problems_larger_than_the_tile(problem):
     last = Variant(BFLOAT16, layout=LAST, accumulate=True)
-    variants = [last, Variant(BFLOAT16, layout=FIRST, workspace_mb=0)]
+    variants = [last, Variant(BFLOAT16, layout=FIRST, workspace_mb=32)]
     check_all([(problem, variant) for variant in variants], "cpu", "amx")
 
 
@@ -290,7 +294,7 @@ def test_amx_keeps_small_terms_in_a_long_sum():
     x[0, 0], x[0, -1] = 2**30, -(2**30)
     y = pyconv.conv(x, np.ones_like(x), algorithm="amx")
     samples = x.reshape(-1, 1, 1)
-    keywords = {"needs": ("w",), "algorithm": "amx", "workspace_mb": 0}
+    keywords = {"needs": ("w",), "algorithm": "amx"}
     dw = pyconv.conv_backward(np.ones_like(samples), samples, (1, 1, 1), **keywords).w
     np.testing.assert_allclose([float(y.item()), float(dw.item())], 2**20, atol=2e-5 * 2**31)
 

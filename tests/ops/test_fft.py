@@ -313,9 +313,10 @@ def test_every_pass_of_a_convolution(problem, device):
 def test_a_convolution_takes_it_for_large_kernels_within_the_cap(rng):
     x, w = rng.random((2, 4, 300, 300), np.float32), rng.random((16, 4, 31, 31), np.float32)
     want = pyconv.conv(x[:1, :, :60], w, algorithm="implicit_gemm")
-    for cap in 4096, 4, 1:
+    for cap in 4096, 8, 3:
         plan = pyconv.explain(pyconv.conv, x, w, workspace_mb=cap)
-        assert (plan.algorithm, plan.workspace_bytes <= cap * 2**20) == ("fft", True)
+        assert plan.algorithm == "fft"
+        assert plan.workspace_bytes + plan.tile_bytes <= cap * 2**20
         np.testing.assert_allclose(pyconv.conv(x, w, workspace_mb=cap)[:1, :, :30], want, 4e-5)
     assert pyconv.explain(pyconv.conv, x, w, workspace_mb=0).algorithm != "fft"
     assert pyconv.explain(pyconv.conv, x, w[..., :5, :5]).algorithm != "fft"

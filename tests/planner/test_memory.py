@@ -20,11 +20,13 @@ import numpy as np
 import pytest
 import pyconv
 
+def address_space():
+    return int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+
 @contextmanager
 def room_for(size):
     '''The system refuses this process more than `size` bytes beyond what it has.'''
-    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (used + size, -1))
+    resource.setrlimit(resource.RLIMIT_AS, (address_space() + size, -1))
     try:
         yield
     finally:
@@ -68,14 +70,41 @@ x = ones(*shape[:3], 2048 + is_cropped)[..., :2048]
 w, y, dx, dw = ones(2, 2, 3, 3), ones(*shape), ones(*shape), ones(2, 2, 3, 3)
 options = {"padding": 1, "padding_mode": "reflect" if reflects else "zeros", "workspace_mb": 1}
 calls = [(pyconv.conv, x, w, y), (pyconv.conv_backward, x, x, w, (dx, dw))]
-pyconv.conv(x[..., :8, :8], w)  # the thread takes its tile
 for function, *operands, out in calls:
     plan = pyconv.explain(function, *operands, out=out, **options)
-    assert plan.workspace_bytes <= 2**20 and "direct" not in str(plan.algorithm), plan
-    with room_for(plan.workspace_bytes + 2**18):
+    size = plan.workspace_bytes + plan.tile_bytes
+    assert size <= 2**20 and "direct" not in str(plan.algorithm), plan
+    with room_for(size + 2**18):
         function(*operands, out=out, **options)
 assert (y[..., 1:-1, 1:-1] == 18).all() and (dx[..., 2:-2, 2:-2] == 18).all()
 assert y[0, 0, 0, 0] == (18 if reflects else 8) and dw[1, 1, 1, 1] == len(x) * 2048**2
+"""
+
+# Threads keep their tiles, so what the process has gained since the start is all of them.
+HOST_TILES = """
+x, w = np.ones((4, 32, 64, 64), np.float32), np.ones((32, 32, 3, 3), np.float32)
+y, dw, columns = np.empty_like(x), np.empty_like(w), np.ones((4, 32 * 9, 64 * 64), np.float32)
+calls = [
+    (pyconv.conv, (x, w), {"padding": 1, "out": y}),
+    (pyconv.conv_backward, (x, x, w), {"padding": 1, "out": (y, dw)}),
+    (pyconv.max_pool, (x, 3), {"stride": 1, "padding": 1, "out": y}),
+    (pyconv.col2im, (columns, (64, 64), 3), {"padding": 1, "out": y}),
+    (pyconv.instance_norm, (x,), {"out": y}),
+]
+pyconv.set_num_threads(12)
+pyconv.conv(x[:1, :1], w[:1, :1, :1, :1], out=y[:1, :1], workspace_mb=0)  # starts the threads
+pyconv.max_pool(x, 1, out=y, workspace_mb=0)
+start = address_space()
+for cap in 0, 0.25, 1, 4, 16, 64:
+    reported = 0
+    for function, operands, keywords in calls:
+        plan = pyconv.explain(function, *operands, workspace_mb=cap, **keywords)
+        assert plan.workspace_bytes + plan.tile_bytes <= cap * 2**20, plan
+        assert function is not pyconv.conv or plan.algorithm != "direct"
+        function(*operands, workspace_mb=cap, **keywords)
+        reported = max(reported, plan.tile_bytes)
+    taken = address_space() - start
+    assert reported / 2 <= taken <= reported + 2**18, (cap, taken, reported)
 """
 
 HOST_EXHAUSTION = """
@@ -109,6 +138,10 @@ COPIES = ["reflect", "crop", "complex", "reflect crop complex"]
 
 def test_host_scratch_fits_a_cap_100_times_smaller_than_the_columns():
     run_python("-c", LIMITED + HOST_CAP, **FRUGAL)
+
+
+def test_the_tiles_of_many_threads_take_what_explain_says():
+    run_python("-c", LIMITED + HOST_TILES, **FRUGAL, MALLOC_ARENA_MAX="1")
 
 
 @pytest.mark.parametrize("copy", [*COPIES, "swap", "swap complex", "offset", "swap record"])

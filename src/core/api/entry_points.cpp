@@ -7,6 +7,7 @@
 #include "core/api/plan_cache.h"
 #include "core/conv/problem.h"
 #include "core/filter/problem.h"
+#include "core/plan/tiles.h"
 #include "core/pool/problem.h"
 
 using namespace pyconv;
@@ -234,6 +235,10 @@ const char* pyconv_internal_input_name(pyconv_op op, int32_t index) {
 }
 
 uint32_t pyconv_internal_shapes_allowed(pyconv_op op) { return kOperations[op].shapes_allowed; }
+
+size_t pyconv_internal_plan_tile_bytes(const pyconv_plan* plan) {
+  return bytes_of_tiles(plan->device(), pyconv_get_num_threads());
+}
 
 int32_t pyconv_internal_plan_padding(const pyconv_plan* plan, int32_t axis, int64_t* before,
                                      int64_t* after) {

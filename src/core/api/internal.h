@@ -18,6 +18,9 @@ PYCONV_API uint32_t pyconv_internal_shapes_allowed(pyconv_op op);
 PYCONV_API int32_t pyconv_internal_plan_padding(const pyconv_plan* plan, int32_t axis,
                                                 int64_t* before, int64_t* after);
 
+/* The most that CPU threads' tiles take beside the workspace, at the present thread count. */
+PYCONV_API size_t pyconv_internal_plan_tile_bytes(const pyconv_plan* plan);
+
 /* pyconv_plan_create for a map-reduce of any functor. The first input has the functor's data type.
  */
 PYCONV_API pyconv_status pyconv_internal_plan_functor(const char* name,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/norm/planner.h"
+#include "core/plan/tiles.h"
 #include "core/staging/launcher.h"
 
 namespace pyconv {
@@ -186,7 +187,8 @@ void add_staged_norm(Plan& plan, const Normalization& norm) {
     if (axis == piece.rank) break;
   }
   fail(PYCONV_ERROR_UNSUPPORTED, "workspace_mb is too small: this call needs ",
-       round_up(least, kWorkspaceAlignment), " bytes for sums, and for copies of strided operands");
+       cap_for_scratch(plan.device(), round_up(least, kWorkspaceAlignment)),
+       " bytes for sums, and for copies of strided operands");
 }
 
 }  // namespace pyconv

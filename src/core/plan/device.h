@@ -6,7 +6,7 @@
 
 namespace pyconv {
 
-// The fields from `architecture` on are zero for the CPU.
+// On the CPU, a multiprocessor is a thread that may run, and shared memory is its tile (tiles.h).
 struct Device : pyconv_device {
   int architecture;  // 90 for sm_90
   int multiprocessors;

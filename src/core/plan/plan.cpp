@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/plan/tiles.h"
+
 namespace pyconv {
 namespace {
 
@@ -100,7 +102,10 @@ void Plan::adopt(int slot, const pyconv_tensor& tensor, uint8_t storage) {
   const pyconv_device device{tensor.device.type, on_gpu ? tensor.device.id : 0};
   if (!backend_) {
     backend_ = on_gpu ? &cuda_backend() : &cpu_backend();
-    device_ = on_gpu ? gpu(device.id) : kCpu;
+    const size_t share =
+        on_gpu ? 0 : round_up(share_for_tiles(scratch_limit_), kWorkspaceAlignment);
+    device_ = on_gpu ? gpu(device.id) : cpu_with_tiles(tile_size_for(share), share);
+    scratch_limit_ -= share;
     dtype_ = operand.tensor.dtype;
   } else if (!on_gpu && slot < input_count_ && operation_.hosts_allowed >> slot & 1) {
     operand.is_on_host = device_.type == PYCONV_CUDA;
@@ -187,6 +192,9 @@ void Plan::finish() {
     const Tensor& tensor = operand.tensor;
     if (tensor.has_values() && tensor.shape.elements() != 0) operand.bounds.emplace(tensor);
   }
+  if (device_.type != PYCONV_CPU) return;
+  const size_t unused = scratch_limit_ - std::min(scratch_size_, scratch_limit_);
+  device_ = cpu_with_tiles(device_.shared_bytes, bytes_of_tiles(device_, INT32_MAX) + unused);
 }
 
 void Plan::add_step(size_t scratch_size, Step step) {

@@ -35,8 +35,8 @@ const char* reluctance_by_cost(Method method, const ConvProblem& p) {
   for (const auto& rival : kRivals) {
     if (rival.method <= method || rival.row->refusal(p)) continue;
     const double cost = cost_of(rival.method, p);
-    // Winograd's guard has limits of its own.
-    if (cost > least || (rival.row == &kWinograd && !is_willing(kWinograd, p))) continue;
+    // It may have other objections, such as a small tile or the limits of Winograd's guard.
+    if (cost > least || (rival.row->reluctance && rival.row->reluctance(p))) continue;
     least = cost, reason = rival.reason;
   }
   return reason;

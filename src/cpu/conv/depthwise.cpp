@@ -23,6 +23,7 @@ const ConvAlgorithm kDepthwise{.name = "depthwise",
                                .run = run_product<Across::kGroups>,
                                .mixes_orders = true,
                                .fuses_input = fuses_input,
-                               .fuses_epilogue = always};
+                               .fuses_epilogue = always,
+                               .takes_pitches = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -36,7 +36,8 @@ struct Correlation {
                      : makes_x ? conv.group_filters()
                                : conv.group_channels(),
          .filters = makes_x ? conv.group_channels() : conv.group_filters(),
-         .scratch_limit = conv.scratch_limit};
+         .scratch_limit = conv.scratch_limit,
+         .tile_size = size_t(tile_size(conv))};
     for (int i = 0; i < kMaxAxes; ++i) {
       Axis a = conv.window.axes[i];
       if (a.is_identity() && a.input == 1 && (p.rank > 0 || i < kMaxAxes - 1)) continue;
@@ -192,6 +193,9 @@ void run(const ConvProblem& p, const Correlation& correlation, const ConvData& d
   (kThin.reluctance(p) ? kImplicitGemm : kThin).run(again, data, context);
 }
 
+// The kernel must be dense.
+bool takes_pitches(const ConvProblem& p) { return p.pass != Pass::kBackwardWeight || !p.y_pitch; }
+
 ConvRun prepare(const ConvProblem& p) { return std::bind_front(run, p, Correlation(p)); }
 
 }  // namespace
@@ -203,6 +207,7 @@ const ConvAlgorithm kFft{.name = "fft",
                          .mixes_orders = true,
                          .fuses_input = reads_x,
                          .fuses_epilogue = always,
-                         .prepare = prepare};
+                         .prepare = prepare,
+                         .takes_pitches = takes_pitches};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

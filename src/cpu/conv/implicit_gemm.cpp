@@ -12,6 +12,7 @@ const ConvAlgorithm kImplicitGemm{
     .run = run_product<Across::kFilters>,
     .mixes_orders = true,
     .fuses_input = reads_x,
-    .fuses_epilogue = always};
+    .fuses_epilogue = always,
+    .takes_pitches = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

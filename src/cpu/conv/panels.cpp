@@ -31,6 +31,7 @@ class Panels {
  public:
   Panels(const ConvProblem& p, const ConvData& data, Across across)
       : p_(p),
+        limits_(p),
         whole_(p, data),
         operands_(whole_),
         results_(p, operands_),
@@ -66,7 +67,7 @@ class Panels {
       if (widest) repeats *= replicates ? 1 + widest : 3;
     }
     const int64_t run = ceil_div(stencil_.terms_in(blocks_.size), runs_in_block());
-    return blocks_.count() == 1 && largest_stage(1, 2).bytes() <= Memory::kSourceBytes &&
+    return blocks_.count() == 1 && largest_stage(1, 2).bytes() <= limits_.source_bytes &&
            run + repeats * runs_in_block() <= kLongestRun + kMaxRuns;
   }
 
@@ -77,12 +78,13 @@ class Panels {
     if (has_scratch && positions(boxes_.counts()) > kReuses)
       pack_all(reinterpret_cast<W*>(context.scratch));
     const int64_t count = boxes_.count(), bundles = ceil_div(groups_, bundle_);
-    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* memory) {
+    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
+      Memory memory(limits_, Arena(tile));
       // Neighbouring groups share cache lines if channels come last.
       const bool last = order_ == StageOrder::kInterleaved;
       const int64_t first = (last ? i % bundles : i / count) * bundle_;
       for (int64_t group = first; group < std::min(first + bundle_, groups_); ++group) {
-        make(group, boxes_[last ? i / bundles : i % count], *reinterpret_cast<Memory*>(memory));
+        make(group, boxes_[last ? i / bundles : i % count], memory);
       }
     });
   }
@@ -90,10 +92,9 @@ class Panels {
  private:
   using Memory = ThreadMemory<W>;
   static constexpr int64_t kPanel = kPanelWidth<W>;
-  static constexpr int64_t kMaxTerms = 1152;
+  static constexpr int64_t kMaxChannels = 256, kMaxTerms = 1152;
   // Packed weights go through memory, which pays only if more than so many boxes use each.
   static constexpr int64_t kReuses = 2, kFewCells = 48;
-  static_assert(kMaxTerms * kPanel * sizeof(W) <= Memory::kPanelBytes);
 
   // ---- Planning ----
 
@@ -122,6 +123,11 @@ class Panels {
     if (lanewise_) channels = round_up(boxes_.size[kChannel], kLanes<W>);
     return {stencil_, cells, with(blocks_.size, kChannel, channels), order_, sizeof(W)};
   }
+  int64_t usual_stage_bytes() const { return std::min<int64_t>(224 << 10, limits_.source_bytes); }
+  int64_t most_terms() const {
+    const int64_t row_bytes = panel_width(0) * sizeof(W);
+    return std::min({kMaxTerms, limits_.offsets, limits_.panel_bytes / row_bytes});
+  }
   int64_t runs_in_block() const { return runs_in(stencil_.terms_in(blocks_.size)); }
   int64_t few_channels() const { return std::min<int64_t>(blocks_.total[kChannel], 16); }
 
@@ -143,15 +149,20 @@ class Panels {
     };
     if (lanewise_)
       while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 128 : 0));
-    while (fewer_channels(Memory::kChannels) || fewer_cells(2048));
-    while (sum_bytes() > 160 << 10 &&
+    while (fewer_channels(kMaxChannels) || fewer_cells(limits_.offsets / 2));
+    while (sum_bytes() > std::min<int64_t>(160 << 10, limits_.sum_bytes) &&
            (fewer_cells(256) || fewer_channels(lanewise_ ? 128 : 64) || fewer_cells(128)));
-    while (sum_bytes() > Memory::kSumBytes && (fewer_channels(0) || fewer_cells(0)));
-    while (largest_stage(few_channels()).bytes() > 224 << 10 &&
+    while (sum_bytes() > limits_.sum_bytes && (fewer_channels(0) || fewer_cells(0)));
+    while (largest_stage(few_channels()).bytes() > usual_stage_bytes() &&
            (fewer_cells(96) || (lanewise_ && fewer_channels(0))));
     // Where channels come last, blocks of them would cut the source into short pieces.
     while (order_ == StageOrder::kInterleaved &&
-           largest_stage(blocks_.total[kChannel]).bytes() > 224 << 10 && fewer_cells(256));
+           largest_stage(blocks_.total[kChannel]).bytes() > usual_stage_bytes() &&
+           fewer_cells(256));
+    // A small tile must still have room for a block of several taps.
+    const Index kernel = std::exchange(blocks_.size, kOnes);
+    while (largest_stage(few_channels()).bytes() > limits_.source_bytes / 2 && fewer_cells(0));
+    blocks_.size = kernel;
   }
 
   void choose_blocks() {
@@ -159,13 +170,13 @@ class Panels {
       const StagedSource stage = largest_stage(few_channels());
       const Index taps = with(blocks_.size, kChannel, 1);
       const bool mostly_unread = stage.positions() > 4.0 * cells() * volume(taps);
-      return stage.bytes() > Memory::kSourceBytes || stencil_.terms_in(taps) > kMaxTerms ||
+      return stage.bytes() > limits_.source_bytes || stencil_.terms_in(taps) > most_terms() ||
              mostly_unread;
     };
     while (too_many_taps() && stencil_.halve_taps(blocks_, stencil_.cells_in(boxes_.size)));
     const int64_t& channels = blocks_.size[kChannel];
-    while (stencil_.terms_in(blocks_.size) > kMaxTerms ||
-           (channels > few_channels() && largest_stage(channels).bytes() > 224 << 10)) {
+    while (stencil_.terms_in(blocks_.size) > most_terms() ||
+           (channels > few_channels() && largest_stage(channels).bytes() > usual_stage_bytes())) {
       blocks_.halve(kChannel, 16);
     }
   }
@@ -293,6 +304,7 @@ class Panels {
   }
 
   const ConvProblem& p_;
+  const TileLimits limits_;
   const Operands whole_;
   Operands operands_;  // without dead taps
   const Results results_;

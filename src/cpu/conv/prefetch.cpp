@@ -22,7 +22,7 @@ void PrefetchQueue::append(const View& view) {
   }
   const int inner = *std::ranges::max_element(axes, {}, [&](int axis) { return runs[axis] > 1; });
   const int64_t rows = std::exchange(runs[inner], 1), pitch = view.stride[inner] * element;
-  const char **out = end, **const full = std::end(lines);
+  const char** out = end;
   for_each_index(runs, [&](const Index& at) {
     uintptr_t run = reinterpret_cast<uintptr_t>(view.data) + dot(at, view.stride) * element;
     for (int64_t row = 0; row < rows && out < full; ++row, run += pitch) {

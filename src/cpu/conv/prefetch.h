@@ -16,14 +16,16 @@ inline bool is_large(const View& tensor) {
 struct PrefetchQueue {
   static constexpr int64_t kCapacity = 4096;  // more would not stay in the second level
 
+  PrefetchQueue(const char** room, int64_t capacity) : lines(room), full(room + capacity) {}
+
   void clear() { next = end = lines; }
   // Adds those of a view, as far as there is room.
   void append(const View&);
   // The same for the part of a box that is inside a tensor.
   void append(const View& tensor, const Box&);
 
-  const char **next, **end;
-  const char* lines[kCapacity];
+  const char **const lines, **const full;
+  const char **next = lines, **end = lines;
 };
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -58,6 +58,7 @@ class Scatter {
  public:
   Scatter(const ConvProblem& p, const ConvData& data)
       : p_(p),
+        limits_(Limits::of(p)),
         operands_(p, data),
         results_(p, operands_),
         stencil_(p),
@@ -69,28 +70,49 @@ class Scatter {
 
   void run() const {
     const Index counts{1, 1, p_.groups, boxes_.count(), bands_.count()};
-    parallel_items(volume(counts), nanoseconds_each(), [&](int64_t item, std::byte* memory) {
+    parallel_items(volume(counts), nanoseconds_each(), [&](int64_t item, std::byte* tile) {
+      Arena arena(tile);
       const Index at = unflatten(item, counts);
       const Box phases = bands_[at[4]];
       make(at[2], boxes_[at[3]], {bands_.total[kWidth], phases.begin[kWidth], phases.size[kWidth]},
-           *reinterpret_cast<Memory*>(memory));
+           Memory(limits_, arena));
     });
   }
 
  private:
   static constexpr int64_t kPanel = kPanelWidth<W>, kFilters = kRun + kRun / 8;
-  static constexpr int64_t kRows = 128, kColumns = 2048 / sizeof(W),
-                           kSums = (512 << 10) / sizeof(W);
   static constexpr int64_t kSlack = 128 / sizeof(W);  // the most that spread() adds
 
-  struct Memory {
-    W sums[kSums], totals[kSums];
-    W stage[(kRows + kSlack) * (kFilters + kSlack)];
-    W weights[kFilters * (kColumns + kSlack)], panels[kFilters * kColumns];
-    W columns[kRows * (kColumns + kSlack)];
-    int32_t rows[kRows], column_rows[kRows], terms[kFilters];
+  // Of an item's sums, and of the three sides of its products.
+  struct Limits {
+    int64_t sums = (512 << 10) / sizeof(W), rows = 128, columns = 2048 / sizeof(W),
+            filters = kFilters;
+
+    // They shrink until the memory fits the tile.
+    static Limits of(const ConvProblem& p) {
+      for (Limits l;; l = {l.sums / 4, l.rows / 2, l.columns / 2, l.filters / 2}) {
+        Arena arena;
+        const Memory unused(l, arena);
+        if (int64_t(arena.size()) <= tile_size(p)) return l;
+      }
+    }
   };
-  static_assert(sizeof(Memory) <= kTileBytes);
+
+  struct Memory {
+    Memory(const Limits& l, Arena& arena)
+        : sums(arena.take<W>(l.sums)),
+          totals(arena.take<W>(l.sums)),
+          stage(arena.take<W>((l.rows + kSlack) * (l.filters + kSlack))),
+          weights(arena.take<W>(l.filters * (l.columns + kSlack))),
+          panels(arena.take<W>(l.filters * l.columns)),
+          columns(arena.take<W>(l.rows * (l.columns + kSlack))),
+          rows(arena.take<int32_t>(l.rows)),
+          column_rows(arena.take<int32_t>(l.rows)),
+          terms(arena.take<int32_t>(l.filters)) {}
+
+    W *sums, *totals, *stage, *weights, *panels, *columns;
+    int32_t *rows, *column_rows, *terms;
+  };
 
   // ---- Planning ----
 
@@ -136,22 +158,23 @@ class Scatter {
       const int64_t width = boxes_.size[kWidth], cells = ceil_div(width, bands_.total[kWidth]);
       return sum_layout(with(boxes_.size, kWidth, std::min(width, cells * phases))).second;
     };
-    while (fewer_channels(kColumns));
-    while (sums() > kSums && (fewer_phases() || fewer_outputs(4 * kRows) || fewer_channels(128) ||
-                              fewer_taps() || fewer_outputs(0) || fewer_channels(0)));
+    while (fewer_channels(limits_.columns));
+    while (sums() > limits_.sums &&
+           (fewer_phases() || fewer_outputs(4 * limits_.rows) || fewer_channels(128) ||
+            fewer_taps() || fewer_outputs(0) || fewer_channels(0)));
     while (items() < kEnoughItems && nanoseconds_each() > 50e3 &&
-           (fewer_outputs(4 * kRows) || fewer_phases() || fewer_channels(128) || fewer_taps() ||
-            fewer_outputs(kRows / 2)));
+           (fewer_outputs(4 * limits_.rows) || fewer_phases() || fewer_channels(128) ||
+            fewer_taps() || fewer_outputs(limits_.rows / 2)));
   }
 
   // Cuts an item's weights into blocks. Returns what each adds to a sum, in runs (long_sums.h).
-  static int64_t choose_blocks(Grid& blocks, const Window& window) {
+  int64_t choose_blocks(Grid& blocks, const Window& window) const {
     const auto overlap_along = [&](int axis) {
       const Axis& a = window.axes[axis - kDepth];
       const int64_t period = a.stride / std::gcd(a.stride, a.dilation);
       return std::min(a.output, ceil_div(blocks.size[axis], period));
     };
-    while (blocks.size[kOuter] > kFilters) blocks.halve(kOuter);
+    while (blocks.size[kOuter] > limits_.filters) blocks.halve(kOuter);
     // A short sum over the filters leaves more of the roundings to the additions that follow it.
     const int64_t per_run = 1 + (kFilters - blocks.size[kOuter]) / kMaxRuns;
     const auto runs = [&] {
@@ -159,7 +182,7 @@ class Scatter {
                       per_run);
     };
     for (int axis : kSpatial) {
-      while (blocks.size[axis] > 1 && (volume(with(blocks.size, kOuter, 1)) > kColumns ||
+      while (blocks.size[axis] > 1 && (volume(with(blocks.size, kOuter, 1)) > limits_.columns ||
                                        (runs() > kMaxRuns && overlap_along(axis) > 1))) {
         blocks.halve(axis, axis == kWidth ? kLanes<W> : 1);
       }
@@ -169,7 +192,7 @@ class Scatter {
 
   // ---- One item ----
 
-  void make(int64_t group, const Box& box, const Band& band, Memory& memory) const {
+  void make(int64_t group, const Box& box, const Band& band, const Memory& memory) const {
     // The item as a problem of its own, whose input is the sums.
     Window window = p_.window;
     Index size = box.size;
@@ -212,7 +235,7 @@ class Scatter {
   }
 
   void add_block(int64_t group, const Box& box, const Band& band, const Window& window,
-                 const Box& block, const View& sums, Memory& memory) const {
+                 const Box& block, const View& sums, const Memory& memory) const {
     const int64_t filters = block.size[kOuter];
     Box outputs = box.along(kChannel, group * p_.group_filters() + block.begin[kOuter], filters);
     for (int axis : kSpatial) {
@@ -231,7 +254,7 @@ class Scatter {
 
     Grid parts(outputs.size);
     for (int axis : {kOuter, kDepth, kHeight, kWidth}) {
-      while (positions(parts.size) > kRows && parts.size[axis] > 1) parts.halve(axis);
+      while (positions(parts.size) > limits_.rows && parts.size[axis] > 1) parts.halve(axis);
     }
     for (int64_t i = 0, count = parts.count(); i < count && !should_stop(); ++i) {
       const Box part = outputs[parts[i]], rows{{}, with(part.size, kChannel, 1)};
@@ -317,6 +340,7 @@ class Scatter {
   }
 
   const ConvProblem& p_;
+  const Limits limits_;
   const Operands operands_;
   const Results results_;
   const Stencil stencil_;
@@ -343,6 +367,7 @@ const ConvAlgorithm kScatter{.name = "scatter",
                              .run = run,
                              .mixes_orders = true,
                              .fuses_input = reads_x,
-                             .fuses_epilogue = always};
+                             .fuses_epilogue = always,
+                             .takes_pitches = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

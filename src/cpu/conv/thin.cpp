@@ -8,7 +8,8 @@
 //          that read the same source elements are multiplied together, as more channels would be.
 // Threads  share out (bundle of groups, box of cells, range of channels). Each sum belongs to one
 //          item. A bundle is loaded and stored as one.
-// Limits   kMaxPhases. No scratch: an item copies the weights that it needs.
+// Limits   kMaxPhases; with fewer, but too many for a small tile, `implicit_gemm` does the work.
+//          No scratch: an item copies the weights that it needs.
 // Wins     when a group makes too few channels to fill a vector.
 #include <utility>
 
@@ -25,11 +26,23 @@ namespace {
 
 constexpr int64_t kMaxPhases = 512;
 
+double phases_of(const ConvProblem& p) {
+  double phases = 1;
+  for (const Axis& axis : p.window.axes) phases *= p.pass == Pass::kBackwardData ? axis.stride : 1;
+  return phases;
+}
+
+// How many lines of sums the tile holds: each phase of each channel has one, with its slack.
+int64_t most_lines(const TileLimits& limits) { return limits.sum_bytes / 896; }
+
+bool fits_tile(const ConvProblem& p) { return phases_of(p) <= most_lines(TileLimits(p)); }
+
 template <class W>
 class Lines {
  public:
   Lines(const ConvProblem& p, const ConvData& data)
       : p_(p),
+        limits_(p),
         operands_(p, data),
         results_(p, operands_),
         stencil_(p),
@@ -46,12 +59,12 @@ class Lines {
                      stencil_.halve_positions(boxes_, kOnes);
             });
     const int64_t count = boxes_.count();
-    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* memory) {
+    parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
+      Memory memory(limits_, Arena(tile));
       Box cells = boxes_[i % count];
       for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
       const int64_t first = i / count * bundle_;
-      make({first, std::min(first + bundle_, p_.groups)}, cells,
-           *reinterpret_cast<Memory*>(memory));
+      make({first, std::min(first + bundle_, p_.groups)}, cells, memory);
     });
   }
 
@@ -77,7 +90,7 @@ class Lines {
     const int64_t& channels = boxes_.size[kChannel];
     const auto stage = [&] { return stage_for(boxes_.size, with(blocks_.size, kChannel, 1)); };
     const auto sum_bytes = [&] {
-      if (stage().bytes() > Memory::kSourceBytes) return stage().bytes();
+      if (stage().bytes() > limits_.source_bytes) return stage().bytes();
       return 1.0 * phases() * bundle_ * channels * sum_pitch(boxes_.size, stage()) * sizeof(W);
     };
     const auto weight_bytes = [&] {
@@ -89,13 +102,16 @@ class Lines {
     };
     const auto fewer_taps = [&] { return stencil_.halve_taps(blocks_, boxes_.size); };
 
-    while (channels > 1 && channels * phases() > 48) boxes_.halve(kChannel, 6);
+    const int64_t lines = most_lines(limits_);
+    const int64_t usual_bytes = std::min<int64_t>(192 << 10, limits_.source_bytes);
+    while (channels > 1 && channels * phases() > std::min<int64_t>(48, lines / 2))
+      boxes_.halve(kChannel, 6);
     if (channels == boxes_.total[kChannel]) {
-      bundle_ = std::min(groups_in_bundle(p_), kMaxPhases / (channels * phases()));
+      bundle_ = std::min(groups_in_bundle(p_), lines / (channels * phases()));
     }
     while (fewer_cells(16384));
     const int64_t few = std::min<int64_t>(blocks_.total[kChannel], 16);
-    while (std::max(sum_bytes(), few * stage().bytes()) > 192 << 10 &&
+    while (std::max(sum_bytes(), few * stage().bytes()) > usual_bytes &&
            stage().positions() < 2.0 * volume(boxes_.size) * volume(blocks_.size) &&
            fewer_cells(positions(blocks_.size) > 1024 ? 4096 : 512));
     while (items() < kEnoughItems && nanoseconds<W>(products()) > 20e3 &&
@@ -111,17 +127,17 @@ class Lines {
     }
     const auto too_many_taps = [&] {
       const Index taps = with(blocks_.size, kChannel, 1);
-      return stencil_.terms_in(taps) > Memory::kOffsets ||
-             1.0 * bundle_ * channels * weight_pitch(taps) * sizeof(W) > Memory::kPanelBytes ||
+      return stencil_.terms_in(taps) > limits_.offsets ||
+             1.0 * bundle_ * channels * weight_pitch(taps) * sizeof(W) > limits_.panel_bytes ||
              stage().positions() > 4.0 * positions(boxes_.size) * volume(taps);
     };
     while (too_many_taps() && fewer_taps());
-    while (sum_bytes() > Memory::kSumBytes && (fewer_cells(64) || fewer_taps() || fewer_cells(0)));
+    while (sum_bytes() > limits_.sum_bytes && (fewer_cells(64) || fewer_taps() || fewer_cells(0)));
     // Only whole groups lie side by side, so a bundle ends before its channels are cut.
     while (blocks_.size[kChannel] > 1 &&
-           (stage_for(boxes_.size, blocks_.size).bytes() > 192 << 10 ||
-            stencil_.terms_in(blocks_.size) > Memory::kOffsets ||
-            weight_bytes() > Memory::kPanelBytes)) {
+           (stage_for(boxes_.size, blocks_.size).bytes() > usual_bytes ||
+            stencil_.terms_in(blocks_.size) > limits_.offsets ||
+            weight_bytes() > limits_.panel_bytes)) {
       bundle_ > 1 ? void(bundle_ /= 2) : blocks_.halve(kChannel);
     }
   }
@@ -229,6 +245,7 @@ class Lines {
   }
 
   const ConvProblem& p_;
+  const TileLimits limits_;
   const Operands operands_;
   const Results results_;
   const Stencil stencil_;
@@ -239,10 +256,11 @@ class Lines {
 };
 
 const char* refusal(const ConvProblem& p) {
-  double phases = 1;
-  for (const Axis& axis : p.window.axes) phases *= axis.stride;
-  const bool fits = p.pass != Pass::kBackwardData || phases <= kMaxPhases;
-  return fits ? nullptr : "the product of the strides is above 512";
+  return phases_of(p) <= kMaxPhases ? nullptr : "the product of the strides is above 512";
+}
+
+const char* reluctance(const ConvProblem& p) {
+  return fits_tile(p) ? reluctance_by_cost(Method::kThin, p) : kTileIsTooSmall;
 }
 
 size_t scratch_size(const ConvProblem& p) {
@@ -251,6 +269,11 @@ size_t scratch_size(const ConvProblem& p) {
 
 void run(const ConvProblem& p, const ConvData& data, const Context& context) {
   if (p.pass == Pass::kBackwardWeight) return run_weight_gradient(p, data, context, Across::kWidth);
+  if (!fits_tile(p)) {
+    ConvProblem again = p;
+    again.scratch_limit = 0;
+    return kImplicitGemm.run(again, data, context);
+  }
   with_wide_type(p.dtype, [&]<class W>() { Lines<W>(p, data).run(); });
 }
 
@@ -258,11 +281,12 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 
 const ConvAlgorithm kThin{.name = "thin",
                           .refusal = refusal,
-                          .reluctance = by_cost<Method::kThin>,
+                          .reluctance = reluctance,
                           .scratch_size = scratch_size,
                           .run = run,
                           .mixes_orders = true,
                           .fuses_input = reads_x,
-                          .fuses_epilogue = always};
+                          .fuses_epilogue = always,
+                          .takes_pitches = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

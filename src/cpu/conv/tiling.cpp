@@ -4,8 +4,28 @@
 
 namespace pyconv::cpu::PYCONV_ISA {
 
-static_assert(sizeof(ThreadMemory<float>) <= kTileBytes &&
-              sizeof(ThreadMemory<double>) <= kTileBytes);
+// The shares add up to 61/64 of the tile, and the rest holds the source's slack.
+TileLimits::TileLimits(const ConvProblem& p)
+    : sum_bytes(std::min<int64_t>(448 << 10, tile_size(p) / 16 * 3)),
+      source_bytes(std::min<int64_t>(704 << 10, tile_size(p) / 4)),
+      panel_bytes(std::min<int64_t>(288 << 10, tile_size(p) / 4)),
+      offsets(std::min<int64_t>(4096, tile_size(p) / 256)),
+      prefetches(std::min(PrefetchQueue::kCapacity, tile_size(p) / 512)) {}
+
+template <class W>
+ThreadMemory<W>::ThreadMemory(const TileLimits& limits, Arena tile)
+    : sums(tile.take<W>(limits.sum_bytes / sizeof(W))),
+      totals(tile.take<W>(limits.sum_bytes / sizeof(W))),
+      source(tile.take<W>(limits.source_bytes / sizeof(W) + kLineSlack<W>)),
+      panel(tile.take<W>(limits.panel_bytes / sizeof(W))),
+      rows(tile.take<int32_t>(limits.offsets)),
+      sum_rows(tile.take<int32_t>(limits.offsets)),
+      terms(tile.take<int32_t>(limits.offsets)),
+      weight_terms(tile.take<int32_t>(limits.offsets)),
+      prefetches(tile.take<const char*>(limits.prefetches), limits.prefetches) {}
+
+template struct ThreadMemory<float>;
+template struct ThreadMemory<double>;
 
 int64_t groups_in_bundle(const ConvProblem& p) {
   if (p.x_order == Order::kChannelsFirst && p.y_order == Order::kChannelsFirst) return 1;

@@ -138,17 +138,21 @@ class Stencil {
   Index period_ = kOnes;  // the distance between the taps of a phase
 };
 
-// How the algorithms that load a StagedSource divide a thread's memory. Planning keeps within these
+// How the algorithms that load a StagedSource divide a thread's tile. Planning keeps within these
 // limits always, and where it can to far less, which the second-level cache holds.
+struct TileLimits {
+  explicit TileLimits(const ConvProblem&);
+
+  int64_t sum_bytes, source_bytes, panel_bytes;
+  int64_t offsets, prefetches;  // in each table, and in the queue
+};
+
 template <class W>
 struct ThreadMemory {
-  static constexpr int64_t kSumBytes = 448 << 10, kSourceBytes = 704 << 10;
-  static constexpr int64_t kPanelBytes = 288 << 10, kOffsets = 4096, kChannels = 256;
+  ThreadMemory(const TileLimits&, Arena);
 
-  W sums[kSumBytes / sizeof(W)], totals[kSumBytes / sizeof(W)];
-  W source[kSourceBytes / sizeof(W) + kLineSlack<W>];
-  W panel[kPanelBytes / sizeof(W)];
-  int32_t rows[kOffsets], sum_rows[kOffsets], terms[kOffsets], weight_terms[kOffsets];
+  W *sums, *totals, *source, *panel;
+  int32_t *rows, *sum_rows, *terms, *weight_terms;
   PrefetchQueue prefetches;
 };
 

@@ -21,7 +21,8 @@ template <class W>
 class WeightGradient {
  public:
   WeightGradient(const ConvProblem& p, const ConvData& data, Across across)
-      : operands_(p, data),
+      : limits_(p),
+        operands_(p, data),
         stencil_(p),
         across_(across),
         groups_(across == Across::kGroups ? 1 : p.groups),
@@ -36,13 +37,12 @@ class WeightGradient {
 
   void run(const Context& context) const {
     const Index counts{1, 1, chunks_.count(), ceil_div(groups_, bundle_), blocks_.count()};
-    parallel_items(volume(counts), nanoseconds<W>(products()),
-                   [&](int64_t item, std::byte* memory) {
-                     const Index at = unflatten(item, counts);
-                     const int64_t first = at[3] * bundle_;
-                     make(context, at[2], {first, std::min(first + bundle_, groups_)},
-                          blocks_[at[4]], *reinterpret_cast<Memory*>(memory));
-                   });
+    parallel_items(volume(counts), nanoseconds<W>(products()), [&](int64_t item, std::byte* tile) {
+      Memory memory(limits_, Arena(tile));
+      const Index at = unflatten(item, counts);
+      const int64_t first = at[3] * bundle_;
+      make(context, at[2], {first, std::min(first + bundle_, groups_)}, blocks_[at[4]], memory);
+    });
     chunks_.finish(context);
   }
 
@@ -110,25 +110,36 @@ class WeightGradient {
              sizeof(W);
     };
     bundle_ = bundle;
-    while (sum_bytes() > 160 << 10 && fewer_groups());
+    while (sum_bytes() > std::min<int64_t>(160 << 10, limits_.sum_bytes) && fewer_groups());
 
     const bool planar_groups = across_ == Across::kGroups && operands_.x.stride[kChannel] != 1;
     while (bundle_ == 1 && fewer_filters(lines ? 4 : planar_groups ? 0 : 128));
     const auto lines_in_box = [&] { return volume(with(boxes_.size, kWidth, 1)); };
-    while (fewer_outputs(lines && lines_in_box() <= 1024 ? 8192 : 1024) || fewer_channels(512));
-    const auto y_bytes = [&] {
-      return bundle_ * blocks_.size[kOuter] * spread(volume(boxes_.size), sizeof(W)) * sizeof(W);
+    const auto most_outputs = [&] {
+      const int64_t terms = std::min<int64_t>(1024, limits_.offsets);
+      if (lines)
+        return lines_in_box() > terms ? terms
+                                      : std::min<int64_t>(8192, limits_.offsets * kLanes<W>);
+      const int64_t row_bytes = std::min(kPanel, sum_width(blocks_.size[kOuter])) * sizeof(W);
+      return std::min(terms, limits_.panel_bytes / row_bytes);
     };
-    while (lines && y_bytes() > Memory::kPanelBytes && fewer_outputs(0));
-    while ((rows() > Memory::kOffsets || sum_bytes() > Memory::kSumBytes) &&
-           (fewer_filters(0) || fewer_taps()));
-    while (stage().bytes() > 160 << 10 &&
-           (fewer_outputs(lines ? 2048 : 128) || (across_ == Across::kGroups && fewer_filters(0))));
+    while (fewer_outputs(most_outputs()) || fewer_channels(512));
+    const auto y_bytes = [&] {
+      return 1.0 * bundle_ * blocks_.size[kOuter] * spread(volume(boxes_.size), sizeof(W)) *
+             sizeof(W);
+    };
+    while (lines && y_bytes() > limits_.panel_bytes && fewer_outputs(0));
+    while ((rows() > limits_.offsets || sum_bytes() > limits_.sum_bytes) &&
+           (fewer_filters(0) || fewer_channels(0) || fewer_taps()));
+    const int64_t few_outputs =
+        std::min<int64_t>(128, limits_.source_bytes >> 10) * (lines ? 16 : 1);
+    while (stage().bytes() > std::min<int64_t>(160 << 10, limits_.source_bytes) &&
+           (fewer_outputs(few_outputs) || (across_ == Across::kGroups && fewer_filters(0))));
     while (stage().positions() >
                4.0 * volume(boxes_.size) * positions(with(blocks_.size, kOuter, 1)) &&
            fewer_taps());
-    while (stage().bytes() > Memory::kSourceBytes &&
-           (fewer_groups() || fewer_channels(0) || fewer_taps()));
+    while (stage().bytes() > limits_.source_bytes &&
+           (fewer_groups() || fewer_channels(0) || fewer_taps() || fewer_outputs(0)));
 
     // Chunks cost a pass over w each, and smaller blocks cost more packing.
     const auto items = [&] {
@@ -257,6 +268,7 @@ class WeightGradient {
     }
   }
 
+  const TileLimits limits_;
   const Operands operands_;
   const Stencil stencil_;
   const Across across_;

@@ -7,6 +7,7 @@
 
 #include "core/elementwise/map_reduce.h"
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 
@@ -14,11 +15,12 @@ namespace pyconv::cpu::PYCONV_ISA {
 // are numbered twice: along the axes that sums keep, and along those that they lack.
 class Blocks {
  public:
-  static constexpr int64_t kMaxBytes = 8 << 10;  // of one operand, in the wide type
+  // Of one operand, in the wide type. The tile holds a block of each, and the totals of the sums.
+  int64_t max_bytes() const { return std::min<int64_t>(8 << 10, tile_size(map_reduce_) / 32); }
 
   [[gnu::noinline]] explicit Blocks(const MapReduce& map_reduce)
       : map_reduce_(map_reduce), column_axis(map_reduce.shape.rank - 1) {
-    const int64_t capacity = kMaxBytes / size_of(wide_type(map_reduce.dtype));
+    const int64_t capacity = max_bytes() / size_of(wide_type(map_reduce.dtype));
     const int transposed = transposed_axis();
     row_axis = transposed >= 0 ? transposed : column_axis - 1;
     if (transposed < 0 && size(row_axis) * size(column_axis) < kSide) {

@@ -21,8 +21,8 @@ namespace {
 
 constexpr int64_t kBlocksPerFold = 64;
 constexpr int64_t kEnoughTasks = 64, kMinBlocksPerChunk = 16;
-// Buffers are a little more than a block apart, so that they fall in different sets of the cache.
-constexpr int64_t kBufferBytes = Blocks::kMaxBytes + 320;
+// Buffers are this much more than a block apart, so that they fall in different sets of the cache.
+constexpr int64_t kBufferGap = 320;
 
 // The scratch that the totals of one chunk take.
 size_t chunk_bytes(const MapReduce& s, const Blocks& blocks) {
@@ -79,6 +79,7 @@ class Walker {
         blocks_(blocks),
         data_(data),
         tile_(tile),
+        buffer_bytes_(blocks.max_bytes() + kBufferGap),
         loop_(loop_of<W>(*map_reduce.functor)),
         first_mapped_(map_reduce.functor->inputs.size()),
         first_summed_(first_mapped_ + map_reduce.functor->mapped.size()),
@@ -139,7 +140,7 @@ class Walker {
     return {row < 0 ? 1 : std::min(blocks_.rows, blocks_.size(row) - origin_[row]),
             std::min(blocks_.columns, blocks_.size(column) - origin_[column])};
   }
-  W* buffer(int i) const { return reinterpret_cast<W*>(tile_ + i * kBufferBytes); }
+  W* buffer(int i) const { return reinterpret_cast<W*>(tile_ + i * buffer_bytes_); }
   int64_t row_stride(int i) const { return blocks_.stride(i, blocks_.row_axis); }
   int64_t column_stride(int i) const { return blocks_.stride(i, blocks_.column_axis); }
   int64_t offset(int i) const {
@@ -215,7 +216,7 @@ class Walker {
       copy_strided(buffer(i), data + at,
                    {{size_.rows, size_.columns, row_stride(i)},
                     {size_.columns, 1, column_stride(i)},
-                    {count, kBufferBytes / int64_t{sizeof(W)}, 1}},
+                    {count, buffer_bytes_ / int64_t{sizeof(W)}, 1}},
                    accumulates(i));
     };
     letter(i) == 'w' ? to(static_cast<W*>(data_[i])) : to(static_cast<T*>(data_[i]));
@@ -276,6 +277,7 @@ class Walker {
   const Blocks& blocks_;
   void* const* data_;
   std::byte* tile_;
+  int64_t buffer_bytes_;
   FunctorLoop<W> loop_;
   int first_mapped_, first_summed_, count_;
   bool may_stream_;

@@ -32,7 +32,7 @@ struct Problem {
   bool skips_zeros;  // a zero weight is no term
   bool truncates;    // results become integers, so none may fall just short of a whole number
   int64_t x_spacing, w_spacing, y_spacing;  // in bytes, between a row's elements; for the cost
-  size_t scratch_limit;
+  size_t scratch_limit, tile_size;          // the latter of a thread's own memory
 };
 
 // The indices from `begin` on, and how far apart a tile holds them.

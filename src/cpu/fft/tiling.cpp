@@ -109,12 +109,12 @@ class Planner {
     if (1.0 * p_.filters * p_.channels * t.pitch > 0x1p50) return false;
     const size_t tables = measure<Tables<W>>(t), slot = measure<TileMemory<W>>(p_, t);
     const size_t group = p_.filters * measure<Kernel<W>>(p_, t);
-    const size_t least = tables + group + (slot > kTileBytes ? slot : 0);
+    const size_t least = tables + group + (slot > p_.tile_size ? slot : 0);
     if (least > p_.scratch_limit) return false;
     size_t spare = p_.scratch_limit - least;
     t.groups_at_once = std::min<int64_t>(p_.groups, 1 + std::min(spare, kKernelBytes) / group);
     spare -= (t.groups_at_once - 1) * group;
-    if (slot > kTileBytes) {
+    if (slot > p_.tile_size) {
       const int64_t items = t.groups_at_once * p_.images * t.tiles;
       t.slots =
           std::min<int64_t>({items, kMostSlots, int64_t(1 + std::min(spare, kSlotBytes) / slot)});

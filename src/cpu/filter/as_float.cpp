@@ -18,7 +18,7 @@ namespace pyconv::cpu::PYCONV_ISA::filter {
 namespace {
 
 constexpr double kExactSums = 0x1p51, kPerElement = 0.5;
-constexpr int64_t kTileElements = 4096;
+constexpr int64_t kTileElements = kStackTileBytes / sizeof(double);
 
 // The largest magnitude in x.
 double largest(FilterProblem p, const void* x) {

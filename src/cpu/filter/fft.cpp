@@ -12,6 +12,7 @@
 #include "cpu/filter/load.h"
 #include "cpu/filter/spoilt_weights.h"
 #include "cpu/kernels.h"
+#include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -41,7 +42,8 @@ class Filter final : public fft::Operands {
                    .filters = 1,
                    .skips_zeros = tiled_.skips_zeros,
                    .truncates = is_integer(tiled_.y_type),
-                   .scratch_limit = tiled_.scratch_limit};
+                   .scratch_limit = tiled_.scratch_limit,
+                   .tile_size = size_t(tile_size(tiled_))};
     for (int i = 0; i < p.rank; ++i) {
       p.axes[i] = tiled_.axes[i];
       p.pads_zeros[i] = Padding{tiled_.axes[i].mode, tiled_.padding_value}.is_zeros();

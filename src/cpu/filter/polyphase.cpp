@@ -145,6 +145,7 @@ auto with_resampler(const FilterProblem& p, auto body) {
 
 const char* refusal(const FilterProblem& p) {
   if (!p.resamples()) return "there is no stride and no upsampling";
+  if (tile_size(p) < int64_t{kTileBytes}) return kTileIsTooSmall;
   if (p.wide == DType::kInt64) return "it has no integer arithmetic";
   if (p.skips_zeros || std::any_of(p.axes, p.axes + p.rank, [](auto& a) { return a.w_step; })) {
     return "it takes one kernel, and all of its taps";

@@ -50,7 +50,7 @@ static_assert(Memory<double>::size_for(kLargestTileBytes) <= kTileBytes);
 // Tiles that are too large for a thread's own memory have slots in the scratch.
 struct Slots {
   explicit Slots(const Tiling& tiling) : size(Memory<double>::size_for(tiling.bytes())) {
-    if (size <= kTileBytes) return;
+    if (int64_t(size) <= tile_size(tiling.p)) return;
     count =
         std::clamp<int64_t>(tiling.p.scratch_limit / size, 1, std::min<int64_t>(tiling.count(), 8));
   }

@@ -109,10 +109,13 @@ class Sums {
   using V = Vector<W>;
 
  public:
-  PYCONV_INLINE Sums(const Panel& panel, Lines<W>& lines, double* first, double* second)
-      : columns_(panel.columns), rows_(panel.rows), lines_(lines), totals_{first, second} {
+  PYCONV_INLINE Sums(const Panel& panel, const Lines<W>& lines, double* first, double* second)
+      : columns_(panel.columns),
+        rows_(panel.rows),
+        sums_{lines.column_sums[0], lines.column_sums[1]},
+        totals_{first, second} {
     for (int i = 0; i < 2 && !kOfRows && first; ++i) {
-      std::fill_n(lines.column_sums[i], round_up(columns_, kLanes<W>), W{0});
+      std::fill_n(sums_[i], round_up(columns_, kLanes<W>), W{0});
     }
   }
 
@@ -123,7 +126,7 @@ class Sums {
       if constexpr (kOfRows) {
         chains_[i][chain] += terms[i];
       } else {
-        W* sum = lines_.column_sums[i] + at.column;
+        W* sum = sums_[i] + at.column;
         store(sum, load(sum) + terms[i]);
       }
     }
@@ -139,7 +142,7 @@ class Sums {
         for (int chain = 1; chain < kChains; ++chain) sum += std::exchange(chains_[i][chain], V{});
         totals_[i][row] += sum_of_lanes(sum);
       } else {
-        carry(lines_.column_sums[i], totals_[i], columns_);
+        carry(sums_[i], totals_[i], columns_);
       }
     }
   }
@@ -151,7 +154,7 @@ class Sums {
   }
 
   int64_t columns_, rows_;
-  Lines<W>& lines_;
+  W* sums_[2];  // down the columns
   double* totals_[2];
   V chains_[2][kChains] = {};
 };
@@ -191,6 +194,12 @@ struct Kernels {
     return data ? static_cast<T*>(const_cast<void*>(data)) + offset : nullptr;
   }
 
+  // The offset of a row in an operand with such gaps, which only channels-last images have.
+  PYCONV_INLINE static int64_t with_gaps(int64_t offset, const Panel& panel, int64_t row,
+                                         int64_t gap) {
+    return kSetsAreRows || kChannelsAreRows ? offset : offset + (panel.first_row + row) * gap;
+  }
+
   // One row's operands.
   struct Row {
     const Activation& activation;
@@ -201,13 +210,13 @@ struct Kernels {
     Coefficient<W, kSetsAreRows> mean, set_gain;
     Coefficient<W, kChannelsAreRows> weight, bias;
 
-    PYCONV_INLINE Row(const NormProblem& p, const NormData& data, const Lines<W>& lines,
-                      int64_t row, int64_t offset)
+    PYCONV_INLINE Row(const NormProblem& p, const NormData& data, const Panel& panel,
+                      const Lines<W>& lines, int64_t row, int64_t offset)
         : activation(p.activation),
-          x(static_cast<const T*>(data.x) + offset),
+          x(static_cast<const T*>(data.x) + with_gaps(offset, panel, row, panel.x_gap)),
           residual(row_of(data.residual, offset)),
-          dy(row_of(data.dy, offset)),
-          y(row_of(data.y, offset)),
+          dy(row_of(data.dy, with_gaps(offset, panel, row, panel.dy_gap))),
+          y(row_of(data.y, with_gaps(offset, panel, row, panel.y_gap))),
           dresidual(row_of(data.dresidual, offset)),
           mean(lines.mean, row),
           set_gain(lines.gain, row),
@@ -247,13 +256,13 @@ struct Kernels {
   };
 
   static void sum_moments(const NormProblem&, const NormData& data, const Panel& panel,
-                          Lines<W>& lines) {
+                          const Lines<W> lines) {
     Sums<W, kSetsAreRows, 4> sums(panel, lines, lines.set_sums[0], lines.set_sums[1]);
-    const int64_t stride = panel.row_stride;
+    const int64_t stride = panel.row_stride + panel.x_gap;
     // Adds `count` rows at once, which saves a column's sums some trips to memory.
     const auto add_rows = [&](auto count, int64_t row, int64_t offset,
                               int64_t columns) PYCONV_INLINE_LAMBDA {
-      const T* x = static_cast<const T*>(data.x) + offset;
+      const T* x = static_cast<const T*>(data.x) + with_gaps(offset, panel, row, panel.x_gap);
       const Coefficient<W, kSetsAreRows> mean(lines.mean, row);
       for_each_vector<T, count == 1 ? 4 : 2>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
         const V pivot = mean[at], first = at.read(x) - pivot;
@@ -271,7 +280,8 @@ struct Kernels {
     };
     int64_t done = 0;
     for (; !kSetsAreRows && done + 4 < panel.rows; done += 4) {
-      add_rows(std::integral_constant<int, 4>{}, done, panel.offset + done * stride, panel.columns);
+      add_rows(std::integral_constant<int, 4>{}, done, panel.offset + done * panel.row_stride,
+               panel.columns);
     }
     for_each_row(
         panel,
@@ -282,11 +292,11 @@ struct Kernels {
   }
 
   static void normalize(const NormProblem& p, const NormData& data, const Panel& panel,
-                        Lines<W>& lines) {
+                        const Lines<W> lines) {
     const Output<T> output(panel, data.y, data.y == data.x || data.y == data.residual);
     for_each_row(panel, [&](int64_t row, int64_t offset, int64_t columns) PYCONV_INLINE_LAMBDA {
-      const Row r(p, data, lines, row, offset);
-      const auto write = output.writer(offset, columns);
+      const Row r(p, data, panel, lines, row, offset);
+      const auto write = output.writer(with_gaps(offset, panel, row, panel.y_gap), columns);
       for_each_vector<T, kChains>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
         if (chain == 0) at.prefetch(r.x);
         write(at, chain, r.activated(r.affine(at, r.deviation(at))));
@@ -295,7 +305,7 @@ struct Kernels {
   }
 
   static void sum_gradients(const NormProblem& p, const NormData& data, const Panel& panel,
-                            Lines<W>& lines) {
+                            const Lines<W> lines) {
     const bool sums_channels = kAreCrossed && lines.channel_sums[0];
     const bool writes_dx = !kAreCrossed && p.frozen && data.dx;
     const Output<T> output(panel, data.dx, !writes_dx || data.dx == data.dy);
@@ -303,7 +313,7 @@ struct Kernels {
     Sums<W, kChannelsAreRows, kChains> channels(
         panel, lines, sums_channels ? lines.channel_sums[0] : nullptr, lines.channel_sums[1]);
     for_each_row(panel, [&](int64_t row, int64_t offset, int64_t columns) PYCONV_INLINE_LAMBDA {
-      const Row r(p, data, lines, row, offset);
+      const Row r(p, data, panel, lines, row, offset);
       const auto write = output.writer(writes_dx ? offset : 0, columns);
       for_each_vector<T, kChains>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
         if (chain == 0) at.prefetch(r.x), at.prefetch(r.dy);
@@ -321,10 +331,10 @@ struct Kernels {
   }
 
   static void differentiate(const NormProblem& p, const NormData& data, const Panel& panel,
-                            Lines<W>& lines) {
+                            const Lines<W> lines) {
     const Output<T> output(panel, data.dx, data.dx == data.dy);
     for_each_row(panel, [&](int64_t row, int64_t offset, int64_t columns) PYCONV_INLINE_LAMBDA {
-      const Row r(p, data, lines, row, offset);
+      const Row r(p, data, panel, lines, row, offset);
       const Coefficient<W, kSetsAreRows> shift(lines.shift, row), tilt(lines.tilt, row);
       const auto write = output.writer(offset, columns);
       for_each_vector<T, kChains>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
@@ -341,7 +351,7 @@ Loops<Wide<T>> loops_of(const Activation& activation) {
     using K = Kernels<T, kSetsAreRows, kChannelsAreRows, kFamily>;
     using Backward = Kernels<T, kSetsAreRows, kChannelsAreRows,
                              kFamily == Family::kSilu ? Family::kOther : kFamily>;
-    return {Kernels<T, kSetsAreRows, true, Family::kOther>::sum_moments, K::normalize,
+    return {Kernels<T, kSetsAreRows, kSetsAreRows, Family::kOther>::sum_moments, K::normalize,
             Backward::sum_gradients, Backward::differentiate};
   };
   switch (activation.kind) {

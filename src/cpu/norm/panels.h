@@ -19,27 +19,26 @@ struct Panel {
   int64_t plane_stride, row_stride;
   int64_t last_columns;  // of the last row
   bool is_large;         // whether x as a whole is too large for the cache
+  // A slice of channels has a gap after each row, which the offset and the strides leave out.
+  int64_t first_row, x_gap, y_gap, dy_gap;
 };
 
-// An array with an entry for each line. Its length keeps neighbours out of the same cache sets.
-template <class T>
-using PerLine = T[kMaxLines + 80];
-
+// Arrays with an entry for each line.
 template <class W>
-struct alignas(64) Lines {
+struct Lines {
   // Along the lines of sets. If those cross the lines of channels, `gain` is just rstd.
-  PerLine<W> mean, gain, shift, tilt;
-  PerLine<W> weight, bias;
+  W *mean, *gain, *shift, *tilt;
+  W *weight, *bias;
   // Short sums down the columns, on their way to the arrays below.
-  PerLine<W> column_sums[2];
+  W* column_sums[2];
   // The loops add to these. Only crossed channels have sums of their own.
-  PerLine<double> set_sums[2];
+  double* set_sums[2];
   double* channel_sums[2];
 };
 
 template <class W>
 struct Loops {
-  using Loop = void (*)(const NormProblem&, const NormData&, const Panel&, Lines<W>&);
+  using Loop = void (*)(const NormProblem&, const NormData&, const Panel&, Lines<W>);
 
   Loop sum_moments, normalize;
   // Each writes g to dresidual, if there is one. If the statistics are frozen, dx needs no sums,

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/threads.h"
+
 namespace pyconv::cpu::PYCONV_ISA::norm {
 namespace {
 
@@ -30,7 +32,8 @@ Tiling::Tiling(const NormProblem& p, size_t scratch_limit)
       sets_span_planes(p.kind == NormKind::kBatch),
       set_lines(p.kind == NormKind::kGroup ? p.channels / p.groups : 1),
       set_size(p.set_size()),
-      bytes(p.batch * p.channels * p.pixels * size_of(p.dtype)) {
+      bytes(p.batch * p.channels * p.pixels * size_of(p.dtype)),
+      max_lines(std::min<int64_t>(2048, tile_size(p) / (16 * sizeof(double)) - kLinesApart)) {
   sets_are_rows = channels_are_rows != p.is_per_pixel();
   planes = channels_are_rows || p.kind == NormKind::kGroup ? p.batch : 1;
   columns = channels_are_rows ? p.pixels : p.channels;
@@ -40,13 +43,13 @@ Tiling::Tiling(const NormProblem& p, size_t scratch_limit)
   // A block's runs of memory must be long enough to prefetch, and must share their coefficients.
   int64_t least = 1;
   if (!sets_are_rows) {
-    least = p.is_per_pixel() ? 16 * kLineElements : kMaxLines / set_lines;
+    least = p.is_per_pixel() ? 16 * kLineElements : max_lines / set_lines;
   } else if (p.is_per_pixel()) {
     least = std::min<int64_t>(8, kLargeBlock / set_size);
   } else if (sets_span_planes) {
     least = 32 * kLineElements / columns;
   }
-  block_sets = std::clamp<int64_t>(std::max(kBlock / set_size, least), 1, kMaxLines);
+  block_sets = std::clamp<int64_t>(std::max(kBlock / set_size, least), 1, max_lines);
   block_sets = ceil_div(plane_sets, ceil_div(plane_sets, block_sets));
   if (!sets_are_rows && set_lines == 1) {
     block_sets = std::min(round_up(block_sets, kLineElements), plane_sets);

@@ -24,9 +24,6 @@ struct Box {
   Span sets;  // that it has a part of
 };
 
-// The most lines that have their coefficients laid out at one time, and the most sets in a block.
-inline constexpr int64_t kMaxLines = 2048;
-
 struct Tiling {
   Tiling(const NormProblem&, size_t scratch_limit);
 
@@ -50,6 +47,11 @@ struct Tiling {
   int64_t set_lines;        // in one set
   int64_t plane_sets;       // in one plane
   int64_t set_size, bytes;  // the latter of all x
+
+  // The most lines that have their coefficients laid out at one time, and the most sets in a block.
+  // The tile holds 16 arrays of that length, far enough apart to fall in different cache sets.
+  static constexpr int64_t kLinesApart = 80;
+  int64_t max_lines;
 
   int64_t block_sets, plane_blocks, blocks;
   int64_t wave_blocks = 0, splits = 1;

@@ -33,12 +33,11 @@ struct Repeat {
 
 // Those of a thread's last task. For a small plane, finding them takes as long as copying them.
 struct RepeatCache {
-  static constexpr int64_t kCapacity = 1024;
   using Key = std::array<int64_t, 3>;  // the brick, the block and the number of channels
 
-  Key key;
-  int64_t count;
-  Repeat repeats[kCapacity];
+  Repeat* repeats;
+  int64_t capacity, count = 0;
+  Key key{};
 };
 
 // A view of any type, whose strides count its elements.
@@ -122,13 +121,13 @@ class Walk {
     const auto add = [&](const Repeat& r) {
       copy(r.region, columns, r.columns_at, columns_, image, r.image_at, r.steps);
     };
-    if (std::exchange(cache.key, key) == key && cache.count <= RepeatCache::kCapacity) {
+    if (std::exchange(cache.key, key) == key && cache.count <= cache.capacity) {
       std::for_each_n(cache.repeats, cache.count, add);
       return;
     }
     cache.count = 0;
     for_each_repeat(mode, whole, origin, [&](const Repeat& repeat) {
-      if (cache.count++ < RepeatCache::kCapacity) cache.repeats[cache.count - 1] = repeat;
+      if (cache.count++ < cache.capacity) cache.repeats[cache.count - 1] = repeat;
       add(repeat);
     });
   }
@@ -253,13 +252,15 @@ void run(const PatchProblem& p, std::byte* image_data, std::byte* column_data) {
 
   // How many elements of the owned side a task takes, and from how many channels.
   const Extents& owned = p.to_columns ? outputs : inputs;
-  int64_t elements = kBrickBytes / wide_size, group;
+  const int64_t sum_bytes = std::min(kBrickBytes, tile_size(p) / 4);
+  const int64_t brick_bytes = p.to_columns ? kBrickBytes : sum_bytes;
+  int64_t elements = brick_bytes / wide_size, group;
   if (p.to_columns) elements /= ceil_div(volume(inputs), volume(outputs));
   if (p.order == Order::kChannelsFirst) {
     group = std::clamp<int64_t>(elements / 16 / volume(owned), 1, p.channels);
   } else {
     if (p.to_columns) elements = kColumnBytes / wide_size / taps;
-    group = std::min<int64_t>(p.channels, kBrickBytes / wide_size);
+    group = std::min<int64_t>(p.channels, brick_bytes / wide_size);
   }
   const Bricks bricks(owned, contiguous_step(owned, elements / group));
   const int64_t groups = ceil_div(p.channels, group), per_sample = groups * bricks.count();
@@ -267,8 +268,8 @@ void run(const PatchProblem& p, std::byte* image_data, std::byte* column_data) {
       0.03 * size * p.channels * (volume(inputs) + 1.0 * taps * volume(outputs)) / per_sample;
 
   parallel_for(p.batch * per_sample, cost, [&](int64_t begin, int64_t end, std::byte* tile) {
-    RepeatCache& cache = *reinterpret_cast<RepeatCache*>(tile + 2 * kBrickBytes);
-    cache.key = {};
+    RepeatCache cache{reinterpret_cast<Repeat*>(tile + 2 * sum_bytes),
+                      sum_bytes / int64_t{sizeof(Repeat)}};
     for (int64_t task = begin; task < end; ++task) {
       const int64_t sample = task / per_sample, first = task % per_sample / bricks.count() * group;
       const int64_t channels = std::min(group, p.channels - first);
@@ -294,7 +295,7 @@ void run(const PatchProblem& p, std::byte* image_data, std::byte* column_data) {
       }
       auto sums = Bytes::dense(tile, brick.size, channels, p.order);
       if (size == wide_size) sums = own_image;
-      const auto part = Bytes::dense(tile + kBrickBytes, brick.size, channels, p.order);
+      const auto part = Bytes::dense(tile + sum_bytes, brick.size, channels, p.order);
       for (int64_t b = 0; b < blocks.count(); ++b) {
         const Brick block = blocks[b];
         Window cropped = window;

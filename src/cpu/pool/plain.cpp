@@ -123,7 +123,7 @@ void run(const PoolProblem& p, const PoolData& data, const Context&) {
   if (routes && data.indices) check_indices(p, data.indices);
   const Extents size = extents(p.window, forward ? &Axis::output : &Axis::input);
   const Groups planes(p, 1);
-  const Bricks bricks(size, contiguous_step(size, routes ? kTileBytes / sizeof(double) : 1));
+  const Bricks bricks(size, contiguous_step(size, routes ? tile_size(p) / sizeof(double) : 1));
   const double cost = 1.0 * p.window.taps() * p.window.outputs() / bricks.count() + 50;
   with_float_type(p.dtype, [&]<class T>() {
     parallel_for(

@@ -45,6 +45,7 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
   const bool is_max = p.op == PoolOp::kMax || p.op == PoolOp::kMaxBackward;
   const int64_t item = size_of(wide_type(p.dtype)), lanes = kVectorBytes / item;
   const int64_t channels = Groups::channels_of(p);
+  const int64_t staged_bytes = std::min(kStagedBytes, tile_size(p) / 8);
 
   for (int a = 0; a < kMaxAxes; ++a) {
     const Axis& axis = window.axes[a];
@@ -62,7 +63,7 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
   } else {
     // Small planes come in larger groups, which share the cost of setting out.
     const int64_t plane = std::max(window.inputs(), window.outputs());
-    width = round_up(std::clamp<int64_t>(kStagedBytes / item / plane, 1, channels), lanes);
+    width = round_up(std::clamp<int64_t>(staged_bytes / item / plane, 1, channels), lanes);
   }
 
   for (int a = 0; a < kMaxAxes; ++a) {
@@ -111,17 +112,18 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
     while (bytes() > limit && halve(window, brick, !forward, halo)) continue;
     return bytes() <= limit;
   };
-  const int64_t limit = kTileBytes - kStagedBytes - 36 * kWorkspaceAlignment;
+  const int64_t limit = tile_size(p) - staged_bytes - 36 * kWorkspaceAlignment;
+  const int64_t usual = std::min(kBrickBytes, limit);
   brick = extents(window, forward ? &Axis::output : &Axis::input);
   // First for the cache; then, at ever greater cost, only to fit the tile.
-  fits = (routes && shrink(kBrickBytes, 0.125, width)) || shrink(kBrickBytes, 0.25, width) ||
+  fits = (routes && shrink(usual, 0.125, width)) || shrink(usual, 0.25, width) ||
          shrink(limit, 0.25, 16 * lanes) || shrink(limit, 1, lanes) ||
          shrink(limit, kTileBytes, lanes);
   if (is_max && item == 4 && window.inputs() >> 32) fits = false;
 
   staged = source;
   if (separate) {
-    staged = {1, std::clamp<int64_t>(kStagedBytes / width / item / source[2], 1, source[1]),
+    staged = {1, std::clamp<int64_t>(staged_bytes / width / item / source[2], 1, source[1]),
               source[2]};
   }
 }

@@ -1,12 +1,13 @@
 // bfloat16 on Intel's matrix unit, for all three passes (product.h, data.cpp, weights.cpp).
 //
-// Limits   kMaxPhases. The unit takes subnormal numbers for zeros.
+// Limits   kMaxPhases, and a whole tile. The unit takes subnormal numbers for zeros.
 // Wins     unless its tiles are nearly empty: it multiplies 16 times as fast as AVX-512 does.
 #include "cpu/conv/amx/instructions.h"
 #include "cpu/conv/amx/passes.h"
 #include "cpu/conv/amx/product.h"
 #include "cpu/conv/passes.h"
 #include "cpu/kernels.h"
+#include "cpu/threads.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 const char* refusal(const ConvProblem& p) {
   if (p.dtype != DType::kBFloat16) return "it takes only bfloat16";
   if (!amx::is_usable()) return "it needs a CPU with AMX";
+  if (tile_size(p) < int64_t{kTileBytes}) return kTileIsTooSmall;
   const float padding = p.input.padding.value;
   if (std::bit_cast<uint32_t>(padding) & 0xffff) return "padding_value is not a bfloat16 number";
   double phases = 1;
@@ -67,6 +69,7 @@ const ConvAlgorithm kAmx{.name = "amx",
                          .run = run,
                          .mixes_orders = true,
                          .fuses_input = reads_x,
-                         .fuses_epilogue = always};
+                         .fuses_epilogue = always,
+                         .takes_pitches = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

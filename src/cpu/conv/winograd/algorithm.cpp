@@ -2,6 +2,7 @@
 //
 // Limits   at most 5 taps a phase. A transform spreads rounding errors over its tile, so a guard
 //          (data_guard.h, weight_guard.h) hands what they would spoil to an ordinary product.
+//          That also does the work if the tile is small.
 // Wins     on dense data, when there are enough channels and tiles to pay for the transforms.
 #include <numeric>
 
@@ -42,7 +43,13 @@ double core_ratio(const Window& window) {
   return std::max(of_x, of_y);
 }
 
+bool fits_tile(const ConvProblem& p) {
+  return tile_size(p) >=
+         with_wide_type(p.dtype, []<class W>() { return winograd::kLeastTileBytes<W>; });
+}
+
 const char* reluctance(const ConvProblem& p) {
+  if (!fits_tile(p)) return kTileIsTooSmall;
   if (p.pass == Pass::kBackwardWeight && !winograd::weight_scratch_size(p)) {
     return "its guard needs more scratch than workspace_mb allows";
   }
@@ -54,13 +61,14 @@ const char* reluctance(const ConvProblem& p) {
 }
 
 size_t scratch_size(const ConvProblem& p) {
+  if (!fits_tile(p)) return kImplicitGemm.scratch_size(p);
   return p.pass == Pass::kBackwardWeight ? winograd::weight_scratch_size(p)
                                          : winograd::data_scratch_size(p);
 }
 
 void run(const ConvProblem& p, const ConvData& data, const Context& context) {
   const auto pass = p.pass == Pass::kBackwardWeight ? winograd::run_weights : winograd::run_data;
-  if (pass(p, data, context)) return;
+  if (fits_tile(p) && pass(p, data, context)) return;
   ConvProblem again = p;
   again.scratch_limit = scratch_size(p);
   kImplicitGemm.run(again, data, context);
@@ -75,6 +83,7 @@ const ConvAlgorithm kWinograd{.name = "winograd",
                               .run = run,
                               .mixes_orders = true,
                               .fuses_input = reads_x,
-                              .fuses_epilogue = always};
+                              .fuses_epilogue = always,
+                              .takes_pitches = always};
 
 }  // namespace pyconv::cpu::PYCONV_ISA

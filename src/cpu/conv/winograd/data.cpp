@@ -54,7 +54,7 @@ class DataPass {
             });
     parallel_for(items(), nanoseconds<W>(products()),
                  [&](int64_t i, int64_t end, std::byte* memory) {
-                   for (; i < end; ++i) make(i, i + 1 < end, *reinterpret_cast<Memory<W>*>(memory));
+                   for (; i < end; ++i) make(i, i + 1 < end, Memory<W>::in(memory, p_));
                  });
     return true;
   }
@@ -84,7 +84,7 @@ class DataPass {
 
   void choose_sizes() {
     const auto too_large = [&](int64_t point_stride) {
-      return point_stride * tiles_.points() > Memory<W>::kSize;
+      return point_stride * tiles_.points() > Memory<W>::size_in(tile_size(p_));
     };
     const auto source_too_large = [&](int64_t channels) {
       return too_large(Points<W>::in(nullptr, with(tiles_.read_by(boxes_.size), kChannel, channels))
@@ -149,7 +149,7 @@ class DataPass {
                    [&](int64_t item, std::byte* memory) {
                      const int64_t index = item / panels, first = item % panels * kPanel;
                      pack(index, first, packed_ + index * packed_block_size() + first * terms(),
-                          packed_point_stride(), reinterpret_cast<Memory<W>*>(memory)->taps);
+                          packed_point_stride(), Memory<W>::in(memory, p_).taps);
                    });
   }
 
@@ -168,7 +168,7 @@ class DataPass {
     const int64_t channels = round_up(blocks_.total[kChannel], kLanes<W>);
     std::atomic<int64_t> refused = 0;
     parallel_items(count, 20.0 * channels * tiles_.phases(), [&](int64_t i, std::byte* bytes) {
-      auto& memory = *reinterpret_cast<Memory<W>*>(bytes);
+      auto& memory = Memory<W>::in(bytes, p_);
       Box tile{{}, with(kOnes, kChannel, channels)};
       for (int axis = 0; axis < kAxes; ++axis) {
         constexpr double kIrrational[] = {0.618034, 0.414214, 0.732051, 0.236068, 0.645751};

@@ -69,7 +69,7 @@ struct FilterSums {
       const Box box = own.along(kChannel, c, std::min(block, channels - c));
       gather_panel(weights, box, stage);
       const Box next = c + block < channels ? own : own.along(kOuter, first + width, width);
-      queue.clear();
+      PrefetchQueue queue(lines, std::ssize(lines));
       if (is_large(weights))
         queue.append(weights, next.along(kChannel, c + block < channels ? c + block : 0, block));
       const W* end = stage + volume(box.size);
@@ -141,9 +141,8 @@ struct FilterSums {
   W stage[(2 * kBlock + kMaxKernel) * kSlice];
   TapSums<W> taps[kVectors][kMaxKernel];
   Vector<W> scales[kVectors];
-  PrefetchQueue queue;
+  const char* lines[PrefetchQueue::kCapacity];
 };
-static_assert(sizeof(FilterSums<double>) <= kTileBytes);
 
 // Lane i of the result is the sum of the lanes of vector(first + i).
 template <class W, int kCount = kLanes<W>, class Source>
@@ -186,6 +185,7 @@ std::optional<FilterSummary> summarize_filters(const ConvProblem& p, const Opera
   parallel_items(p.groups * slices, cost, [&](int64_t item, std::byte* memory) {
     const int64_t first = item % slices * kSlice;
     const int64_t width = std::min(kSlice, round_up(size[kOuter] - first, kLanes<W>));
+    static_assert(sizeof(FilterSums<W>) <= kLeastTileBytes<W>);
     auto& sums = *reinterpret_cast<FilterSums<W>*>(memory);
     sums.measure(operands.weights(item / slices, p.groups), first, width);
     const std::lock_guard lock(mutex);

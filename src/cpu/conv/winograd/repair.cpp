@@ -22,7 +22,7 @@ Box hull(const Box& a, const Box& b) {
 
 template <class W>
 void Repair<W>::run(Offsets refused) const {
-  static_assert(kWindows * kTerms <= Memory<W>::kSize);
+  static_assert(kWindows * kTerms <= Memory<W>::size_in(kLeastTileBytes<W>));
   static_assert(kWindows * Memory<W>::kChannels <= Memory<W>::kPositions * kSlice);
   const int64_t channels = weights.size[kChannel], block = kTerms / volume(tiles.taps());
   for (size_t done = 0; done < refused.size(); done += kWindows) {

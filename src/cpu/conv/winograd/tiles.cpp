@@ -2,8 +2,6 @@
 
 namespace pyconv::cpu::PYCONV_ISA::winograd {
 
-static_assert(sizeof(Memory<double>) <= kTileBytes);
-
 Tiles::Tiles(const ConvProblem& p)
     : window_(p.window), backward_(p.pass == Pass::kBackwardData), total_(kOnes) {
   for (int axis : kSpatial) {

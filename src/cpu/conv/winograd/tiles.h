@@ -20,19 +20,35 @@ inline bool transforms_once(double bytes, double tiles) {
   return bytes <= 16 << 20 && tiles > std::min(256.0, 64 + bytes / 8192);
 }
 
-// How a thread's memory is divided. Each of the first three holds a matrix for every point.
+// With a smaller tile than this, the passes do not run.
+template <class W>
+inline constexpr int64_t kLeastTileBytes = sizeof(W) * (512 << 10);
+
+// How a thread's tile is divided. Each of the first three holds a matrix for every point.
 template <class W>
 struct Memory {
-  static constexpr int64_t kSize = (800 << 10) / sizeof(W);
   static constexpr int64_t kPositions = 2304, kOffsets = 1024, kChannels = 512;
 
-  W source[kSize], sums[kSize], panels[kSize];
-  W taps[kSize];  // weights before their transform, or their gradient after it; repaired sums
-  W stage[(kPositions + kLanes<W>)*kSlice];
+  // The length of each of the first four.
+  static constexpr int64_t size_in(int64_t tile_size) {
+    return std::min<int64_t>(800, (tile_size - sizeof(Memory)) / 4 >> 10) * 1024 / sizeof(W);
+  }
+  static Memory& in(std::byte* tile, const ConvProblem& p) {
+    W* const first = reinterpret_cast<W*>(tile);
+    const int64_t size = size_in(tile_size(p));
+    return *new (first + 4 * size) Memory(first, size);
+  }
+  Memory(W* first, int64_t size)
+      : source(first), sums(source + size), panels(sums + size), taps(panels + size) {}
+
+  W *const source, *const sums, *const panels;
+  W* const taps;  // weights before their transform, or their gradient after it; repaired sums
+  alignas(64) W stage[(kPositions + kLanes<W>)*kSlice];
   // The guard's figures for each position of the source, halo included, and of the target.
   W pixels[2][kMaxTaps * kPositions + 64], windows[4][kPositions + 16];
   int32_t refused[kPositions], rows[kOffsets], sum_rows[kOffsets], terms[kOffsets];
-  PrefetchQueue prefetches;
+  const char* lines[PrefetchQueue::kCapacity];
+  PrefetchQueue prefetches{lines, std::ssize(lines)};
 };
 
 // A slice of the channels of one plane of an image, as far as a box of tiles covers it.

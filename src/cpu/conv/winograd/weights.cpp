@@ -44,8 +44,7 @@ class WeightPass {
     parallel_items(items(), nanoseconds<W>(products()), [&](int64_t index, std::byte* memory) {
       const auto [chunk, group, _, phase, block] = unflatten(index, counts);
       const Item item{chunk, group, phase, blocks_[block]};
-      if (finite && !make(context, guard, item, *reinterpret_cast<Memory<W>*>(memory)))
-        finite = false;
+      if (finite && !make(context, guard, item, Memory<W>::in(memory, p_))) finite = false;
     });
     if (!finite || !guard.admits(volume(boxes_.size))) return false;
     chunks_.finish(context);
@@ -77,7 +76,7 @@ class WeightPass {
 
   void choose_sizes() {
     const auto too_large = [&](int64_t point_stride) {
-      return point_stride * tiles_.points() > Memory<W>::kSize;
+      return point_stride * tiles_.points() > Memory<W>::size_in(tile_size(p_));
     };
     const auto smaller_block = [&](int64_t above) {
       const bool filters = blocks_.size[kOuter] > std::max(kPanel, blocks_.size[kChannel]);
@@ -89,6 +88,7 @@ class WeightPass {
       return Points<W>::in(nullptr, size).point_stride;
     };
     while (too_large(Points<W>::in(nullptr, sums_size(blocks_.size)).point_stride) ||
+           too_large(panel_stride(kOnes, blocks_.size[kOuter])) ||
            positions(sums_size(blocks_.size)) > Memory<W>::kOffsets) {
       smaller_block(0);
     }
