@@ -62,7 +62,6 @@ def _joins_channels(node: Any) -> bool:
         is_plain(y)
         and y.dim() > 2
         and axis % y.dim() == 1
-        and layout.takes_slices(y)
         and all(
             (x.dim(), x.dtype) == (y.dim(), y.dtype)
             and is_always(x.shape[1] == size_hint(x.shape[1]))

@@ -48,11 +48,6 @@ def keep_channels_last(graph: fx.Graph) -> None:
     _cancel_permutations(graph)
 
 
-def takes_slices(x: Tensor) -> bool:
-    """Whether the kernels of its device read and write a slice of channels in place."""
-    return x.is_cuda
-
-
 def has_slice_kernel(call: fx.Node) -> bool:
     """Of a convolution or a norm. For the others, the core would copy a slice."""
     keywords = keywords_of(arguments_of(call)["settings"])
@@ -65,7 +60,7 @@ def reads_slice(call: fx.Node, x: fx.Node) -> bool:
     """Whether one of pyconv's operators could read x in place if it were a slice of channels."""
     names = {name for name, operand in arguments_of(call).items() if operand is x}
     allowed = _SLICES.get(operator_of(call) or "", ())
-    return names <= {*allowed} and takes_slices(value(x)) and has_slice_kernel(call)
+    return names <= {*allowed} and has_slice_kernel(call)
 
 
 def copy_in_order(x: fx.Node, order: orders.Order) -> fx.Node:

@@ -28,7 +28,6 @@ from pyconv._compile import (
     compile_graph,
     fusion,
     launches,
-    layout,
     moments,
     nodes,
     operators,
@@ -258,7 +257,6 @@ def test_inference_folds_batch_norm_and_any_activation_into_the_convolution(call
 @pytest.fixture
 def _as_on_a_gpu(monkeypatch):
     """The rewrites that pay only there, or only for large images, are made for any."""
-    monkeypatch.setattr(layout, "takes_slices", lambda _: True)
     monkeypatch.setattr(moments, "_pays", lambda _: True)
     monkeypatch.setattr(moments, "_SHARE", 1 << 30)
 
