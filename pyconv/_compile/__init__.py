@@ -49,6 +49,7 @@ class _JointPass(CustomGraphPass):
         gradients.recompute_pooled_norms(graph)
         launches.gather_casts(graph)
         moments.take_from_convolutions(graph)
+        gradients.keep_overwritten_inputs(graph)
 
     def uuid(self) -> str:
         return _source_hash()

@@ -215,8 +215,10 @@ def norm(
     return in_order(y.movedim(1, -1) if kind == "layer" else y, order)
 
 
-def pool(x: Tensor, function: str, keywords: dict[str, Any], *, order: Order) -> Tensor:
-    return in_order(getattr(pyconv.torch, function)(x, **keywords), order)
+def pool(
+    x: Tensor, dtype: torch.dtype, function: str, keywords: dict[str, Any], *, order: Order
+) -> Tensor:
+    return in_order(getattr(pyconv.torch, function)(x.to(dtype), **keywords), order)
 
 
 def upsample(x: Tensor, factors: Sequence[int], dtype: torch.dtype, *, order: Order) -> Tensor:

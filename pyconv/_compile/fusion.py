@@ -56,7 +56,8 @@ def fuse(module: fx.GraphModule) -> None:
         elif isinstance(call, calls.Norm):
             _fuse_norm(node, call)
         elif isinstance(call, calls.Pool):
-            _Chain(node).replace(blocks.pool, call.x, call.function, call.keywords)
+            dtype = example(node).dtype
+            _Chain(node).replace(blocks.pool, call.x, dtype, call.function, call.keywords)
         elif isinstance(call, calls.WeightNorm):
             _Chain(node).replace(blocks.weight_norm, call.v, call.g, call.axis)
         elif name_of(node) == "tag_activation_checkpoint":
@@ -96,11 +97,12 @@ class _Chain:
         self.nodes[:0] = nodes
         return call
 
-    def operand(self, x: fx.Node, head: fx.Node) -> fx.Node:
-        """x, or a copy if eager PyTorch made one on the way to `head`: the model may write to x."""
-        if self.nodes[0] is head:
+    def operand(self, x: Any) -> Any:
+        """x, or a copy if the model writes to it later. Eager PyTorch might not have kept x."""
+        last = self.nodes[-1]
+        if x is None or not (example(last).requires_grad and _is_written(x, after=last)):
             return x
-        with x.graph.inserting_before(self.nodes[0]):
+        with x.graph.inserting_before(last):
             copy = x.graph.call_method("clone", (x,))
         copy.meta["example_value"] = example(x)
         return copy
@@ -152,6 +154,18 @@ def _can_wait(chain: list[fx.Node]) -> bool:
             return False
         node = node.next
     return True
+
+
+def _is_written(x: fx.Node, after: fx.Node) -> bool:
+    """A call that returns x, or that takes it and returns nothing, may have written to it."""
+    node, storage = after.next, _storages([x])
+    while node.op != "output":
+        result = example(node)
+        written = [a for a in node.all_input_nodes if result is None or example(a) is result]
+        if storage & _storages(written):
+            return True
+        node = node.next
+    return False
 
 
 def _only_reads(node: fx.Node) -> bool:
@@ -236,7 +250,7 @@ def _fuse_conv(node: fx.Node, conv: calls.Conv) -> None:
     elif (user := _only_user(node)) and isinstance(centred := read(user), calls.Norm):
         others["is_centred"] = centred.kind in ("batch", "instance") and centred.x is node
     others |= {"residual": chain.take_residual(dtype), "activation": chain.take_activation()}
-    x, others["is_stored"] = chain.operand(x, node), conv.w.op == "placeholder"
+    x, others["is_stored"] = chain.operand(x), conv.w.op == "placeholder"
     chain.replace(blocks.conv, x, conv.w, conv.bias, dtype, conv.transposed, window, **others)
 
 
@@ -280,10 +294,11 @@ def _fuse_norm(node: fx.Node, norm: calls.Norm) -> None:
     user = _only_user(node)
     if user and _is_cast(user) and example(user).dtype == dtype and _can_wait([*chain.nodes, user]):
         chain.extend()
-    others = {"residual": chain.take_residual(dtype), "activation": chain.take_activation()}
+    residual, activation = chain.take_residual(dtype), chain.take_activation()
     # Autocast makes some norms return float32. The next layer may round that to x's type again.
     if example(chain.nodes[-1]).dtype == dtype or _is_only_multiplied(chain.nodes[-1], dtype):
-        operands = chain.operand(x, node), norm.weight, norm.bias, norm.running
+        operands = chain.operand(x), norm.weight, norm.bias, norm.running
+        others = {"residual": chain.operand(residual), "activation": activation}
         chain.replace(blocks.norm, *operands, norm.kind, norm.keywords, **others)
 
 

@@ -1,4 +1,4 @@
-"""Savings that show only once the backward pass has been traced."""
+"""Changes that can be made only once the backward pass has been traced."""
 
 import operator
 from typing import Any
@@ -14,6 +14,7 @@ from pyconv._compile.nodes import (
     arguments_of,
     insert,
     is_backward,
+    is_wrapped,
     operator_of,
     set_argument,
     value,
@@ -81,6 +82,32 @@ def recompute_pooled_norms(graph: fx.Graph) -> None:
             operands = [call[name] for name in names]
             again = _recompute(insert(pool, pool, ops.norm.default, *operands))
             pool.replace_input_with(y, _recompute(append(again, operator.getitem, 0)))
+
+
+def keep_overwritten_inputs(graph: fx.Graph) -> None:
+    """Copies a buffer that the forward pass overwrites, if a gradient depends on its old values.
+
+    PyTorch would keep the buffer itself for the backward pass, and would drop an ordinary clone.
+    """
+    needed: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if is_backward(node) or node in needed:
+            needed.update([node, *node.all_input_nodes])
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        x = write.args[0]
+        if x.op != "placeholder" or write.meta.get("partitioner_tag") == "must_be_in_backward":
+            continue
+        readers = [user for user in x.users if user in needed and _reads_values(user)]
+        if readers:
+            copy = append(x, operators.snapshot)
+            copy.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            for reader in readers:
+                reader.replace_input_with(x, copy)
+
+
+def _reads_values(node: fx.Node) -> bool:
+    """Neither a size nor an update in place, as of running statistics, is ever made again."""
+    return not (is_wrapped(node) or isinstance(value(node), torch.SymInt))
 
 
 def _recompute(node: fx.Node) -> fx.Node:

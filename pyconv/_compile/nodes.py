@@ -16,28 +16,28 @@ def value(node: Any) -> Any:
     return node.meta.get("val")
 
 
-def _is_wrapped(node: fx.Node) -> bool:
+def is_wrapped(node: fx.Node) -> bool:
     """Whether it stands for the operator in its first argument, which writes to an operand."""
     return getattr(node.target, "__name__", "").startswith("auto_functionalized")
 
 
 def operator_of(node: fx.Node) -> str | None:
     """The name of the operator of pyconv's that a node calls."""
-    target: Any = node.args[0] if _is_wrapped(node) else node.target
+    target: Any = node.args[0] if is_wrapped(node) else node.target
     is_ours = isinstance(target, torch._ops.OpOverload) and target.namespace == "pyconv"
     return target.name().removeprefix("pyconv::") if is_ours else None
 
 
 def arguments_of(node: Any) -> dict[str, Any]:
     """An operator's arguments, by name."""
-    if _is_wrapped(node):
+    if is_wrapped(node):
         return dict(node.kwargs)
     names = [argument.name for argument in node.target._schema.arguments]
     return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
 
 
 def set_argument(node: fx.Node, name: str, x: fx.Node) -> None:
-    if _is_wrapped(node):
+    if is_wrapped(node):
         node.update_kwarg(name, x)
     else:
         node.update_arg(list(arguments_of(node)).index(name), x)

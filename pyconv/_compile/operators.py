@@ -127,6 +127,10 @@ def _fake_conv_backward(
     return list(compress((empty_last(x, x.shape), dw, dy.new_empty(dy.shape[1])), needs))
 
 
+def _empty_alike(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, x.stride())
+
+
 # ---- A concatenation's buffer, and the operators that write its channels from `start` on ----
 
 
@@ -170,6 +174,8 @@ conv_backward = define_plain(
     "block_backward", "(Tensor dy, Tensor x, Tensor? addend, Tensor w, bool[] needs, "
     "bool is_reordered, bool transposed, str settings) -> Tensor[]",
     _conv_backward, _fake_conv_backward)
+snapshot = define_plain(
+    "snapshot", "(Tensor x) -> Tensor", lambda x: _empty_alike(x).copy_(x), _empty_alike)
 room = define_plain(
     "room", "(int channels, Tensor x, Tensor? w, bool? transposed, str settings) -> Tensor",
     _room, _fake_room)

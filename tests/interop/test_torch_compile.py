@@ -565,6 +565,17 @@ def writes_to_the_residual(x, a, b):
     return y
 
 
+def writes_to_what_only_a_block_would_keep(x, a, b):
+    """Eager PyTorch keeps no residual, and copies these two inputs."""
+    y = fn.conv2d(x, a.weight[..., :2], padding="same")
+    x.mul_(2)
+    residual, last = b(x), y.contiguous(memory_format=torch.channels_last)
+    z = fn.silu(fn.instance_norm(last) + residual)
+    last.relu_()
+    residual[:, 0] = 0
+    return z, last, residual
+
+
 def changes_modes_on_the_way(x, a, b):
     y = a(x)
     with torch.no_grad():
@@ -623,6 +634,7 @@ def calls_pyconv_itself(x, a, b):
         writes_through_a_view,
         writes_to_what_was_padded,
         writes_to_the_residual,
+        writes_to_what_only_a_block_would_keep,
         changes_modes_on_the_way,
         reads_strides,
         changes_a_shape_in_place,
@@ -637,6 +649,40 @@ def calls_pyconv_itself(x, a, b):
 def test_the_rest_of_a_model_means_what_it_did(function, calls, device):
     model = Net(function, conv(), nn.BatchNorm2d(4) if function is shares_a_norm else conv())
     check(model, torch.randn(IMAGE, device=device), fullgraph=True)
+
+
+class Streaming(nn.Conv2d):
+    """Adds the convolution of the previous call's input."""
+
+    def __init__(self):
+        super().__init__(4, 4, 3)
+        self.register_buffer("past", torch.randn(IMAGE).to(memory_format=torch.channels_last))
+
+    def forward(self, x):
+        y = super().forward(fn.pad(self.past, (1, 1, 1, 1)))
+        self.past.copy_(x.detach())
+        return x + y
+
+
+def test_gradients_see_a_buffer_as_it_was_before_a_write(calls, device):
+    check(Streaming(), torch.randn(IMAGE, device=device))
+    # This hook leaves a weight that cannot be copied, so the model is made twice.
+    results = []
+    for prepare in partial(torch.compile, backend=compile_graph), nn.Sequential:
+        torch.manual_seed(0)
+        model = nn.utils.spectral_norm(conv(dtype=torch.float64, device=device))
+        results.append(step(prepare(model), torch.randn(IMAGE).to(model.bias)))
+    assert_close(*results)
+    assert calls["snapshot"] == 2
+
+
+def test_pools_have_the_types_that_autocast_gives_them(calls, device):
+    model = Net(lambda x, a: [pool(a(x), 2) for pool in (fn.max_pool3d, fn.avg_pool3d)])
+    model.layers.append(nn.Conv3d(4, 4, 1))
+    model, x = model.to(device), torch.randn(VOLUME, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        actual, expected = torch.compile(model, backend=compile_graph)(x), model(x)
+    assert_close(actual, expected, rtol=0.02, atol=0.02)
 
 
 def test_a_channels_last_model_gives_channels_last_results(calls, device):
