@@ -3,6 +3,8 @@
 The data are small whole numbers unless a test is about rounding, so one wrong element shows.
 """
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,10 @@ POOLS = {
     "passes that leave gaps": ((1, 16, 64, 200), window((2, 40), (5, 1))),
     "groups of channels": ((2, 1100, 5, 6), window(3, 1, 1)),
     "groups of small planes": ((301, 7, 3, 3), window(2, 1)),
+    "samples in a brick": ((700, 19, 1, 9), window((1, 3), (1, 2), (0, 1))),
+    "rows with no window": ((3, 5, 4, 21, 18), window((1, 3, 1), (1, 2, 1), (0, 1, 0))),
+    "short rows with no window": ((30, 6, 12, 1, 3), window((4, 1, 1), 1, (2, 0, 0))),
+    "a circle before rows": ((9, 4, 30, 17), window((3, 1), 1, (1, 0), padding_mode="circular")),
     "sliding over bricks": ((1, 2, 20001), window(41, 1, 20)),
     "sliding with a stride": ((2, 19, 2000), window(70, 3, 20, ceil_mode=True)),
     "sliding on two axes": ((1, 2, 30, 45), window((22, 23), 1, (10, 11))),
@@ -97,6 +103,22 @@ def test_avg_pool_across_seams(rng, name, dtype, arrange):
     dy = arrange(integers(rng, y.shape).astype(dtype))
     dx = pyconv.avg_pool_backward(dy, x, out=np.full_like(x, np.nan), **options)
     assert_equal(dx, reference.avg_pool_backward(dy, x, **options), **slack)
+
+
+@pytest.mark.parametrize("arrange", [np.ascontiguousarray, in_last_order])
+@pytest.mark.parametrize("workspace_mb", [0, 1])
+def test_a_small_tile_gives_the_same_results(rng, workspace_mb, arrange):
+    x = arrange(integers(rng, (2, 300, 33, 47)).astype(FLOAT32))
+    moves = {"stride": 2, "padding": 1}
+    y, columns = pyconv.max_pool(x, 4, **moves), pyconv.im2col(x, 2, padding=1).astype(FLOAT16)
+    for call in (
+        partial(pyconv.max_pool, x, 4, **moves),
+        partial(pyconv.max_pool_backward, y, x, 4, **moves),
+        partial(pyconv.avg_pool_backward, y, x, 4, **moves),
+        partial(pyconv.avg_pool, x, (1, 32), stride=1),
+        partial(pyconv.col2im, columns, (33, 47), 2, padding=1, padding_mode="reflect"),
+    ):
+        assert_equal(call(workspace_mb=workspace_mb), call())
 
 
 @pytest.mark.parametrize("length", [*range(1, 35), 2047, 2048, 2049, 4097, 4113])

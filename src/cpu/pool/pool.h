@@ -90,6 +90,10 @@ inline Brick inputs_read(const Window& window, const Brick& outputs) {
 // The most that a sliding pass keeps for each tap of a window.
 inline constexpr int64_t kFoldBytes = 2 * kVectorBytes;
 
+// The same problem in the shape that suits the tiled kernel: axes with no window join the channels,
+// the planes or the batch. Indices count positions, so a problem that has them stays as it is.
+PoolProblem reshaped(PoolProblem);
+
 // How the tiled kernel cuts a problem up. It depends on nothing but the problem.
 struct PoolTiling {
   PoolTiling(const PoolProblem&, bool may_slide);

@@ -406,7 +406,8 @@ class Worker {
 };
 
 template <bool kSlides>
-const char* refusal(const PoolProblem& p) {
+const char* refusal(const PoolProblem& given) {
+  const PoolProblem p = reshaped(given);
   if (p.padding_mode == PaddingMode::kCircular) {
     const auto is_ready = [&](const Axis& axis) { return !wraps(p, axis) || can_unroll(axis); };
     if (p.has_indices || !std::ranges::all_of(p.window.axes, is_ready) ||
@@ -445,12 +446,14 @@ void run_tiles(const PoolProblem& p, const PoolTiling& tiling, const PoolData& d
 }
 
 template <bool kSlides>
-void run(const PoolProblem& p, const PoolData& data, const Context& context) {
+void run(const PoolProblem& given, const PoolData& data, const Context& context) {
+  const PoolProblem p = reshaped(given);
   run_tiles(p, PoolTiling(p, kSlides), data, context);
 }
 
 template <bool kSlides>
-PoolRun prepare(const PoolProblem& p) {
+PoolRun prepare(const PoolProblem& given) {
+  const PoolProblem p = reshaped(given);
   return std::bind_front(run_tiles, p, PoolTiling(p, kSlides));
 }
 

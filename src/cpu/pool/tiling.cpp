@@ -1,4 +1,6 @@
 // The sizes of the tiled pooling kernel's bricks.
+#include <utility>
+
 #include "cpu/pool/circular.h"
 #include "cpu/pool/pass.h"
 #include "cpu/threads.h"
@@ -8,7 +10,7 @@ namespace {
 
 constexpr int64_t kStagedBytes = 16 << 10;  // rows that stay in the first-level cache
 constexpr int64_t kBrickBytes = 400 << 10;  // what a brick should need, if its halo allows
-constexpr int64_t kPixelBytes = 2 << 10;    // the most that a group holds of one pixel
+constexpr int64_t kSampleBytes = 32 << 10;  // with which a task's setting out costs little
 constexpr int64_t kMaxTapsAtOnce = 32, kMaxOverlapAtOnce = 12;
 
 // With so many windows over each pixel of a line, sliding is quicker than visiting their taps.
@@ -16,6 +18,13 @@ int64_t enough_to_slide(const PoolProblem& p) {
   if (p.op == PoolOp::kMax && !p.has_indices) return 21;
   return p.op == PoolOp::kMaxBackward && p.has_indices ? 13 : 17;
 }
+
+double overlap_of(const Window& window) {
+  return 1.0 * window.taps() * window.outputs() / window.inputs();
+}
+
+// The most that a group holds of one pixel. Memory that is read about once is best read in order.
+int64_t pixel_bytes(const Window& window) { return overlap_of(window) > 2 ? 2 << 10 : 8 << 10; }
 
 // An unrolled circular window may hold more than an integer can count.
 double pixels_in(const Extents& size) { return 1.0 * size[0] * size[1] * size[2]; }
@@ -38,6 +47,41 @@ bool halve(const Window& window, Extents& size, bool of_inputs, double halo) {
 
 }  // namespace
 
+PoolProblem reshaped(PoolProblem p) {
+  if (p.has_indices || p.window.taps() == 1) return p;
+  const auto has_window = [](const Axis& axis) { return !axis.is_identity() || axis.after > 0; };
+  const int64_t item = size_of(wide_type(p.dtype));
+  Axis* const axes = p.window.axes;
+  // Takes out an axis, and returns its length.
+  const auto remove = [&](int a) {
+    std::rotate(axes, axes + a, axes + a + 1);
+    return std::exchange(axes[0], Axis{}).input;
+  };
+  if (!has_window(axes[1]) && axes[1].input == 1) remove(1);
+
+  // Rows with no window are like channels that come last, if they fill a vector.
+  int64_t row = 1;
+  int trailing = 0;
+  while (!has_window(axes[2 - trailing])) row *= axes[2 - trailing++].input;
+  if (p.order == Order::kChannelsFirst && row * item >= kVectorBytes) {
+    p.batch *= std::exchange(p.channels, 1), p.order = Order::kChannelsLast;
+  }
+  const bool is_last = p.order == Order::kChannelsLast;
+  for (; trailing > 0 && (is_last || axes[2].input == 1); --trailing) p.channels *= remove(2);
+
+  int leading = 0;
+  for (; !has_window(axes[leading]); ++leading) {
+    (is_last ? p.batch : p.channels) *= std::exchange(axes[leading], Axis{}).input;
+  }
+  // Small samples become an axis again, so that a brick has several.
+  const int64_t inputs = p.window.inputs();
+  if (is_last && leading > 0 && p.channels * item <= pixel_bytes(p.window) &&
+      inputs * p.channels * item < kSampleBytes && p.batch * inputs <= INT32_MAX) {
+    axes[leading - 1].input = axes[leading - 1].output = std::exchange(p.batch, 1);
+  }
+  return p;
+}
+
 PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
   const Window& window = p.window;
   const bool spreads = p.op == PoolOp::kAverageBackward, routes = p.op == PoolOp::kMaxBackward;
@@ -52,14 +96,14 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
     const double holders = 1.0 * std::min(axis.kernel, axis.input) * axis.output / axis.input;
     slides[a] = may_slide && axis.dilation == 1 && holders >= enough_to_slide(p);
   }
-  const double overlap = 1.0 * window.taps() * window.outputs() / window.inputs();
+  const double overlap = overlap_of(window);
   separate =
       is_sliding() || overlap > kMaxOverlapAtOnce || (!spreads && window.taps() > kMaxTapsAtOnce);
   passes = separate ? 1 + !window.height().is_identity() + !window.depth().is_identity() : 1;
   stages_dx = routes && (p.order == Order::kChannelsFirst || is_16_bit(p.dtype) ||
                          channels % lanes || p.accumulate);
   if (p.order == Order::kChannelsLast) {
-    width = round_up(ceil_div(channels, ceil_div(channels * item, kPixelBytes)), lanes);
+    width = round_up(ceil_div(channels, ceil_div(channels * item, pixel_bytes(window))), lanes);
   } else {
     // Small planes come in larger groups, which share the cost of setting out.
     const int64_t plane = std::max(window.inputs(), window.outputs());
@@ -115,6 +159,11 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
   const int64_t limit = tile_size(p) - staged_bytes - 36 * kWorkspaceAlignment;
   const int64_t usual = std::min(kBrickBytes, limit);
   brick = extents(window, forward ? &Axis::output : &Axis::input);
+  // An outer axis with no window is cut for nothing.
+  for (int a = 0; a < kMaxAxes - 1 && window.axes[a].is_identity(); ++a) {
+    const double bytes = 1.0 * window.inputs() / window.axes[a].input * width * item;
+    brick[a] = std::clamp<double>(kSampleBytes / bytes, 1, brick[a]);
+  }
   // First for the cache; then, at ever greater cost, only to fit the tile.
   fits = (routes && shrink(usual, 0.125, width)) || shrink(usual, 0.25, width) ||
          shrink(limit, 0.25, 16 * lanes) || shrink(limit, 1, lanes) ||
