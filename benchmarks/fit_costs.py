@@ -30,7 +30,7 @@ from suites import Case
 
 ROOT = Path(__file__).parents[1]
 PRICES = ROOT / "src/cpu/conv/prices.h"
-ALGORITHMS = ("scatter", "depthwise", "thin", "winograd", "implicit_gemm")
+ALGORITHMS = ("scatter", "dot", "depthwise", "thin", "winograd", "implicit_gemm")
 PATIENCE = 2.5  # a call is interrupted at this multiple of the quickest one's time
 OVERHEAD = 3e3  # nanoseconds that any call takes
 Record = dict[str, Any]

@@ -6,7 +6,7 @@ namespace pyconv::cpu::PYCONV_ISA {
 
 const Backend& backend() {
   static constexpr const ConvAlgorithm* kAlgorithms[] = {
-      &kAmx, &kFft, &kScatter, &kDepthwise, &kThin, &kWinograd, &kImplicitGemm, &kDirect};
+      &kAmx, &kFft, &kScatter, &kDot, &kDepthwise, &kThin, &kWinograd, &kImplicitGemm, &kDirect};
   static constexpr const FilterAlgorithm* kFilters[] = {
       &kTiledFilter, &kPolyphaseFilter, &kFftFilter, &kAsFloatFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),

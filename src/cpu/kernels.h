@@ -19,7 +19,7 @@ void convert(const Conversion&, const Context&);
 size_t map_reduce_scratch_size(const MapReduce&, size_t limit);
 void map_reduce(const MapReduce&, void* const* operands, size_t scratch_size, const Context&);
 
-extern const ConvAlgorithm kAmx, kFft, kScatter, kDepthwise, kThin, kWinograd, kImplicitGemm,
+extern const ConvAlgorithm kAmx, kFft, kScatter, kDot, kDepthwise, kThin, kWinograd, kImplicitGemm,
     kDirect;
 extern const NormKernel kNorm;
 extern const FilterAlgorithm kTiledFilter, kPolyphaseFilter, kFftFilter, kAsFloatFilter;

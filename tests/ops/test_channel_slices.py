@@ -79,7 +79,9 @@ def test_convolutions(name, has_infinity, dtype, device):
     assert_equal(got.w, dw, "dw")
 
 
-@pytest.mark.parametrize("algorithm", ["scatter", "depthwise", "thin", "winograd", "fft", "direct"])
+@pytest.mark.parametrize(
+    "algorithm", ["scatter", "dot", "depthwise", "thin", "winograd", "fft", "direct"]
+)
 def test_the_cpu_makes_no_copy(algorithm, rng):
     values, w = integers(rng, (2, 20, 15, 17), 1), gaussian(rng, (20, 1, 3, 3), FLOAT32)
     needs = ("x",) if algorithm in ("scatter", "fft") else ("x", "w")

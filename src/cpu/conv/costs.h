@@ -10,6 +10,9 @@ namespace pyconv::cpu::PYCONV_ISA {
 // the quickest of all.
 const char* reluctance_by_cost(Method, const ConvProblem&);
 
+// The nanoseconds that the quickest of them would take, on one thread.
+double least_cost(const ConvProblem&);
+
 template <Method kMethod>
 const char* by_cost(const ConvProblem& p) {
   return reluctance_by_cost(kMethod, p);

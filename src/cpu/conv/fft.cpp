@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "cpu/conv/costs.h"
 #include "cpu/conv/epilogue.h"
 #include "cpu/conv/load.h"
 #include "cpu/conv/passes.h"
@@ -147,19 +148,11 @@ const char* refusal(const ConvProblem& p) {
   return p.window.taps() < 4 ? "the kernel has fewer than 4 taps" : nullptr;
 }
 
-// Against the algorithm that would run otherwise, on four threads. Signed data takes longer than
-// the estimate.
+// Against the quickest of the others, on four threads.
 const char* reluctance(const ConvProblem& p) {
   if (p.window.taps() <= kFewTaps) return "the kernel is small";
-  // In nanoseconds, for a vector of terms.
-  const double rate = is_willing(kDepthwise, p) || is_willing(kThin, p) ? 0.5
-                      : is_willing(kWinograd, p)                        ? 0.08
-                                                                        : 0.23;
-  const double terms =
-      1.0 * p.batch * p.window.outputs() * p.filters * p.group_channels() * p.window.taps();
   const fft::Estimate estimate = Correlation(p).prepared.estimate;
-  const bool wins =
-      1.7 * estimate.cost * std::max(4 / estimate.threads, 1.0) < rate * terms / lanes_of(p.dtype);
+  const bool wins = estimate.cost * std::max(4 / estimate.threads, 1.0) < least_cost(p);
   return wins ? nullptr : "the transforms would cost about as much as they save";
 }
 

@@ -174,14 +174,24 @@ int64_t StagedSource::tap_offset(int axis, int64_t tap) const {
          (tap - anchor_[axis] - slot) * a.dilation / step_[axis] * stride_[axis];
 }
 
-Offsets StagedSource::tap_offsets(const Box& taps, int32_t* memory) const {
-  Table table(memory, 0);
+Table& StagedSource::repeat_for_taps(Table& table, const Box& taps) const {
   for (int axis : {kWidth, kHeight, kDepth}) {
     table.repeat(taps.size[axis], [&](int64_t j) {
       return tap_offset(axis, taps.begin[axis] + j * taps.step[axis]);
     });
   }
-  return table.repeat(with(kOnes, kChannel, taps.size[kChannel]), stride_);
+  return table;
+}
+
+Offsets StagedSource::tap_offsets(const Box& taps, int32_t* memory) const {
+  Table table(memory, 0);
+  return repeat_for_taps(table, taps).repeat(with(kOnes, kChannel, taps.size[kChannel]), stride_);
+}
+
+Offsets StagedSource::vector_offsets(const Box& taps, int64_t step, int32_t* memory) const {
+  Table table(memory, 0);
+  table.repeat(with(kOnes, kChannel, taps.size[kChannel] / step), with({}, kChannel, step));
+  return repeat_for_taps(table, taps);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -55,9 +55,13 @@ class StagedSource {
   }
   const Index& cell_stride() const { return cell_stride_; }
   Offsets tap_offsets(const Box& taps, int32_t* memory) const;
+  // The same with the taps outermost, and the channels `step` apart.
+  Offsets vector_offsets(const Box& taps, int64_t step, int32_t* memory) const;
   int64_t tap_offset(int axis, int64_t tap) const;
 
  private:
+  Table& repeat_for_taps(Table&, const Box& taps) const;
+
   const Stencil& stencil_;
   // Along each axis the stage has `slots` rows of `extent` elements, `step` apart in the source.
   Index slots_ = kOnes, extent_, step_ = kOnes;

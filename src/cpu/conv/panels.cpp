@@ -10,6 +10,7 @@
 //          beforehand if there is scratch and it pays, else by each item as it goes.
 //          Across groups, a lane has a source channel of its own and the terms are only the taps.
 //          There, backward-data also takes a padding mode: an item adds its folds (folds.h).
+//          Across channels, a term is a vector of them, and a panel is one target channel's.
 // Threads  share out (bundle of groups, box of targets, range of channels). Each sum belongs to one
 //          item.
 // Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
@@ -37,13 +38,16 @@ class Panels {
         results_(p, operands_),
         stencil_(operands_.drop_dead_taps(p, kWidth)),
         lanewise_(across == Across::kGroups),
+        depth_(across == Across::kChannels ? kLanes<W> : 1),
         groups_(lanewise_ ? 1 : p.groups),
         bundle_(lanewise_ ? 1 : groups_in_bundle(p)),
-        order_(lanewise_ || operands_.source().stride[kChannel] == 1 ? StageOrder::kInterleaved
-                                                                     : StageOrder::kPlanar),
+        order_(across != Across::kFilters || operands_.source().stride[kChannel] == 1
+                   ? StageOrder::kInterleaved
+                   : StageOrder::kPlanar),
         panel_(widest_panel()),
         boxes_(with(operands_.target().size, kChannel, weights(0).size[kOuter])),
-        blocks_(with(weights(0).size, kOuter, 1)) {
+        blocks_(with(with(weights(0).size, kOuter, 1), kChannel,
+                     round_up(weights(0).size[kChannel], depth_))) {
     choose_boxes();
     choose_blocks();
   }
@@ -103,18 +107,23 @@ class Panels {
   }
   // Across groups, more lanes share no loads. So planes come a few at a time, in larger pieces.
   int64_t widest_panel() const {
+    if (is_dot()) return 1;
     constexpr int64_t kFew = std::min<int64_t>(kPanel, 64 / sizeof(W));
     const bool has_planes = lanewise_ && operands_.source().stride[kChannel] != 1;
     return has_planes && p_.groups > 2 * kFew ? kFew : kPanel;
   }
-  static int64_t sum_pitch(int64_t channels) {
-    return spread(round_up(channels, kLanes<W>), sizeof(W));
+  bool is_dot() const { return depth_ > 1; }
+  // So many target channels, rounded up to fill whole vectors of sums.
+  int64_t filled(int64_t channels) const {
+    return is_dot() ? channels : round_up(channels, kLanes<W>);
   }
+  int64_t sum_pitch(int64_t channels) const { return spread(filled(channels) * depth_, sizeof(W)); }
+  int64_t terms_in(const Index& block) const { return stencil_.terms_in(block) / depth_; }
   int64_t cells() const { return positions(stencil_.cells_in(boxes_.size)); }
   int64_t items() const { return ceil_div(groups_, bundle_) * boxes_.count(); }
   double products() const {
-    return 1.0 * bundle_ * cells() * round_up(boxes_.size[kChannel], kLanes<W>) *
-           (volume(blocks_.total) + 16);
+    return 1.0 * bundle_ * cells() * filled(boxes_.size[kChannel]) *
+           (volume(blocks_.total) + 16 * depth_);
   }
   // The largest that an item loads, given so many channels of a block.
   StagedSource largest_stage(int64_t channels, int64_t straddled = 1) const {
@@ -123,12 +132,15 @@ class Panels {
     if (lanewise_) channels = round_up(boxes_.size[kChannel], kLanes<W>);
     return {stencil_, cells, with(blocks_.size, kChannel, channels), order_, sizeof(W)};
   }
+  double sum_bytes() const {
+    return 1.0 * positions(boxes_.size) * sum_pitch(boxes_.size[kChannel]) * sizeof(W);
+  }
   int64_t usual_stage_bytes() const { return std::min<int64_t>(224 << 10, limits_.source_bytes); }
   int64_t most_terms() const {
-    const int64_t row_bytes = panel_width(0) * sizeof(W);
+    const int64_t row_bytes = panel_width(0) * depth_ * sizeof(W);
     return std::min({kMaxTerms, limits_.offsets, limits_.panel_bytes / row_bytes});
   }
-  int64_t runs_in_block() const { return runs_in(stencil_.terms_in(blocks_.size)); }
+  int64_t runs_in_block() const { return runs_in(terms_in(blocks_.size)); }
   int64_t few_channels() const { return std::min<int64_t>(blocks_.total[kChannel], 16); }
 
   bool fewer_cells(int64_t above) {
@@ -143,13 +155,22 @@ class Panels {
            fewer_cells(kFewCells);
   }
 
+  // Across groups, a few taps are little arithmetic, and memory is quickest if it is read in order.
+  // So a box has all the channels, if its halo is then small.
+  bool choose_whole_pixels() {
+    const int64_t limit = usual_stage_bytes() / 2;
+    while (fewer_cells(limits_.offsets / 2) ||
+           (std::max(largest_stage(1).bytes(), sum_bytes()) > limit && fewer_cells(0)));
+    if (cells() >= 12 && largest_stage(1).positions() <= 1.4 * cells()) return true;
+    boxes_.size = boxes_.total;
+    return false;
+  }
+
   void choose_boxes() {
-    const auto sum_bytes = [&] {
-      return 1.0 * positions(boxes_.size) * sum_pitch(boxes_.size[kChannel]) * sizeof(W);
-    };
-    if (lanewise_)
-      while (fewer_channels(operands_.source().stride[kChannel] == 1 ? 128 : 0));
-    while (fewer_channels(kMaxChannels) || fewer_cells(limits_.offsets / 2));
+    const bool is_last = operands_.source().stride[kChannel] == 1;
+    if (lanewise_ && is_last && volume(blocks_.total) <= 4 && choose_whole_pixels()) return;
+    while (lanewise_ && fewer_channels(is_last ? 128 : 0));
+    while (fewer_channels(is_dot() ? 8 : kMaxChannels) || fewer_cells(limits_.offsets / 2));
     while (sum_bytes() > std::min<int64_t>(160 << 10, limits_.sum_bytes) &&
            (fewer_cells(256) || fewer_channels(lanewise_ ? 128 : 64) || fewer_cells(128)));
     while (sum_bytes() > limits_.sum_bytes && (fewer_channels(0) || fewer_cells(0)));
@@ -158,7 +179,7 @@ class Panels {
     // Where channels come last, blocks of them would cut the source into short pieces.
     while (order_ == StageOrder::kInterleaved &&
            largest_stage(blocks_.total[kChannel]).bytes() > usual_stage_bytes() &&
-           fewer_cells(256));
+           fewer_cells(is_dot() ? 32 : 256));
     // A small tile must still have room for a block of several taps.
     const Index kernel = std::exchange(blocks_.size, kOnes);
     while (largest_stage(few_channels()).bytes() > limits_.source_bytes / 2 && fewer_cells(0));
@@ -175,9 +196,9 @@ class Panels {
     };
     while (too_many_taps() && stencil_.halve_taps(blocks_, stencil_.cells_in(boxes_.size)));
     const int64_t& channels = blocks_.size[kChannel];
-    while (stencil_.terms_in(blocks_.size) > most_terms() ||
+    while (terms_in(blocks_.size) > most_terms() ||
            (channels > few_channels() && largest_stage(channels).bytes() > usual_stage_bytes())) {
-      blocks_.halve(kChannel, 16);
+      blocks_.halve(kChannel, is_dot() ? depth_ : 16);
     }
   }
 
@@ -185,10 +206,10 @@ class Panels {
 
   // Packed weights are [group][panel][block][phase][term][channel of the panel].
   int64_t group_panels_size() const {
-    return round_up(boxes_.total[kChannel], kLanes<W>) * blocks_.count() * volume(blocks_.size);
+    return filled(boxes_.total[kChannel]) * blocks_.count() * volume(blocks_.size);
   }
   int64_t panel_width(int64_t first) const {
-    return std::min(panel_, round_up(boxes_.total[kChannel] - first, kLanes<W>));
+    return std::min(panel_, filled(boxes_.total[kChannel] - first));
   }
   W* packed_block(int64_t group, int64_t first, int64_t block) const {
     return packed_ + group * group_panels_size() +
@@ -196,7 +217,10 @@ class Panels {
   }
 
   void pack(const View& weights, int64_t first, const Box& taps, W* panel) const {
-    gather_panel(weights, taps.along(kOuter, first, panel_width(first)), panel);
+    const Box box = taps.along(kOuter, first, panel_width(first));
+    if (!is_dot()) return gather_panel(weights, box, panel);
+    gather(weights, box,
+           view_of(panel, box.size, interleaved_strides(box.size, box.size[kChannel])));
   }
 
   void pack_all(W* scratch) {
@@ -219,11 +243,11 @@ class Panels {
     const View source = operands_.source().part(kChannel, group, groups_);
     const Results results = results_.part(group, groups_);
     const View& target = results.tensor();
-    const int64_t first = box.begin[kChannel], width = round_up(box.size[kChannel], kLanes<W>);
+    const int64_t first = box.begin[kChannel], width = filled(box.size[kChannel]);
     const bool in_place = sums_in_place(target[box]);
-    const View sums =
-        in_place ? target[box]
-                 : view_of(memory.sums, box.size, interleaved_strides(box.size, sum_pitch(width)));
+    const Index size = with(box.size, kChannel, box.size[kChannel] * depth_);
+    View sums = in_place ? target[box]
+                         : view_of(memory.sums, size, interleaved_strides(size, sum_pitch(width)));
     const bool overwrites = stencil_.serves_all_phases(blocks_.size);
     if (!overwrites) fill(sums, 0);
     LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
@@ -261,17 +285,31 @@ class Panels {
       });
     }
     long_sums.finish();
+    if (is_dot()) sums = add_lanes(sums, memory.totals);
     drop_absent_terms(p_, whole_, group * target.size[kChannel], box, stencil_.phases(), sums);
     results.store(box, sums);
+  }
+
+  // Turns vectors of sums into planes of results.
+  static View add_lanes(const View& sums, W* planes) {
+    const Index size = with(sums.size, kChannel, sums.size[kChannel] / kLanes<W>);
+    const int64_t count = positions(size), pitch = round_up(count, kLanes<W>);
+    for (int64_t c = 0; c < size[kChannel]; ++c) {
+      const W* lanes = static_cast<W*>(sums.data) + c * kLanes<W>;
+      for (int64_t i = 0; i < count; ++i, lanes += sums.stride[kWidth]) {
+        planes[c * pitch + i] = sum_of_lanes(load(lanes));
+      }
+    }
+    return view_of(planes, size, planar_strides(size, pitch));
   }
 
   // Adds a block's terms to the sums of a box. `packed` is the block's number, or else -1.
   void add_terms(int64_t group, const Box& box, const Box& block, int64_t packed,
                  const StagedSource& stage, const View& sums, PanelProduct<W> product,
                  Memory& memory) const {
-    const int64_t first = box.begin[kChannel], width = round_up(box.size[kChannel], kLanes<W>);
+    const int64_t first = box.begin[kChannel], width = filled(box.size[kChannel]);
     const W* const source = product.stage + stage.offset_of(stencil_.cells_of(box).begin);
-    product.panel = memory.panel, product.lanewise = lanewise_;
+    product.panel = memory.panel, product.lanewise = lanewise_ || is_dot();
     int64_t terms_before = 0;
     stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
       const auto [own_cells, own_targets] = stencil_.share_of(box, phase);
@@ -279,14 +317,15 @@ class Panels {
       if (volume(own_cells.size) == 0) return;
 
       product.rows = offsets_of(own_cells, stage.cell_stride(), memory.rows);
-      product.terms = stage.tap_offsets(taps, memory.terms);
+      product.terms = is_dot() ? stage.vector_offsets(taps, depth_, memory.terms)
+                               : stage.tap_offsets(taps, memory.terms);
       product.sum_rows = offsets_of(own_targets, sums.stride, memory.sum_rows).data();
       for (int64_t j = 0; j < width; j += panel_) {
         product.stage = source + (lanewise_ ? j : 0);
-        product.width = panel_width(first + j);
-        product.sums = static_cast<W*>(sums.data) + j;
+        product.width = panel_width(first + j) * depth_;
+        product.sums = static_cast<W*>(sums.data) + j * depth_;
         if (packed >= 0) {
-          product.panel = packed_block(group, first + j, packed) + skipped * product.width;
+          product.panel = packed_block(group, first + j, packed) + skipped * panel_width(first + j);
         } else {
           pack(weights(group), first + j, taps, memory.panel);
         }
@@ -297,7 +336,7 @@ class Panels {
 
   // Whether the targets can be their own sums, which saves a copy.
   bool sums_in_place(const View& targets) const {
-    return results_.can_hold_sums() && targets.stride[kChannel] == 1 &&
+    return !is_dot() && results_.can_hold_sums() && targets.stride[kChannel] == 1 &&
            targets.size[kChannel] % kLanes<W> == 0 &&
            dot(targets.size, targets.stride) <= INT32_MAX &&
            blocks_.count() * runs_in_block() <= kMaxRuns;
@@ -310,6 +349,7 @@ class Panels {
   const Results results_;
   const Stencil stencil_;
   const bool lanewise_;
+  const int64_t depth_;  // the source channels in a term
   const int64_t groups_, bundle_;
   const StageOrder order_;
   const int64_t panel_;  // the width of a whole one

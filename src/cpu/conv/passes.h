@@ -8,22 +8,26 @@ namespace pyconv::cpu::PYCONV_ISA {
 
 // What lies side by side in a vector.
 enum class Across {
-  kFilters,  // the channels that one group makes: the implicit matrix product
-  kGroups,   // groups of one channel in and one out
-  kWidth,    // neighbouring positions
+  kFilters,   // the channels that one group makes: the implicit matrix product
+  kGroups,    // groups of one channel in and one out
+  kChannels,  // those that one group reads: dot products
+  kWidth,     // neighbouring positions
 };
 
-// Forward and backward-data, across filters or groups.
+// Forward and backward-data, across any but the width.
 size_t panel_scratch_size(const ConvProblem&, Across);
 void run_panels(const ConvProblem&, const ConvData&, const Context&, Across);
 // Whether backward-data can take the problem's padding mode.
 bool can_fold_across_groups(const ConvProblem&);
 
-// Backward-weight, across any of the three.
+// With at most so many channels, which come last, backward-weight stages x as it is.
+inline constexpr int64_t kNarrowPixel = 8;
+
+// Backward-weight, across any of the four.
 size_t weight_scratch_size(const ConvProblem&, Across);
 void run_weight_gradient(const ConvProblem&, const ConvData&, const Context&, Across);
 
-// Any pass, across filters or groups.
+// Any pass, across any but the width.
 template <Across kAcross>
 size_t product_scratch_size(const ConvProblem& p) {
   return (p.pass == Pass::kBackwardWeight ? weight_scratch_size : panel_scratch_size)(p, kAcross);

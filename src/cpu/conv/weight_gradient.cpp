@@ -4,11 +4,14 @@
 //
 // Layout   any mixture of orders. x is loaded as the forward pass loads it, and y is packed into
 //          panels. Across groups, a lane has a channel of x of its own. Across the width, each
-//          weight has a vector of sums, whose lanes are added up at the end.
+//          weight has a vector of sums, whose lanes are added up at the end. Across channels, a
+//          row is a vector of them, and a panel repeats one filter's y in every lane.
 // Threads  share out (chunk of the outputs, bundle of groups, block of w). With no scratch there
 //          is one chunk, and the blocks are smaller.
 // Limits   none.
 // Wins     as the passes with the same lanes do.
+#include <utility>
+
 #include "cpu/conv/load.h"
 #include "cpu/conv/long_sums.h"
 #include "cpu/conv/passes.h"
@@ -30,7 +33,7 @@ class WeightGradient {
         boxes_(with(operands_.y.size, kChannel, 1)),
         blocks_(operands_.w.part(kOuter, 0, groups_).size),
         chunks_(p, operands_) {
-    choose_sizes(groups_ > 1 ? groups_in_bundle(p) : 1);
+    choose_sizes(groups_ > 1 && !is_dot() ? groups_in_bundle(p) : 1);
   }
 
   size_t scratch_size() const { return chunks_.scratch_size(); }
@@ -52,19 +55,27 @@ class WeightGradient {
 
   // ---- Planning ----
 
+  bool is_dot() const { return across_ == Across::kChannels; }
+  bool has_vector_each() const { return across_ == Across::kWidth || is_dot(); }  // filter
+
   StageOrder stage_order() const {
     if (across_ == Across::kWidth) return StageOrder::kLines;
     // Rows of neighbouring taps should share cache lines, as they do in planes.
-    const bool last =
-        operands_.x.stride[kChannel] == 1 && positions(with(operands_.w.size, kOuter, 1)) == 1;
-    return across_ == Across::kGroups || last ? StageOrder::kInterleaved : StageOrder::kPlanar;
+    const bool is_narrow = groups_ == 1 && operands_.x.size[kChannel] <= kNarrowPixel;
+    const bool last = operands_.x.stride[kChannel] == 1 &&
+                      (is_narrow || positions(with(operands_.w.size, kOuter, 1)) == 1);
+    return across_ != Across::kFilters || last ? StageOrder::kInterleaved : StageOrder::kPlanar;
   }
 
-  // The sums that a (channel, tap) has for so many filters.
+  // The sums that a row has for so many filters.
   int64_t sum_width(int64_t filters) const {
-    return across_ == Across::kWidth ? filters * kLanes<W> : round_up(filters, kLanes<W>);
+    return has_vector_each() ? filters * kLanes<W> : round_up(filters, kLanes<W>);
   }
-  int64_t rows() const { return volume(with(blocks_.size, kOuter, 1)); }
+  int64_t channels_in_row() const { return is_dot() ? kLanes<W> : 1; }
+  int64_t rows() const {
+    const Index& size = blocks_.size;
+    return ceil_div(size[kChannel], channels_in_row()) * positions(with(size, kOuter, 1));
+  }
   // Of one item.
   double products() const {
     const int64_t filters = blocks_.size[kOuter];
@@ -78,6 +89,9 @@ class WeightGradient {
   }
   // The block's channels of x, and its taps.
   Box read_by(const Box& block) const {
+    if (is_dot())
+      return block.along(kChannel, block.begin[kChannel],
+                         round_up(block.size[kChannel], kLanes<W>));
     if (across_ != Across::kGroups) return block;
     return block.along(kChannel, block.begin[kOuter], sum_width(block.size[kOuter]));
   }
@@ -96,12 +110,12 @@ class WeightGradient {
     // Only whole groups lie side by side, so a bundle ends before its groups are cut.
     const auto fewer_groups = [&] { return bundle_ > 1 && (bundle_ /= 2); };
     const auto fewer_filters = [&](int64_t above) {
-      const int64_t granule = lines ? 1 : kPanel;
+      const int64_t granule = has_vector_each() ? 1 : kPanel;
       return blocks_.size[kOuter] > std::max(above, granule) &&
              (fewer_groups() || (blocks_.halve(kOuter, granule), 1));
     };
     const auto fewer_channels = [&](int64_t rows_above) {
-      return blocks_.size[kChannel] > 1 && rows() > rows_above &&
+      return blocks_.size[kChannel] > channels_in_row() && rows() > rows_above &&
              (fewer_groups() || (blocks_.halve(kChannel, 16), 1));
     };
     const auto fewer_taps = [&] { return stencil_.halve_taps(blocks_, boxes_.size); };
@@ -113,7 +127,7 @@ class WeightGradient {
     while (sum_bytes() > std::min<int64_t>(160 << 10, limits_.sum_bytes) && fewer_groups());
 
     const bool planar_groups = across_ == Across::kGroups && operands_.x.stride[kChannel] != 1;
-    while (bundle_ == 1 && fewer_filters(lines ? 4 : planar_groups ? 0 : 128));
+    while (bundle_ == 1 && fewer_filters(is_dot() ? 8 : lines ? 4 : planar_groups ? 0 : 128));
     const auto lines_in_box = [&] { return volume(with(boxes_.size, kWidth, 1)); };
     const auto most_outputs = [&] {
       const int64_t terms = std::min<int64_t>(1024, limits_.offsets);
@@ -132,7 +146,7 @@ class WeightGradient {
     while ((rows() > limits_.offsets || sum_bytes() > limits_.sum_bytes) &&
            (fewer_filters(0) || fewer_channels(0) || fewer_taps()));
     const int64_t few_outputs =
-        std::min<int64_t>(128, limits_.source_bytes >> 10) * (lines ? 16 : 1);
+        std::min<int64_t>(is_dot() ? 32 : 128, limits_.source_bytes >> 10) * (lines ? 16 : 1);
     while (stage().bytes() > std::min<int64_t>(160 << 10, limits_.source_bytes) &&
            (fewer_outputs(few_outputs) || (across_ == Across::kGroups && fewer_filters(0))));
     while (stage().positions() >
@@ -165,12 +179,16 @@ class WeightGradient {
   void make(const Context& context, int64_t chunk, Range<int64_t> groups, const Box& block,
             Memory& memory) const {
     const int64_t pitch = spread(sum_width(block.size[kOuter]), sizeof(W));
-    const Box rows = block.along(kOuter, 0, 1);
-    Index stride = interleaved_strides(rows.size, pitch);
-    stride[kChannel] = stride[kOuter];
-    stride[kOuter] = across_ == Across::kWidth ? kLanes<W> : 1;
-    const int64_t count = groups.size() * volume(rows.size) * pitch;
-    Bundle bundle{.groups = groups.size(), .sums_apart = volume(rows.size) * pitch};
+    const Box rows = (is_dot() ? read_by(block) : block).along(kOuter, 0, 1);
+    Index stride = interleaved_strides(rows.size, is_dot() ? rows.size[kChannel] : pitch);
+    Bundle bundle{.groups = groups.size(), .sums_apart = block.size[kOuter] * stride[kOuter]};
+    Box row_sums{
+        {}, with(kOnes, kChannel, volume(rows.size) / kLanes<W>), with(kOnes, kChannel, kLanes<W>)};
+    if (!is_dot()) {
+      stride[kChannel] = std::exchange(stride[kOuter], across_ == Across::kWidth ? kLanes<W> : 1);
+      bundle.sums_apart = volume(rows.size) * pitch, row_sums = {{}, rows.size};
+    }
+    const int64_t count = groups.size() * bundle.sums_apart;
     std::fill_n(memory.sums, count, W{});
     LongSums long_sums(memory.sums, memory.totals, count);
 
@@ -180,7 +198,7 @@ class WeightGradient {
       return box.along(kChannel, first, groups.size() * box.size[kChannel]);
     };
     PanelProduct<W> product{.panel = memory.panel,
-                            .sum_rows = offsets_of({{}, rows.size}, stride, memory.sum_rows).data(),
+                            .sum_rows = offsets_of(row_sums, stride, memory.sum_rows).data(),
                             .lanewise = across_ != Across::kFilters};
     const Range<int64_t> boxes = chunks_.share(chunk, boxes_.count());
     for (int64_t b = boxes.begin; b < boxes.end; ++b) {
@@ -190,7 +208,8 @@ class WeightGradient {
       StagedSource stage = stage_for(box.size, block.size);
       stage.load(operands_.x, operands_.source_padding, box, in_bundle(read_by(block), operands_.x),
                  memory.source);
-      product.rows = stage.tap_offsets(rows, memory.rows);
+      product.rows = is_dot() ? stage.vector_offsets(rows, kLanes<W>, memory.rows)
+                              : stage.tap_offsets(rows, memory.rows);
       bundle.stages_apart = block.size[kChannel] * stage.cell_stride()[kChannel];
       const Box outputs = box.along(kChannel, block.begin[kOuter], block.size[kOuter]);
       if (across_ == Across::kWidth) {
@@ -201,7 +220,9 @@ class WeightGradient {
       for (int64_t g = 0; g < bundle.groups; ++g) {
         product.stage = memory.source + g * bundle.stages_apart;
         product.sums = memory.sums + g * bundle.sums_apart;
-        add_panels(product, operands_.y.part(kChannel, groups.begin + g, groups_), outputs, memory);
+        const View y = operands_.y.part(kChannel, groups.begin + g, groups_);
+        is_dot() ? add_filters(product, y, outputs, memory)
+                 : add_panels(product, y, outputs, memory);
       }
     }
     long_sums.finish();
@@ -227,6 +248,17 @@ class WeightGradient {
       multiply(product);
       product.stage += product.lanewise ? kPanel : 0;
       product.sums += kPanel;
+    }
+  }
+
+  void add_filters(PanelProduct<W> product, const View& y, const Box& outputs,
+                   Memory& memory) const {
+    const Index size = with(outputs.size, kChannel, product.width = kLanes<W>);
+    for (int64_t f = 0; f < outputs.size[kChannel]; ++f) {
+      copy(y[outputs.along(kChannel, outputs.begin[kChannel] + f, 1)],
+           view_of(memory.panel, size, interleaved_strides(size, kLanes<W>)));
+      multiply(product);
+      product.sums += product.rows.size() * kLanes<W>;
     }
   }
 

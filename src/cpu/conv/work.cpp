@@ -47,6 +47,9 @@ class Counter {
       case Method::kScatter:
         scatter();
         break;
+      case Method::kDot:
+        makes_w ? dot_weights() : dot_data();
+        break;
       case Method::kThin:
         makes_w ? thin_weights() : thin_data();
         break;
@@ -197,6 +200,23 @@ class Counter {
     work_[kWeights] = groups * width * source_.in_group * taps_ * boxes;
   }
 
+  void dot_data() {
+    const double made = target_.in_group, sums = groups_ * targets_ * made;
+    const double terms = vectors(source_.in_group) * taps_per_target_,
+                 channel_boxes = parts(made, 8);
+    const double cell_bytes =
+        kVectorBytes * std::max(vectors(source_.in_group), phases_ * made / channel_boxes);
+    const double boxes = parts(targets_ / phases_, std::clamp(112e3 / cell_bytes, 24.0, 1024.0));
+    work_[kProducts] = work_[kLoads] = sums * terms;
+    work_[kSums] = sums * (1 + blocks_ + terms / kRun);
+    work_[kCalls] =
+        groups_ * boxes * blocks_ * (channel_boxes * (1 + gathers(false)) + made * tapped_phases_);
+    copy(source_, source_.in_group, staged(false), false, false, channel_boxes);
+    copy(target_, made / channel_boxes, all_targets(), true, true);
+    work_[kSingles] += y_.channels * x_.in_group * taps_;
+    work_[kWeights] = groups_ * made * terms * phases_ * boxes;
+  }
+
   // Into how many chunks a weight gradient cuts its outputs, if its weights make so many items.
   double chunks(double items) const {
     return std::clamp(std::min(32 / items, outputs_ / 512), 1.0, 32.0);
@@ -212,12 +232,29 @@ class Counter {
     work_[kSums] = groups * parts(outputs_, kRun) * rows * width;
     work_[kCalls] = groups * row_blocks * (panels + gathers(false)) *
                     std::max(parts(outputs_, 512), chunks(items));
-    const bool is_planar = !lanewise && (x_.is_planar() || taps_ > 1);
+    const bool is_narrow = groups_ == 1 && x_.channels <= kNarrowPixel;
+    const bool is_planar = !lanewise && (x_.is_planar() || (taps_ > 1 && !is_narrow));
     copy(x_, lanewise ? std::min(groups_, x_.is_planar() ? 64.0 : 128.0) : bundle() * x_.in_group,
          staged(false), is_planar, false, lanewise ? 1 : filter_blocks);
     copy(y_, filters / panels, all_targets(), false, false, row_blocks);
     copy_weights(filters, rows, chunks(items));
     work_[kWeights] = groups * rows * width * chunks(items);
+  }
+
+  void dot_weights() {
+    const double rows = vectors(x_.in_group) * taps_, filter_blocks = parts(y_.in_group, 8);
+    const double row_blocks = std::max(parts(rows, 512), blocks_),
+                 items = groups_ * row_blocks * filter_blocks;
+    const double run = std::clamp(80e3 / kVectorBytes / vectors(x_.in_group), 24.0, 512.0);
+    const double boxes = std::max(parts(outputs_, run), chunks(items));
+    // Fewer than eight rows wait for each other's additions.
+    work_[kProducts] = work_[kLoads] = y_.channels * outputs_ * std::max(rows, 4.0);
+    work_[kSums] = y_.channels * rows * (boxes + outputs_ / kRun);
+    work_[kCopied] = y_.channels * outputs_ * row_blocks;
+    work_[kCalls] = boxes * (items * (1 + gathers(false)) + y_.channels * row_blocks);
+    copy(x_, x_.in_group, staged(false), false, false, filter_blocks);
+    work_[kLines] += y_.channels * outputs_ / line_length();
+    work_[kSingles] += y_.channels * x_.in_group * taps_ * chunks(items);
   }
 
   void thin_data() {

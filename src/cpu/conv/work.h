@@ -11,7 +11,7 @@
 namespace pyconv::cpu::PYCONV_ISA {
 
 // The algorithms that are chosen by cost, in the order of the table.
-enum class Method { kScatter, kDepthwise, kThin, kWinograd, kImplicitGemm };
+enum class Method { kScatter, kDot, kDepthwise, kThin, kWinograd, kImplicitGemm };
 
 enum WorkKind : int {
   kProducts,      // multiply-adds of whole vectors
