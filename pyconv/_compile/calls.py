@@ -261,7 +261,10 @@ def _layer_norm(
     _: fx.Node, input: Any, normalized_shape: Any, weight: Any = None, bias: Any = None,
     eps: float = 1e-5,
 ) -> Norm | None:
-    if len(_items(normalized_shape)) != 1 or example(input).dim() < 2:
+    # A symbolic torch.Size is one node, however many axes it has.
+    if isinstance(normalized_shape, fx.Node) or len(_items(normalized_shape)) != 1:
+        return None
+    if example(input).dim() < 2:
         return None
     return Norm(input, weight, bias, "layer", {"axis": 1, "eps": eps})
 

@@ -676,6 +676,11 @@ def test_gradients_see_a_buffer_as_it_was_before_a_write(calls, device):
     assert calls["snapshot"] == 2
 
 
+def test_a_layer_norm_over_several_axes_of_symbolic_size(calls, device):
+    model = Net(lambda x, a: fn.layer_norm(a(x), x.shape[1:]), conv())
+    check(model, torch.randn(IMAGE, device=device), dynamic=True)
+
+
 def test_pools_have_the_types_that_autocast_gives_them(calls, device):
     model = Net(lambda x, a: [pool(a(x), 2) for pool in (fn.max_pool3d, fn.avg_pool3d)])
     model.layers.append(nn.Conv3d(4, 4, 1))
