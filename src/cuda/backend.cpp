@@ -7,9 +7,9 @@ namespace pyconv {
 
 const Backend& cuda_backend() {
   using namespace cuda;
-  static constexpr const ConvAlgorithm* kAlgorithms[] = {&kFft,          &kDiagonal, &kChannelwise,
-                                                         &kHalo,         &kStencil,  &kImplicitSm90,
-                                                         &kImplicitSm80, &kGemm,     &kDirect};
+  static constexpr const ConvAlgorithm* kAlgorithms[] = {
+      &kFft,     &kBanded,       &kDiagonal,     &kChannelwise, &kSignal, &kHalo,
+      &kStencil, &kImplicitSm90, &kImplicitSm80, &kGemm,        &kDirect};
   static constexpr const FilterAlgorithm* kFilters[] = {&kMarchingFilter,  &kTiledFilter,
                                                         &kBandsFilter,     &kFftFilter,
                                                         &kPolyphaseFilter, &kDirectFilter};

@@ -182,8 +182,10 @@ def test_a_graph_replays_every_algorithm(kind, rng, algorithm, dtype, workspace_
             ran = True
     if not ran:
         lacks_tensor_cores = dtype == FLOAT32 or architecture() < 80
-        assert algorithm == "implicit_sm90" or (algorithm == "diagonal" and lacks_tensor_cores)
-        pytest.skip("needs a later card, or a 16-bit type")
+        assert algorithm in ("implicit_sm90", "signal") or (
+            algorithm in ("banded", "diagonal") and lacks_tensor_cores
+        )
+        pytest.skip("needs a later card, a 16-bit type, or one axis")
 
 
 @each_kind(CuPy)

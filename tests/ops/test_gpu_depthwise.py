@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pyconv
-from support import DTYPES, FLOAT64, LAST, Guarded, assert_equal, integers, reference, seeded
+from support import DTYPES, FIRST, FLOAT64, LAST, Guarded, assert_equal, integers, reference, seeded
 from support.cards import architecture
 from support.conv_checks import Variant, calls, check_all
 from support.conv_problems import conv, transposed
@@ -19,7 +19,7 @@ HALVES = [dtype for dtype in DTYPES if dtype.itemsize == 2]
 @pytest.fixture
 def ampere(device):
     if architecture() < 80:
-        pytest.skip("`diagonal` needs sm_80 or later")
+        pytest.skip("`banded` and `diagonal` need sm_80 or later")
 
 
 def depthwise(x, kernel, make=conv, **options):
@@ -52,11 +52,41 @@ def test_every_pass_is_right(device, ampere, name):
             call.check()
 
 
+LARGE_FILTERS = {
+    "several tiles": depthwise((2, 16, 37, 70), (3, 31), padding=(1, 15)),
+    "channels that fill no block": depthwise((3, 11, 20, 33), (5, 13), padding=(2, 6)),
+    "a whole patch": depthwise((1, 8, 9, 12), 32, padding=15),
+    "patches down": depthwise((1, 8, 40, 20), (35, 2), padding=(17, 0)),
+    "patches across": depthwise((1, 8, 6, 45), (2, 41), padding=(1, 20)),
+    "more padding than filter": depthwise((2, 8, 9, 10), 4, padding=12),
+    "many steps for a block": depthwise((700, 8, 3, 4), 3, padding=1),
+    "transposed": depthwise((2, 8, 15, 38), (4, 18), transposed, padding=3),
+    "volume": depthwise((3, 8, 5, 6, 35), (3, 2, 9), padding=2),
+    "reflection": depthwise((2, 8, 35, 21), (5, 11), padding=5, padding_mode="reflect"),
+    "a circle": depthwise((1, 9, 20, 40), (3, 17), padding=8, padding_mode="circular"),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_FILTERS)
+def test_banded_products(device, ampere, name):
+    turn = list(LARGE_FILTERS).index(name)
+    conditions = [{}, {"accumulate": True}, {"data": "gaussian"}]
+    conditions += [{"data": data} for data in list(NON_FINITE)[turn % 2 :: 2]]
+    for i, condition in enumerate(conditions, turn):
+        variant = Variant(HALVES[i // 2 % 2], layout=(FIRST, LAST)[i % 2], **condition)
+        accepted = calls(LARGE_FILTERS[name], variant, device, "banded")
+        assert len(accepted) == 3
+        for call in accepted:
+            call.check()
+
+
 SIGNALS = {
     "causal": depthwise((2, 5, 1000), 4, padding=3),
     "strided": depthwise((1, 3, 2011), 7, stride=3, padding=2),
     "dilated": depthwise((2, 2, 900), 3, dilation=2, padding=2),
     "grouped": conv((2, 4, 449), 6, 2, groups=2),
+    "many segments for a warp": depthwise((3, 1, 20000), 8, stride=2, padding=9),
+    "transposed": depthwise((2, 3, 700), 4, transposed, stride=2, padding=5),
 }
 
 
@@ -65,13 +95,18 @@ def test_short_filters_on_channels_first_signals(device, name):
     conditions = [{}, {"accumulate": True}, {"data": "non-finite"}, {"data": "gaussian"}]
     conditions += [{"data": data} for data in NON_FINITE]
     for dtype, condition in zip(cycle(DTYPES), conditions, strict=False):
-        accepted = calls(SIGNALS[name], Variant(dtype, **condition), device, "stencil")
+        accepted = calls(SIGNALS[name], Variant(dtype, **condition), device, "signal")
         assert accepted
         for call in accepted:
             call.check()
 
 
-@pytest.mark.parametrize("algorithm", ["channelwise", "halo", "stencil"])
+def test_a_signal_that_is_padded_with_a_value(device):
+    layer = depthwise((2, 3, 600), 5, padding=3, padding_value=1)
+    check_all(product([layer], map(Variant, DTYPES)), device, "signal")
+
+
+@pytest.mark.parametrize("algorithm", ["channelwise", "signal", "halo", "stencil"])
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])
 def test_the_terms_that_fall_on_the_padding(device, algorithm, mode):
     layers = [

@@ -17,6 +17,16 @@ def _missing_elements(rng, image):
     image[rng.random(image.shape) < 0.003] = np.nan
 
 
+def _missing_on_the_border(rng, image):
+    """A channel has no NaN, or one in a corner, or a whole side of them in one sample."""
+    for channel in np.moveaxis(image, 1, 0):
+        sample, ends = channel[rng.integers(len(image))], rng.choice([0, -1], image.ndim - 2)
+        if rng.random() < 0.3:
+            sample[tuple(ends)] = np.nan
+        elif rng.random() < 0.3:
+            np.moveaxis(sample, rng.integers(sample.ndim), 0)[ends[0]] = np.nan
+
+
 # For each name, the operands to spoil, and how.
 NON_FINITE = {
     "infinite x": {"x": _at_the_ends},
@@ -24,6 +34,7 @@ NON_FINITE = {
     "infinite dy": {"dy": _at_the_ends},
     "missing pixels": {"x": _missing_pixels, "dy": _missing_pixels},
     "missing elements": {"x": _missing_elements, "w": _at_the_ends, "dy": _missing_elements},
+    "missing on the border": {"x": _missing_on_the_border, "dy": _missing_on_the_border},
 }
 
 

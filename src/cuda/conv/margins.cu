@@ -1,7 +1,7 @@
 // Folds the margins of a padded image's gradient into x.
 //
 // Threads  each takes a few channels of a pixel of x that is not inner. They are numbered in
-//          slabs, as the blocks are.
+//          rims, as the blocks are.
 #include "cuda/conv/margins.h"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/launch.cuh"
@@ -17,19 +17,19 @@ struct Arguments {
   Margins margins;
   PaddedAxis d, h, w;
   Point<int> begin, end;  // x's inner pixels
-  Box<int> slabs[kMaxAxes];
-  int slab_ends[kMaxAxes];
+  Box<int> rims[kMaxAxes];
+  int rim_ends[kMaxAxes];
   // The digits of a thread's index, from the lowest. One of the two lanes is 1.
   Divisor<int> low_lanes, pixels, high_lanes;
 };
 
 // Pixel `index` of those that are not inner.
 PYCONV_DEVICE Point<int> outer_pixel(const Arguments& a, int index) {
-  const int slab = (index >= a.slab_ends[0]) + (index >= a.slab_ends[1]);
-  const Point<int> i = a.slabs[slab].split(index - (slab ? a.slab_ends[slab - 1] : 0));
+  const int rim = (index >= a.rim_ends[0]) + (index >= a.rim_ends[1]);
+  const Point<int> i = a.rims[rim].split(index - (rim ? a.rim_ends[rim - 1] : 0));
   const Point<int>&begin = a.begin, &end = a.end;
   const auto place = [&](int axis, int i, int begin, int end) {
-    return axis < slab ? begin + i : axis == slab && i >= begin ? i - begin + end : i;
+    return axis < rim ? begin + i : axis == rim && i >= begin ? i - begin + end : i;
   };
   return {place(0, i.d, begin.d, end.d), place(1, i.h, begin.h, end.h),
           place(2, i.w, begin.w, end.w)};
@@ -118,16 +118,13 @@ bool fuses_margins(const ConvProblem& p, const ConvAlgorithm& algorithm) {
          algorithm.scratch_size(p) <= std::min<size_t>(p.scratch_limit, kIntLimit);
 }
 
-Margins::Margins(const ConvProblem& p, bool turns, Point<int> phases) : Margins{} {
+Margins::Margins(const ConvProblem& p, Point<int> phases) : Margins{} {
   if (!has_margins(p)) return;
   batch = p.batch, channels = p.channels, accumulate = p.epilogue.accumulate;
   dtype = p.dtype, mode = p.input.padding.mode;
-  Window own = p.window, whole = with_margins(p).window;
-  if (turns && whole.height().input == 1 && whole.height().is_identity())
-    std::swap(own.axes[1], own.axes[2]), std::swap(whole.axes[1], whole.axes[2]);
-  size = box_of<int>(own, &Axis::input), block = {phases.d, phases.h, phases.w};
+  size = box_of<int>(p.window, &Axis::input), block = {phases.d, phases.h, phases.w};
   for (int i = 0; int Point<int>::* const on : {&Point<int>::d, &Point<int>::h, &Point<int>::w}) {
-    const Axis& a = own.axes[i++];
+    const Axis& a = p.window.axes[i++];
     int64_t repeated = std::max(a.before, a.after);  // at each end of x
     if (repeated && mode == PaddingMode::kReflect) ++repeated;
     if (repeated && mode == PaddingMode::kReplicate) repeated = 1;
@@ -140,20 +137,19 @@ Margins::Margins(const ConvProblem& p, bool turns, Point<int> phases) : Margins{
     };
     inset(inner, repeated), inset(stored, accumulate ? repeated : 0);
   }
-  slab_ends[0] = (grid.d - inner.size.d) * grid.h * grid.w;
-  slab_ends[1] = slab_ends[0] + inner.size.d * (grid.h - inner.size.h) * grid.w;
-  slab_ends[2] = slab_ends[1] + inner.size.d * inner.size.h * (grid.w - inner.size.w);
+  rim_ends[0] = (grid.d - inner.size.d) * grid.h * grid.w;
+  rim_ends[1] = rim_ends[0] + inner.size.d * (grid.h - inner.size.h) * grid.w;
+  rim_ends[2] = rim_ends[1] + inner.size.d * inner.size.h * (grid.w - inner.size.w);
   const auto array = [&](int64_t channels, int64_t places) {
     const Strides s = Strides::of(p.x_order, channels, places);
     return Array{nullptr, int(s.outer), int(s.channel), int(s.position)};
   };
-  x = array(channels, size.volume()), sums = array(channels * block.volume(), slab_ends[2]);
+  x = array(channels, size.volume()), sums = array(channels * block.volume(), rim_ends[2]);
 }
 
 size_t Margins::scratch_size() const {
-  return batch
-             ? size_t(batch) * channels * block.volume() * slab_ends[2] * size_of(wide_type(dtype))
-             : 0;
+  return batch ? size_t(batch) * channels * block.volume() * rim_ends[2] * size_of(wide_type(dtype))
+               : 0;
 }
 
 void Margins::fold(const Context& context) const {
@@ -169,8 +165,8 @@ void Margins::fold(const Context& context) const {
   int sizes[] = {size.d, size.h, size.w}, pixels = 0;
   for (int i = 0; const int length : {end.d - begin.d, end.h - begin.h, end.w - begin.w}) {
     sizes[i] -= length;
-    a.slabs[i] = {std::max(sizes[0], 1), std::max(sizes[1], 1), std::max(sizes[2], 1)};
-    a.slab_ends[i] = pixels += sizes[0] * sizes[1] * sizes[2];
+    a.rims[i] = {std::max(sizes[0], 1), std::max(sizes[1], 1), std::max(sizes[2], 1)};
+    a.rim_ends[i] = pixels += sizes[0] * sizes[1] * sizes[2];
     sizes[i++] = length;
   }
   with_float_type(dtype, [&]<class T>() {

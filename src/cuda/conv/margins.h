@@ -24,8 +24,7 @@ bool fuses_margins(const ConvProblem&, const ConvAlgorithm&);
 // The padded image is cut into blocks, of one pixel unless a kernel's columns hold several phases.
 struct Margins {
   Margins() = default;
-  // If the kernel `turns` a lone axis, it takes that for the height.
-  explicit Margins(const ConvProblem&, bool turns = false, Point<int> block = {1, 1, 1});
+  explicit Margins(const ConvProblem&, Point<int> block = {1, 1, 1});
 
   size_t scratch_size() const;
   // With the addresses of one run.
@@ -59,7 +58,7 @@ struct Margins {
     }
   };
 
-  // Numbers the blocks that are not inner. They are three slabs: at the ends of the depth, then of
+  // Numbers the blocks that are not inner. They are three rims: at the ends of the depth, then of
   // the height, and then of the width.
   PYCONV_INLINE int index(Point<int> q) const {
     const auto& [begin, size] = inner;
@@ -67,9 +66,9 @@ struct Margins {
     if (unsigned(i.d) >= unsigned(size.d))
       return ((i.d < 0 ? q.d : q.d - size.d) * grid.h + q.h) * grid.w + q.w;
     if (unsigned(i.h) >= unsigned(size.h))
-      return slab_ends[0] + (i.d * (grid.h - size.h) + (i.h < 0 ? q.h : q.h - size.h)) * grid.w +
+      return rim_ends[0] + (i.d * (grid.h - size.h) + (i.h < 0 ? q.h : q.h - size.h)) * grid.w +
              q.w;
-    return slab_ends[1] + (i.d * size.h + i.h) * (grid.w - size.w) + (i.w < 0 ? q.w : q.w - size.w);
+    return rim_ends[1] + (i.d * size.h + i.h) * (grid.w - size.w) + (i.w < 0 ? q.w : q.w - size.w);
   }
   // Turns a pixel into its block, and returns what its phase adds to a channel of `sums`.
   PYCONV_INLINE int take_phase(Point<int>& at) const {
@@ -85,7 +84,7 @@ struct Margins {
   Blocks inner, stored;
   Box<int> size, block;             // the first is x's
   Point<int> before, padded, grid;  // the last two are the padded size, in pixels and in blocks
-  int slab_ends[kMaxAxes], batch, channels;
+  int rim_ends[kMaxAxes], batch, channels;
   bool accumulate;
   DType dtype;
   PaddingMode mode;

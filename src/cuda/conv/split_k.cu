@@ -56,7 +56,7 @@ __device__ __noinline__ void repair_and_store(const Summing<I>& a, int64_t index
                                               Pack<Wide<T>, kSize> sums) {
 #pragma unroll 1
   for (int j = 0; j < kSize; ++j) {
-    if (isnan(sums[j]))
+    if (isnan(sums[j]) && !is_settled(sums[j]))
       sums.words[j] = WeightRepair<T, I>(a.terms, a.first_weight + index + j).compute();
   }
   store<T, kSize>(a.result, index, sums);
@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ 
   const int64_t rows = index < a.count ? a.rows : 0;
 
   Wides sums{}, totals{};
+  bool settled[kSize] = {};
 #pragma unroll 1
   for (int64_t first = threadIdx.x >> shift; first < rows; first += kBatch * split_lanes) {
     Wides terms[kBatch];
@@ -80,11 +81,12 @@ __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ 
 #pragma unroll
     for (int j = 0; j < kSize; ++j) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) sums.words[j] += terms[i][j];
+      for (int i = 0; i < kBatch; ++i)
+        sums.words[j] += terms[i][j], settled[j] |= is_settled(terms[i][j]);
       carry(totals.words[j], sums.words[j]);
     }
   }
-  sums = Wides::of([&](int j) { return totals[j] + sums[j]; });
+  sums = Wides::of([&](int j) { return settled[j] ? settled_nan() : totals[j] + sums[j]; });
 
   __shared__ Wides shared[kThreads];
 #pragma unroll 1
@@ -93,7 +95,9 @@ __global__ void __launch_bounds__(kThreads, 4) sum_rows(const __grid_constant__ 
     __syncthreads();
     if (threadIdx.x >= half) continue;
     const Wides other = shared[threadIdx.x + half];
-    sums = Wides::of([&](int j) { return sums[j] + other[j]; });
+    sums = Wides::of([&](int j) {
+      return is_settled(sums[j]) || is_settled(other[j]) ? settled_nan() : sums[j] + other[j];
+    });
   }
   if (threadIdx.x >= a.result_lanes || index >= a.count) return;
 

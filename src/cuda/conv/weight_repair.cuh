@@ -1,17 +1,18 @@
 // Forms a weight's gradient again from its own terms, if it came out NaN and zeros may be to blame.
 //
-// One real NaN among the terms ends the sum. The weights of a channel all search the same x for it,
-// and those of a filter the same y, so each starts at a place of its own, and whichever finds one
-// tells the others where.
+// One term that is NaN ends the sum. The weights of a channel all search the same x for it, and
+// those of a filter the same y, so each starts at a place of its own, and whichever finds one tells
+// the others where.
 #pragma once
 
+#include "cuda/conv/settled_nan.cuh"
 #include "cuda/conv/weight_terms.h"
 #include "cuda/device/long_sum.cuh"
 
 namespace pyconv::cuda {
 
-// Where a NaN was last seen in a channel of x, or of y. A reader looks for itself, so a hint that
-// is stale, torn or from another call costs only time, and cannot change a result.
+// Where a channel of x, or of y, was last seen to make a term NaN. A reader looks for itself, so a
+// hint that is stale, torn or from another call costs only time, and cannot change a result.
 struct Hint {
   uint64_t sample, position;
 };
@@ -55,8 +56,9 @@ class WeightRepair {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         run += widen(x[i]) * widen(y[i]);
-        if (isnan(widen(x[i]))) x_nan = first + i;
-        if (isnan(widen(y[i]))) y_nan = first + i;
+        if (!isnan(widen(x[i]) * widen(y[i]))) continue;
+        if (!isfinite(widen(x[i]))) x_nan = first + i;
+        if (!isfinite(widen(y[i]))) y_nan = first + i;
       }
       if (x_nan >= 0) x_hint_->sample = n, x_hint_->position = input_of(x_nan);
       if (y_nan >= 0) y_hint_->sample = n, y_hint_->position = y_nan;
@@ -79,26 +81,30 @@ class WeightRepair {
     return a_.inputs.contains(i) ? a_.inputs.flat(i) : -1;
   }
 
-  // Whether this tap of any output reads the input.
-  PYCONV_DEVICE bool reads(I input) const {
+  // The output whose tap reads the input, or -1 if there is none.
+  PYCONV_DEVICE I output_of(I input) const {
     const auto on = [](const FastAxis<I>& axis, I i, I tap) {
       I output = i - axis.source(0, tap);
-      return output >= 0 && axis.stride.take(output) == 0 && output < axis.output;
+      return output >= 0 && axis.stride.take(output) == 0 ? output : -1;
     };
+    const auto& [d, h, w] = a_.window;
     const Point<I> i = a_.inputs.split(input);
-    return on(a_.window.d, i.d, tap_.d) && on(a_.window.h, i.h, tap_.h) &&
-           on(a_.window.w, i.w, tap_.w);
+    const Point<I> o{on(d, i.d, tap_.d), on(h, i.h, tap_.h), on(w, i.w, tap_.w)};
+    return a_.outputs.contains(o) ? a_.outputs.flat(o) : -1;
   }
 
   // Whether a hint points at a term of this sum that is NaN.
   PYCONV_DEVICE bool is_hinted() const {
     const Hint i{x_hint_->sample, x_hint_->position}, o{y_hint_->sample, y_hint_->position};
-    const bool has_x = i.sample < a_.batch && i.position < a_.inputs.volume() && reads(i.position);
-    const bool has_y =
-        o.sample < a_.batch && o.position < a_.outputs.volume() && input_of(o.position) >= 0;
-    const T x = has_x ? x_at(i.sample, i.position) : T{},
-            y = has_y ? y_at(o.sample, o.position) : T{};
-    return isnan(widen(x)) || isnan(widen(y));
+    const I output =
+        i.sample < a_.batch && i.position < a_.inputs.volume() ? output_of(i.position) : -1;
+    const I input =
+        o.sample < a_.batch && o.position < a_.outputs.volume() ? input_of(o.position) : -1;
+    const auto term = [&](int64_t n, I input, I output, bool exists) {
+      return widen(exists ? x_at(n, input) : T{}) * widen(exists ? y_at(n, output) : T{});
+    };
+    return isnan(term(i.sample, i.position, output, output >= 0)) |
+           isnan(term(o.sample, input, o.position, input >= 0));
   }
 
   const WeightTerms<I>& a_;

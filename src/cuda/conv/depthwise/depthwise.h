@@ -6,16 +6,6 @@
 
 namespace pyconv::cuda {
 
-// Threads that each slid such a filter along a strip of their own would save few loads, and their
-// accesses would not coalesce.
-inline bool is_short_filter_on_signals(const ConvProblem& p) {
-  const auto& [d, h, w] = p.window.axes;
-  const int64_t spread = w.stride * w.dilation;
-  return p.pass != Pass::kBackwardWeight && p.x_strides().position == 1 &&
-         p.y_strides().position == 1 && h.input == 1 && h.is_identity() && w.kernel <= 8 &&
-         spread <= 8 && w.output >= 256 * w.dilation;
-}
-
 // Null unless the implicit product is faster, although most of what it multiplies is zeros. That
 // takes a large 16-bit layer that it need not pack, and few taps; a strided gradient may have more.
 inline const char* reluctance_beside_tensor_cores(const ConvProblem& p) {

@@ -3,6 +3,7 @@
 // Threads  each takes one channel of a repeated pixel in several samples, which share its weights
 //          and its indices. They follow x's memory order.
 #include "cuda/conv/depthwise/padding_terms.h"
+#include "cuda/conv/depthwise/upright.h"
 #include "cuda/conv/filled_axis.h"
 #include "cuda/device/pack.cuh"
 #include "cuda/device/run_length.h"
@@ -22,7 +23,7 @@ struct Arguments {
   int y_channel, y_position, w_filter, w_channel, w_tap;  // strides
   FastWindow<int> window;
   Point<FilledAxis> filled;
-  Point<Box<int>> slabs;
+  Point<Box<int>> rims;
   int batch, group_filters;
   Divisor<int> group_channels;
   // The digits of a thread's index, from the lowest. One of the two counts of channels is 1.
@@ -36,13 +37,13 @@ PYCONV_DEVICE Point<int> pixel_of(const Arguments& a, int& place) {
   const PaddingTerms& t = a.terms;
   Point<int> at;
   if (place >= t.starts.w) {
-    at = a.slabs.w.split(place - t.starts.w), at.w = t.w.pixel(at.w);
+    at = a.rims.w.split(place - t.starts.w), at.w = t.w.pixel(at.w);
   } else if (place >= t.starts.h) {
-    const Point<int> turned = a.slabs.h.split(place - t.starts.h);
+    const Point<int> turned = a.rims.h.split(place - t.starts.h);
     at = {turned.d, t.h.pixel(turned.w), wrapped(turned.h + t.w.ranges[1].begin, t.size.w)};
     place = t.in_rows(at.d, turned.w, at.w);
   } else {
-    at = a.slabs.d.split(place), at.d = t.d.pixel(at.d);
+    at = a.rims.d.split(place), at.d = t.d.pixel(at.d);
   }
   return at;
 }
@@ -133,9 +134,7 @@ int64_t most_readers(PaddingMode mode, const Axis& axis) {
 }
 
 Window window_of(const ConvProblem& p, bool is_turned) {
-  Window window = p.window;
-  if (is_turned) std::swap(window.axes[1], window.axes[2]);
-  return window;
+  return is_turned ? upright(p.window) : p.window;
 }
 
 }  // namespace
@@ -161,7 +160,7 @@ bool fuses_padding_terms(const ConvProblem& p, const ConvAlgorithm& algorithm) {
 
 PaddingTerms::PaddingTerms(const ConvProblem& p, bool turns) : PaddingTerms{} {
   if (!has_padding_terms(p)) return;
-  is_turned = turns && p.window.height().input == 1 && p.window.height().is_identity();
+  is_turned = turns;
   const Window window = window_of(p, is_turned);
   const auto& [depth, height, width] = window.axes;
   const PaddingMode mode = p.input.padding.mode;
@@ -195,7 +194,7 @@ PaddingTerms PaddingTerms::make(const ConvProblem& p, const ConvData& data, void
       .w_tap = int(weights.position),
       .window = window,
       .filled = {{mode, window.depth()}, {mode, window.height()}, {mode, window.width()}},
-      .slabs = {{count(d), size.h, size.w}, {size.d, size.w, count(h)}, {size.d, size.h, count(w)}},
+      .rims = {{count(d), size.h, size.w}, {size.d, size.w, count(h)}, {size.d, size.h, count(w)}},
       .batch = int(p.batch),
       .group_filters = int(p.group_filters()),
       .group_channels = p.group_channels(),

@@ -53,7 +53,7 @@ struct PaddingTerms {
   // Whether there are any, in a run.
   PYCONV_INLINE explicit operator bool() const { return sums; }
 
-  // The sums are three slabs, each like x but for one axis, on which it has only the ends. Where
+  // The sums are three rims, each like x but for one axis, on which it has only the ends. Where
   // they cross, the rows have the sum. These give a place in each, from a number and two
   // coordinates.
   PYCONV_INLINE int in_layers(int number, int ih, int iw) const {
@@ -70,7 +70,7 @@ struct PaddingTerms {
   size_t scratch_size;
   int sample, channel, position;  // their strides, in x's order
   Ends d, h, w;
-  Point<int> size, starts;  // of x; and the first place of each slab
+  Point<int> size, starts;  // of x; and the first place of each rim
   int places;
   bool is_turned;
 };

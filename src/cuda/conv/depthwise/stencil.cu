@@ -4,17 +4,15 @@
 // Threads  each holds a strip of results that runs down the image. For a run of taps down the
 //          filter it loads each row once, and slides the taps over them in registers. For the
 //          weight gradient a thread keeps one run of taps, and walks a split of the strips.
-//          Along a lone axis that is contiguous, a warp's strips of an image are interleaved, and a
-//          run is one tap.
 // Limits   groups of at most 8 channels and 8 filters.
-// Wins     on strided or dilated depthwise layers, on those with a channel multiplier, and on short
-//          filters over channels-first signals.
+// Wins     on strided or dilated depthwise layers, and on those with a channel multiplier.
 #include <array>
 
 #include "core/elementwise/map_reduce.h"
 #include "cuda/conv/depthwise/depthwise.h"
 #include "cuda/conv/depthwise/masks.cuh"
 #include "cuda/conv/depthwise/padding_terms.cuh"
+#include "cuda/conv/depthwise/upright.h"
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/load.h"
 #include "cuda/conv/split_k.h"
@@ -54,7 +52,6 @@ struct Stencil {
   Divisor<int> channels, filters;  // in a group
   // A strip's results are `result_step` apart, which makes that many interleaved phases of strips.
   Divisor<int> result_step, source_step;
-  int run_taps, run_step;  // the most in a run; and how far on the next run starts in the source
   // Digits of the thread index, from the lowest. Channels are the lowest or the highest but one.
   Divisor<int> low_channels, high_channels;
   Divisor<int> tap_lanes;  // that take turns along a row of taps, to coalesce at a wide stride
@@ -179,9 +176,9 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
                                     a.down.period().quotient(H.kernel - 1 - first) + 1}
                            : a.down.readers(at.h);
 #pragma unroll 1
-    for (; rest.count > 0; rest = {rest.source + a.run_step, rest.tap + a.run_taps * tap_step,
-                                   rest.count - a.run_taps}) {
-      slide({rest.source, rest.tap, min(rest.count, a.run_taps)});
+    for (; rest.count > 0; rest = {rest.source + kRun * a.source_step, rest.tap + kRun * tap_step,
+                                   rest.count - kRun}) {
+      slide({rest.source, rest.tap, min(rest.count, kRun)});
     }
   }
   totals.add_to(sums);
@@ -327,9 +324,7 @@ struct Launch : WeightStencil {
   int64_t splits = 1, thread_count;
 
   explicit Launch(const ConvProblem& p) {
-    Window turned = p.window;  // strips run along the height, so a lone axis becomes that
-    if (turned.height().input == 1 && turned.height().is_identity())
-      std::swap(turned.axes[1], turned.axes[2]);
+    const Window turned = upright(p.window);
     const auto& [d, h, w] = turned.axes;
     const bool backward = p.pass == Pass::kBackwardData, weight = p.pass == Pass::kBackwardWeight;
     window = turned;
@@ -341,14 +336,7 @@ struct Launch : WeightStencil {
     result_step = backward ? wide_step : down.spacing();
     source_step = backward ? down.spacing() : wide_step;
     const int64_t taps = ceil_div(h.kernel, down.period());
-    const bool interleaves = is_short_filter_on_signals(p);
-    run = run_length(interleaves ? 1 : taps);
-    run_taps = interleaves ? 1 : run;
-    run_step = run_taps * source_step;
-    if (interleaves) {
-      const int factor = 32 / std::gcd<int, int>(32, result_step);
-      result_step = factor * result_step, source_step = factor * source_step;
-    }
+    run = run_length(taps);
 
     const auto size = backward ? &Axis::input : &Axis::output;
     const int length = p.dtype == DType::kFloat64 ? kStrip<double> : kStrip<float>;

@@ -374,7 +374,9 @@ class Job {
             scratch.skips_partials ? data.w : nullptr,
             p_.makes_dbias ? reinterpret_cast<float*>(context.scratch + scratch.y_sums) : nullptr,
             scratch.skips_partials && repairs_weights(scratch) ? WeightTerms<int>(p_, data)
-                                                               : WeightTerms<int>{}};
+                                                               : WeightTerms<int>{},
+            repairs_weights(scratch) ? &piece.window : nullptr,
+            &lowering_.depth_map};
   }
 
   const ConvProblem given_;
@@ -383,7 +385,7 @@ class Job {
   const Family& family_;
   const Lowering lowering_;
   const Product whole_;
-  const Margins margins_{given_, false, step(whole_)};
+  const Margins margins_{given_, step(whole_)};
   const bool backward_ = p_.pass == Pass::kBackwardData,
              weights_ = p_.pass == Pass::kBackwardWeight;
 };

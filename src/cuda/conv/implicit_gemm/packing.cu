@@ -353,6 +353,7 @@ __global__ void __launch_bounds__(kBlock, 3) sum_splits(const __grid_constant__ 
     weights[j] = find_weight(a, min(start + j * kBlock, a.count - 1));
 
   W sums[kWeights] = {}, totals[kWeights] = {};
+  bool settled[kWeights] = {};
   const W* split = static_cast<const W*>(a.partials);
 #pragma unroll 1
   for (int first = 0; first < a.splits; first += kBatch) {
@@ -366,7 +367,7 @@ __global__ void __launch_bounds__(kBlock, 3) sum_splits(const __grid_constant__ 
 #pragma unroll
     for (int i = 0; i < kBatch * kWeights; ++i) {
       const int term = i / kWeights, j = i % kWeights;
-      sums[j] += terms[term][j];
+      sums[j] += terms[term][j], settled[j] |= is_settled(terms[term][j]);
       if (term == kBatch - 1 || term % 8 == 7) carry(totals[j], sums[j]);
     }
   }
@@ -376,7 +377,7 @@ __global__ void __launch_bounds__(kBlock, 3) sum_splits(const __grid_constant__ 
     const auto [filter, channel, tap, partial] = weights[j];
     sums[j] += totals[j];
     const int offset = a.strides.at(filter, channel, tap);
-    if (isnan(sums[j]) && a.terms.x) sums[j] = recompute<T>(a.terms, offset);
+    if (isnan(sums[j]) && !settled[j] && a.terms.x) sums[j] = recompute<T>(a.terms, offset);
     put(static_cast<T*>(a.weights) + offset, sums[j], a.accumulate);
   }
 }

@@ -90,6 +90,8 @@ enum class GradientForm : uint8_t {
   kPackedRows,  // see pack_channels_as_rows
 };
 
+struct SpaceToDepth;
+
 // The operands of a weight product, which uses split-K over the pixels.
 struct WeightOperands {
   ImagePiece x, y;
@@ -100,6 +102,9 @@ struct WeightOperands {
   void* weights;  // unless null, the only split's sums are rounded and written here instead
   float* y_sums;  // (splits * Kernel::y_sum_rows, groups, filters), or null
   WeightTerms<int> terms;  // for the repair of `weights`
+  // What the product was lowered from. The window is null if no sum can need a repair.
+  const Window* window;
+  const SpaceToDepth* depth_map;
 };
 
 struct Destination;

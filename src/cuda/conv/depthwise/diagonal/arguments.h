@@ -28,7 +28,11 @@ inline constexpr int kSumsSize = 2 * kPairSize;
 // warps.
 inline constexpr int kFilterColumns = 16, kGradientColumns = 4;
 
-struct Image {
+// For each column of a weight gradient's patch and each slice: a byte for each row, with a bit for
+// each channel whose sum has a NaN as a term.
+inline constexpr int kTableSize = 2 * kGradientColumns * kSlices * 8;
+
+struct Pixels {
   void* data;
   int64_t sample;
   int depth, height, width;
@@ -42,7 +46,7 @@ struct Staging {
 };
 
 struct Arguments {
-  Image x, y;     // exchanged for backward-data, which is forward with `flipped` taps
+  Pixels x, y;    // exchanged for backward-data, which is forward with `flipped` taps
   void* weights;  // for the weight gradient, its partial sums: a row for each walker
   InputArguments input;
   EpilogueArguments epilogue;
@@ -59,6 +63,7 @@ struct Arguments {
 
   Staging x_staging, y_staging;
   int second_part;  // the offset in shared memory of the weights, or of y
+  int stage_size;   // a weight gradient has two stages of x and y, and then a table (kTableSize)
 
   Margins margins;
 };

@@ -2,6 +2,7 @@
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/margins.cuh"
 #include "cuda/conv/marks.cuh"
+#include "cuda/conv/settled_nan.cuh"
 
 namespace pyconv::cuda::diagonal {
 namespace {
@@ -34,7 +35,7 @@ PYCONV_DEVICE int offset_in(const Staging& s, const Pixel& p) {
 PYCONV_DEVICE bool within(int index, int size) { return unsigned(index) < unsigned(size); }
 
 template <class T>
-PYCONV_DEVICE T* address(const Arguments& a, const Image& image, const Pixel& p, int channel) {
+PYCONV_DEVICE T* address(const Arguments& a, const Pixels& image, const Pixel& p, int channel) {
   return ptx::offset(static_cast<T*>(image.data) + p.n * image.sample,
                      ((p.d * image.height + p.h) * image.width + p.w) * a.channels + channel);
 }
@@ -42,7 +43,7 @@ PYCONV_DEVICE T* address(const Arguments& a, const Image& image, const Pixel& p,
 // Starts copying the block's channels of a box of pixels, with zeros for those outside the image.
 // A thread takes one slice of a column.
 template <class T>
-PYCONV_DEVICE void stage(const Arguments& a, const Image& image, bool has_mode, const Staging& s,
+PYCONV_DEVICE void stage(const Arguments& a, const Pixels& image, bool has_mode, const Staging& s,
                          const Pixel& origin, int first_channel, uint32_t shared) {
   const int slice = threadIdx.x % kSlices, channel = first_channel + 8 * slice;
   if (channel >= a.channels) return;
@@ -287,8 +288,58 @@ __global__ void __launch_bounds__(32 * kSlices, 4) filter(const __grid_constant_
 
 // ---- Backward-weight ----
 
+PYCONV_DEVICE uint64_t& table_entry(const Arguments& a, int column, int slice) {
+  return reinterpret_cast<uint64_t*>(ptx::shared_memory() +
+                                     2 * a.stage_size)[column * kSlices + slice];
+}
+
+// Takes the NaN out of a staged x, or y, as they would spoil sums by meeting the other's zeros. The
+// table learns which sums they are terms of. Threads take pixels as in `stage`. `other` is the
+// pixel of the other image that the first meets, at the patch's first tap.
+template <class T>
+__device__ __noinline__ void clean(const Arguments& a, bool is_x, Pixel other, int shared) {
+  const Staging& s = is_x ? a.x_staging : a.y_staging;
+  const Pixels& image = is_x ? a.y : a.x;
+  const auto taps_inside = [&](int first, int length) {
+    const int begin = is_x ? first - length + 1 : -first;
+    return Range<int>{max(begin, 0), min(begin + length, 8)};
+  };
+  const int slice = threadIdx.x % kSlices;
+#pragma unroll 1
+  for (int index = threadIdx.x / kSlices; index < a.samples * s.columns;
+       index += blockDim.x / kSlices) {
+    Pixel place{{}, index};
+    place.w = s.columns.take(place.n);
+    std::byte* pixel = ptx::shared_memory() + shared + offset_in(s, place) + 16 * slice;
+    uint64_t reached = 0;
+#pragma unroll 2
+    for (int row = 0; row < s.rows; ++row, pixel += s.row_size) {
+      const auto pack = Pack<T>::load(pixel);
+      const Pack<T, 2> largest{ptx::max_nan(T{}, ptx::max_nan(T{}, pack.words[0], pack.words[1]),
+                                            ptx::max_nan(T{}, pack.words[2], pack.words[3]))};
+      if (!isnan(largest[0]) && !isnan(largest[1])) continue;
+      uint32_t channels = 0;
+      Pack<T>::of([&](int j) {
+        channels |= isnan(pack[j]) << j;
+        return isnan(pack[j]) ? T{} : pack.element(j);
+      }).store(pixel);
+      const Range<int> rows = taps_inside(other.h + row, image.height);
+      if (rows.size())
+        reached |= channels * 0x0101010101010101u >> 8 * (8 - rows.size()) << 8 * rows.begin;
+    }
+    if (!reached || !within(other.d, image.depth)) continue;
+    const Range<int> columns = taps_inside(other.w + place.w, image.width);
+#pragma unroll 1
+    for (int column = columns.begin; column < columns.end; ++column) {
+      auto* const entry = reinterpret_cast<uint32_t*>(&table_entry(a, column, slice));
+      atomicOr(entry, uint32_t(reached)), atomicOr(entry + 1, uint32_t(reached >> 32));
+    }
+  }
+}
+
 // A block takes one patch. Two columns of x, transposed, times y gives two taps of every channel
-// with every other, of which the diagonals are kept.
+// with every other, of which the diagonals are kept. If that makes a NaN, it starts again and
+// cleans each tile.
 template <class T, int kRows, int kPatchRows>
 __global__ void __launch_bounds__(64 * kSlices, 2) correlate(const __grid_constant__ Arguments a) {
   ptx::assume_ampere();
@@ -314,42 +365,64 @@ __global__ void __launch_bounds__(64 * kSlices, 2) correlate(const __grid_consta
   const int y_row_size = exists ? a.y_staging.row_size : 0;
   strip.w += first_column;
   const uint32_t x_rows = shared + offset_in(a.x_staging, strip) + 16 * slice;
-  if (threadIdx.x == 0) Pack<float>{}.store(ptx::shared_memory() + a.second_part - 16);
+  if (threadIdx.x < 2)
+    Pack<float>{}.store(ptx::shared_memory() + threadIdx.x * a.stage_size + a.second_part - 16);
+  if (threadIdx.x < kTableSize / 8) table_entry(a, 0, threadIdx.x) = 0;
 
-  float sums[2][kPatchRows][4] = {};
+  float sums[2][kPatchRows][4];
 #pragma unroll 1
-  for (int tile = walker; tile < a.tile_count; tile += a.walkers) {
-    const Pixel origin = tile_origin<kRows>(a, tile);
-    __syncthreads();
-    stage<T>(a, a.x, !a.input.is_zeros, a.x_staging, origin + shift, first_channel, shared);
-    stage<T>(a, a.y, false, a.y_staging, origin, first_channel, shared + a.second_part);
-    finish_staging();
-    if (columns <= 0) continue;
+  for (bool cleans = false;; cleans = true) {
+#pragma unroll
+    for (int i = 0; i < 8 * kPatchRows; ++i) sums[i % 2][i / 8][i / 2 % 4] = 0;
+#pragma unroll 1
+    for (int tile = walker - a.walkers, own = 0; tile < a.tile_count;
+         tile += a.walkers, own = a.stage_size - own) {
+      finish_staging();
+      if (tile + a.walkers < a.tile_count) {
+        const Pixel origin = tile_origin<kRows>(a, tile + a.walkers);
+        const uint32_t next = shared + a.stage_size - own;
+        stage<T>(a, a.x, !a.input.is_zeros, a.x_staging, origin + shift, first_channel, next);
+        stage<T>(a, a.y, false, a.y_staging, origin, first_channel, next + a.second_part);
+      }
+      if (tile < 0) continue;
+      if (cleans) [[unlikely]] {
+        const Pixel origin = tile_origin<kRows>(a, tile);
+        clean<T>(a, true, origin, own);
+        clean<T>(a, false, origin + shift, own + a.second_part);
+        __syncthreads();
+      }
+      if (columns <= 0) continue;
 
-    uint32_t y[kRows][4];
+      uint32_t y[kRows][4];
 #pragma unroll
-    for (int row = 0; row < kRows; ++row)
-      ptx::load_matrices<true>(y[row], y_rows + row * y_row_size);
+      for (int row = 0; row < kRows; ++row)
+        ptx::load_matrices<true>(y[row], y_rows + own + row * y_row_size);
 #pragma unroll
-    for (int pair = 0; pair < 2; ++pair) {
-      if (2 * pair >= columns) break;
+      for (int pair = 0; pair < 2; ++pair) {
+        if (2 * pair >= columns) break;
 #pragma unroll
-      for (int row = 0; row < kRows + kPatchRows - 1; ++row) {
+        for (int row = 0; row < kRows + kPatchRows - 1; ++row) {
 #pragma unroll
-        for (int column = 0; column < 2; ++column) {
-          // One pixel on is the other half of a pair, or the start of the next.
-          const int step = column == 0 ? 0 : lane / 8 % 2 ? kPairSize - kPixelSize : kPixelSize;
-          uint32_t x[4];
-          ptx::load_matrices<true>(x,
-                                   x_rows + pair * kPairSize + step + row * a.x_staging.row_size);
+          for (int column = 0; column < 2; ++column) {
+            // One pixel on is the other half of a pair, or the start of the next.
+            const int step = column == 0 ? 0 : lane / 8 % 2 ? kPairSize - kPixelSize : kPixelSize;
+            uint32_t x[4];
+            ptx::load_matrices<true>(
+                x, x_rows + own + pair * kPairSize + step + row * a.x_staging.row_size);
 #pragma unroll
-          for (int t = 0; t < kPatchRows; ++t) {
-            if (row - t < 0 || row - t >= kRows) continue;
-            ptx::mma(T{}, sums[pair][t], x, y[row - t][column], y[row - t][2 + column]);
+            for (int t = 0; t < kPatchRows; ++t) {
+              if (row - t < 0 || row - t >= kRows) continue;
+              ptx::mma(T{}, sums[pair][t], x, y[row - t][column], y[row - t][2 + column]);
+            }
           }
         }
       }
     }
+    float probe = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * kPatchRows; ++i) probe += sums[i % 2][i / 8][i / 2 % 4];
+    if (cleans || !__syncthreads_or(isnan(probe) && a.input.is_zeros)) [[likely]]
+      break;
   }
 
   if (lane % 4 != lane / 8) return;
@@ -362,8 +435,9 @@ __global__ void __launch_bounds__(64 * kSlices, 2) correlate(const __grid_consta
   for (int i = 0; i < kPatchRows * kGradientColumns; ++i) {
     const int t = i / kGradientColumns, column = i % kGradientColumns;
     const float* const two = sums[column / 2][t] + column % 2 * 2;
+    const bool has_nan = table_entry(a, first_column + column, slice) >> (8 * t + lane / 4) & 1;
     if (column < columns && tap.h + t < a.kernel.h)
-      partials[t * a.kernel.w + column] = lane / 4 % 2 ? two[1] : two[0];
+      partials[t * a.kernel.w + column] = has_nan ? settled_nan() : lane / 4 % 2 ? two[1] : two[0];
   }
 }
 

@@ -90,7 +90,8 @@ class Tiling {
         .tile_count = int(tile_count()),
         .x_staging = x_staging(shape_),
         .y_staging = staging(shape_, 0, 0),
-        .second_part = second_part(shape_)};
+        .second_part = second_part(shape_),
+        .stage_size = stage_size(shape_)};
     const Kernel kernel = kernel_for(p_.dtype, p_.pass, shape_.rows, patch_rows_);
     const Grid grid{walkers() * blocks_each(), (weights_ ? 64 : 32) * kSlices, shared_size(shape_)};
     return [=, p = p_, weights = weights_](const ConvData& data, const Context& context) {
@@ -139,13 +140,16 @@ class Tiling {
     return weights_ ? x_size + 16 : std::max(x_size, s.rows * kStrips * kSumsSize);
   }
   int shared_size(const Shape& s) const {
+    return weights_ ? 2 * stage_size(s) + kTableSize : stage_size(s);
+  }
+  int stage_size(const Shape& s) const {
     return second_part(s) +
            (weights_ ? s.samples * staging(s, 0, 0).sample_size : (patch_columns_ + 1) * 32 * 16);
   }
 
   // In cycles of a multiprocessor, for one patch and one block of channels.
   double cost(const Shape& s) const {
-    if (shared_size(s) > std::min(p_.device.shared_bytes, weights_ ? 99 << 10 : 56 << 10))
+    if (shared_size(s) > std::min(p_.device.shared_bytes, weights_ ? 113 << 10 : 56 << 10))
       return INFINITY;
     const Staging x = x_staging(s);
     const double products = 0.8 * kSlices * s.rows * patch_rows_ * patch_columns_;

@@ -3,6 +3,7 @@
 
 #include "cuda/conv/depthwise/depthwise.h"
 #include "cuda/conv/depthwise/halo/arguments.h"
+#include "cuda/conv/depthwise/upright.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/device/run_length.h"
 #include "cuda/kernels.h"
@@ -23,9 +24,8 @@ int run_length(DType dtype, int64_t height, int64_t width) {
 
 class Tiling {
  public:
-  explicit Tiling(const ConvProblem& p) : p_(p), window_(p.window) {
+  explicit Tiling(const ConvProblem& p) : p_(p), window_(upright(p.window)) {
     auto& [d, h, w] = window_.axes;
-    if (h.input == 1 && h.is_identity()) std::swap(h, w);  // strips run along the height
     if (p.pass == Pass::kBackwardData) {
       for (Axis& a : window_.axes) a = {a.output, a.input, a.kernel, 1, 1, a.kernel - 1 - a.before};
     }
@@ -177,12 +177,6 @@ const char* refusal(const ConvProblem& p) {
   return nullptr;
 }
 
-const char* reluctance(const ConvProblem& p) {
-  if (is_short_filter_on_signals(p) && p.input.padding.value == 0 && !is_complex(p.dtype))
-    return "its accesses would not coalesce along a channels-first signal";
-  return reluctance_beside_tensor_cores(p);
-}
-
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass != Pass::kBackwardWeight) return PaddingTerms(p).scratch_size;
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).partial_rows());
@@ -208,7 +202,7 @@ ConvRun prepare(const ConvProblem& p) {
 
 const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,
-                          .reluctance = reluctance,
+                          .reluctance = reluctance_beside_tensor_cores,
                           .scratch_size = scratch_size,
                           .mixes_orders = true,
                           .takes_complex = true,

@@ -9,6 +9,7 @@
 #include <cuda.h>
 
 #include "cuda/conv/implicit_gemm/destination.h"
+#include "cuda/conv/implicit_gemm/sm90/border.h"
 #include "cuda/device/matrix_descriptor.h"
 
 namespace pyconv::cuda::implicit {
@@ -141,6 +142,7 @@ struct WeightArguments {
   void* weights;  // see WeightOperands
   float* y_sums;  // (splits, row tiles, transform warps, groups, filters), or null
   WeightTerms<int> terms;
+  Border border;
 };
 
 // The sizes that the kernels are built in. 3xTF32 keeps two sets of accumulators.

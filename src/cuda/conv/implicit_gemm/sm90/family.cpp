@@ -233,7 +233,8 @@ class WeightKernel final : public Kernel {
         .accumulate = operands.accumulate,
         .weights = operands.weights,
         .y_sums = operands.y_sums,
-        .terms = operands.terms};
+        .terms = operands.terms,
+        .border = border(operands)};
     a.patches.grid.w = w.output;
     a.patches.kernel.w = t.reuse.fetches;
     launch_weight_kernel(p.math, t.filters,
@@ -241,6 +242,21 @@ class WeightKernel final : public Kernel {
   }
 
  private:
+  // Its table takes what the pipeline leaves, which is enough unless the filter is very large.
+  Border border(const WeightOperands& operands) const {
+    if (!operands.window || operands.accumulate) return {};
+    Border border(*operands.window, *operands.depth_map, p_);
+    const auto& [d, h, w] = border.classes;
+    const Pipeline& pipeline = tiling_.pipeline;
+    const int64_t words = int64_t{d} * h * w * (tiling_.filters / 32) + 1;
+    border.offset = pipeline.offset + pipeline.stages * pipeline.stage_bytes;
+    // An infinite x would meet the zeros after a sample's row of y.
+    border.is_ragged = operands.form == GradientForm::kChannelsFirst &&
+                       p_.window.outputs() % (8 * p_.chunk()) != 0;
+    border.words = border.offset + 4 * words <= kSharedBytes ? words : 0;
+    return border;
+  }
+
   RowTiles gradient_map(const ImagePiece& y, GradientForm form) const {
     const int depth = 8 * p_.chunk();
     const int64_t pixels = p_.window.outputs(), group = y.strides.position / p_.groups;

@@ -20,10 +20,15 @@ class Block {
   static constexpr int kDepth = 128 / sizeof(T);  // pixels in a step, and filters in a panel of y
   static constexpr int kPanels = ceil_div(kFilters, kDepth), kPanelBytes = kDepth * 128;
   static constexpr int kStepsAtOnce = 32, kConsumers = most_consumers(kMath, kFilters);
+  static constexpr int kWords = kFilters / 32;  // for a class of the border
+  // 3xTF32 makes NaN of an infinity, and might of products of numbers this large.
+  static constexpr float kHuge = 0x1p40f;
   static constexpr int kYBytes = kPanels * kPanelBytes * parts(kMath);
 
  public:
-  PYCONV_DEVICE explicit Block(const WeightArguments& a) : a_(a), stage_(a.pipeline, 0) {
+  // The attempt that `cleans` the border (border.h) has barriers of its own.
+  PYCONV_DEVICE Block(const WeightArguments& a, bool cleans)
+      : a_(a), stage_(a.pipeline, cleans), cleans_(cleans) {
     split_ = blockIdx.x;
     first_filter_ = a.column_tiles.take(split_) * kFilters;
     first_panel_ = a.row_tiles.take(split_) * a.tile_panels;
@@ -35,13 +40,26 @@ class Block {
   PYCONV_DEVICE int fragments() const {
     return ceil_div(panels_ * panel_channels(), kWgmmaM) * a_.uses;
   }
-  PYCONV_DEVICE bool transforms() const {
+  PYCONV_DEVICE bool converts() const {
     return kMath == Math::k3xTf32 || (sizeof(T) == 4 && !a_.channels_first);
   }
+  PYCONV_DEVICE bool transforms() const { return converts() || cleans_; }
+  PYCONV_DEVICE bool sums_y() const { return sizeof(T) == 2 && a_.y_sums && !cleans_; }
   PYCONV_DEVICE bool gathers() const { return sizeof(T) == 2 && a_.patches.padded.data; }
   PYCONV_DEVICE void initialize() const {
-    stage_.initialize(4 * min(fragments(), kConsumers) + (a_.y_sums ? kTransformWarps : 0),
+    stage_.initialize(4 * min(fragments(), kConsumers) + (sums_y() ? kTransformWarps : 0),
                       gathers() ? 1 + kGatherThreads : 1);
+    PYCONV_ROLLED for (int i = threadIdx.x % 32; cleans_ && i < a_.border.words; i += 32)
+        border_table()[i] =
+            i == a_.border.words - 1 && a_.border.is_ragged && kMath != Math::k3xTf32;
+  }
+
+  // Every thread calls it once in an attempt. Returns whether there must be another.
+  PYCONV_DEVICE bool vote(bool has_nan) const {
+    __syncwarp();
+    // __any_sync tells the compiler that the warp agrees, which keeps the main loops uniform.
+    return __any_sync(~0u, a_.border.words && !cleans_ &&
+                               ptx::sync_or(1, (1 + kConsumers) * ptx::kWarpgroup, has_nan));
   }
 
   // A lane fetches the same panel in every step.
@@ -122,15 +140,19 @@ class Block {
   PYCONV_DEVICE void transform(int worker) {
     PYCONV_ROLLED for (int i = 0, panel = worker; i < steps_; ++i, stage_.advance()) {
       std::byte* const y = stage_.data();
+      if (cleans_) [[unlikely]]
+        clean_border(worker, split_ * a_.split_steps + i);
       stage_.wait(PipelineState::kFull);
+      float largest = 0;
       if (kMath == Math::k3xTf32 && a_.channels_first) {
-        add_low_parts<ceil_div(kFilters * 8, 32 * kTransformWarps)>(y, kFilters * 128,
-                                                                    kFilters * 128);
-      } else {
-        PYCONV_ROLLED for (; panel < kPanels; panel += kTransformWarps)
-            transpose(y + panel * kPanelBytes);
+        largest = add_low_parts<ceil_div(kFilters * 8, 32 * kTransformWarps)>(y, kFilters * 128,
+                                                                              kFilters * 128);
+      } else if (converts()) {
+        PYCONV_ROLLED for (; panel < kPanels; panel += kTransformWarps) largest =
+            fmaxf(largest, transpose(y + panel * kPanelBytes));
         panel -= kPanels;
       }
+      if (cleans_ && largest >= kHuge) doubts() = true;
       stage_.finish_transform();
     }
   }
@@ -177,15 +199,23 @@ class Block {
     }
   }
 
-  PYCONV_DEVICE void consume(int consumer) {
+  // Returns whether it has written a NaN.
+  PYCONV_DEVICE bool consume(int consumer) {
     const int count = (fragments() + kConsumers - 1 - consumer) / kConsumers;
     static_for<most_fragments(kMath, kFilters)>([&]<int kIndex>() {
       if (count == kIndex + 1) multiply<kIndex + 1>(consumer);
     });
+    return has_written_nan_;
+  }
+
+  // After the last attempt.
+  PYCONV_DEVICE void mend(int consumer) const {
     if constexpr (sizeof(T) == 2) {
-      if (has_written_nan_ && a_.terms.x) [[unlikely]]
+      if (has_written_nan_ && !settles_ && a_.terms.x) [[unlikely]]
         repair(consumer);
     }
+    if (cleans_) [[unlikely]]
+      restore_border(consumer);
   }
 
  private:
@@ -243,6 +273,8 @@ class Block {
       const auto y = MatrixDescriptor::of(stage_.address(), kPanelBytes, 128);
       stage_.wait(PipelineState::kFull);
       if constexpr (sizeof(T) == 2) {
+        if (cleans_) [[unlikely]]
+          stage_.wait(PipelineState::kTransformed);
         a_.channels_first ? add_halves<false>(sums, patches, y)
                           : add_halves<true>(sums, patches, y);
         ptx::arrive_once(held);
@@ -255,8 +287,95 @@ class Block {
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     totals.add_to(sums);
+    settles_ = cleans_ && !__any_sync(~0u, largest_ >= kHuge || doubts());
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) store(sums[i], consumer + i * kConsumers);
+  }
+
+  PYCONV_DEVICE uint32_t& doubts() const { return border_table()[a_.border.words - 1]; }
+  PYCONV_DEVICE uint32_t* border_table() const {
+    return reinterpret_cast<uint32_t*>(ptx::shared_memory() + a_.border.offset);
+  }
+
+  // The transform warps take a step's pixels in turn, with a lane for every 32nd filter.
+  PYCONV_DEVICE void clean_border(int worker, int step) const {
+    constexpr int kBatch = 4;
+    const int lane = threadIdx.x % 32, own = lane * kTransformWarps + worker;
+    int index = a_.run_steps.take(step) * kDepth + own;
+    const int own_class = a_.border.class_of(a_.patches.grid.take(index));
+    uint32_t lanes = __ballot_sync(~0u, own < kDepth && own_class >= 0);
+    const auto place = [&](int pixel, int word) {
+      const int panel = 32 * word / kDepth, within = 32 * word % kDepth * sizeof(T);
+      const int row = a_.channels_first ? lane : pixel, column = a_.channels_first ? pixel : lane;
+      const int first = row * 128 + (column * int{sizeof(T)} ^ row % 8 * 16);
+      return reinterpret_cast<T*>(stage_.data() + (first ^ (a_.channels_first ? 0 : within)) +
+                                  (a_.channels_first ? word * 32 * 128 : panel * kPanelBytes));
+    };
+    stage_.wait(PipelineState::kFull);
+    PYCONV_ROLLED while (lanes) {
+      int sources[kBatch];
+      float values[kBatch][kWords], probe = 0;
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b, lanes &= lanes - 1) {
+        sources[b] = b == 0 || lanes ? __ffs(lanes) - 1 : sources[0];
+#pragma unroll
+        for (int i = 0; i < kWords; ++i)
+          probe += 0 * (values[b][i] = widen(*place(sources[b] * kTransformWarps + worker, i)));
+      }
+      if (!__any_sync(~0u, isnan(probe))) continue;
+
+      // Each lane notes one word of filters, of one pixel.
+      uint32_t filters = 0;
+      int source = 0;
+      bool has_infinity = false;
+#pragma unroll
+      for (int k = 0; k < kBatch * kWords; ++k) {
+        const int b = k / kWords, i = k % kWords;
+        const uint32_t word = __ballot_sync(~0u, isnan(values[b][i]));
+        if (isnan(values[b][i])) *place(sources[b] * kTransformWarps + worker, i) = T{};
+        if (lane == k) filters = word, source = sources[b];
+        has_infinity |= isinf(values[b][i]);
+      }
+      const int number = __shfl_sync(~0u, own_class, source);
+      if (filters) atomicOr(border_table() + number * kWords + lane % kWords, filters);
+      if (has_infinity) doubts() = true;
+    }
+    if (converts()) ptx::sync(2, 32 * kTransformWarps);
+  }
+
+  // Writes NaN over the warp's sums that clean_border has taken a term from.
+  PYCONV_DEVICE void restore_border(int consumer) const {
+    const Border& b = a_.border;
+    __syncwarp();
+    PYCONV_ROLLED for (int k = 2 * consumer; k < 2 * fragments();
+                       k += k % 2 ? 2 * kConsumers - 1 : 1) {
+      const int element = patch_element(k / 2, k % 2);
+      if (element < 0) continue;
+      // The four threads that share a row take a word of filters each.
+      const int word = threadIdx.x % 4;
+      if (word >= kWords) return;
+      const Point<int> tap = b.tap_of(element);
+      const Range<int> d = b.d.classes_with(tap.d), h = b.h.classes_with(tap.h),
+                       w = b.w.classes_with(tap.w);
+      uint32_t filters = 0;
+      PYCONV_ROLLED for (int i = d.begin; i < d.end; ++i) {
+        PYCONV_ROLLED for (int j = h.begin; j < h.end; ++j) {
+          PYCONV_ROLLED for (int c = b.number(i, j, w.begin); c < b.number(i, j, w.end); ++c)
+              filters |= border_table()[c * kWords + word];
+        }
+      }
+      PYCONV_ROLLED for (; filters; filters &= filters - 1) {
+        const int filter = first_filter_ + 32 * word + __ffs(filters) - 1;
+        if (filter >= a_.filters) break;
+        const int64_t offset =
+            (int64_t{split_ * a_.groups + group_} * a_.filters + filter) * patch() + element;
+        if (sizeof(T) == 2 && a_.weights) {
+          static_cast<T*>(a_.weights)[offset] = narrow<T>(NAN);
+        } else {
+          a_.partials[offset] = settled_nan();
+        }
+      }
+    }
   }
 
   // Calls body(describe(run, pixel)) for each step, in its stage. That takes divisions, which would
@@ -289,8 +408,9 @@ class Block {
   PYCONV_DEVICE int panel_channels() const { return a_.patches.row_bytes / sizeof(T); }
 
   // A warp transposes 32 by 32 floats in place. Each lane takes two squares of 4 by 4, on diagonals
-  // that keep both its loads and its stores free of bank conflicts.
-  PYCONV_DEVICE static void transpose(std::byte* panel) {
+  // that keep both its loads and its stores free of bank conflicts. Returns their largest
+  // magnitude, in a 3xTF32 attempt that cleans.
+  PYCONV_DEVICE float transpose(std::byte* panel) const {
     const auto at = [&](int row, int chunk) { return panel + row * 128 + (chunk ^ row % 8) * 16; };
     const int filters = threadIdx.x % 8, pixels = filters ^ threadIdx.x % 32 / 8 * 2;
     Pack<float> rows[2][4];
@@ -305,6 +425,12 @@ class Block {
       column.store(target);
       if constexpr (kMath == Math::k3xTf32) low_parts(column).store(target + kFilters * 128);
     }
+    float largest = 0;
+    if (kMath == Math::k3xTf32 && cleans_) [[unlikely]] {
+#pragma unroll
+      for (int i = 0; i < 32; ++i) largest = fmaxf(largest, fabsf(rows[i / 16][i / 4 % 4][i % 4]));
+    }
+    return largest;
   }
 
   // The element of a fragment's 64 that an accumulator belongs to. Floats are permuted, so that a
@@ -344,8 +470,7 @@ class Block {
 
   // Tensor cores truncate as they add, so in 3xTF32 they add only one step, and the small
   // products first.
-  PYCONV_DEVICE void add_floats(float (&sums)[kFilters / 2], Patches patches,
-                                MatrixDescriptor y) const {
+  PYCONV_DEVICE void add_floats(float (&sums)[kFilters / 2], Patches patches, MatrixDescriptor y) {
     constexpr bool k3xTf32 = kMath == Math::k3xTf32;
     constexpr int kStep = kStepBytes / 16, kLow = kFilters * 128 / 16;
     constexpr int kBatch = !k3xTf32 && kFilters > 96 ? 2 : 4;  // what the registers hold
@@ -366,6 +491,11 @@ class Block {
           high[i / 4][i % 4 + j] = __float_as_uint(rounded);
           low[i / 4][i % 4 + j] = __float_as_uint(pair[j] - rounded);
         }
+      }
+      if (k3xTf32 && cleans_) [[unlikely]] {
+#pragma unroll
+        for (int i = 0; i < 4 * kBatch; ++i)
+          largest_ = fmaxf(largest_, fabsf(__uint_as_float(high[i / 4][i % 4])));
       }
       if (first == 0 && transforms()) stage_.wait(PipelineState::kTransformed);
       float products[kFilters / 2];
@@ -422,7 +552,8 @@ class Block {
     for (int i = 0; i < kFilters / 8; ++i) {
       const float* const two = sums + 4 * i + 2 * half;
       const Pack<T, 2> pair{ptx::transpose_matrix(ptx::to_pair(T{}, two[0], two[1]))};
-      if (own_filter() + 8 * i < a_.filters) pair.store(ptx::offset(target, 8 * i * patch()));
+      if (own_filter() + 8 * i >= a_.filters) continue;
+      pair.store(ptx::offset(target, 8 * i * patch()));
       largest.words[0] = ptx::max_nan(T{}, largest.words[0], pair.words[0]);
     }
     has_written_nan_ |= isnan(largest[0] + largest[1]);
@@ -450,7 +581,8 @@ class Block {
 #pragma unroll
     for (int half = 0; half < 2; half += kRun) {
       const int element = patch_element(fragment, half);
-      if (element < 0) continue;
+      // In 16 bits the warp agrees. Unless it is told, the compiler gives up its uniform registers.
+      if (sizeof(T) == 2 ? __any_sync(~0u, element < 0) : element < 0) continue;
       if constexpr (sizeof(T) == 2) {
         if (a_.weights) {
           store_rounded(sums, half, element);
@@ -466,7 +598,9 @@ class Block {
         float* const target = ptx::offset(column, filter * patch());
         const auto old = a_.accumulate ? Pack<float, kRun>::load(target) : Pack<float, kRun>{};
         Pack<float, kRun>::of([&](int j) {
-          return old[j] + sums[i / 2 * 4 + 2 * (half + j) + i % 2];
+          const float sum = old[j] + sums[i / 2 * 4 + 2 * (half + j) + i % 2];
+          has_written_nan_ |= isnan(sum);
+          return isnan(sum) && settles_ ? settled_nan() : sum;
         }).store(target);
       }
     }
@@ -475,7 +609,9 @@ class Block {
   const WeightArguments& a_;
   PipelineState stage_;
   int split_, group_, first_filter_, first_panel_, panels_, steps_;
-  bool has_written_nan_ = false;
+  const bool cleans_;
+  bool has_written_nan_ = false, settles_ = false;
+  float largest_ = 0;  // of x, in a 3xTF32 attempt that cleans
 };
 
 template <Math kMath, int kFilters>
@@ -488,8 +624,8 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
                 kFewRegisters = kConsumers == 4 ? 64 : 80;
   constexpr int kRegisters = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);  // at the launch
   const int warp = ptx::uniform_warp_index();
-  if (warp == 0) {
-    Block<kMath, kFilters>(a).initialize();
+  if (warp == 0 || warp == 2) {
+    Block<kMath, kFilters>(a, warp == 2).initialize();
   } else if (warp == 1) {
     ptx::prefetch(a.patches.map);
     ptx::prefetch(a.gradient.maps[0]);
@@ -498,18 +634,27 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
   ptx::wait_for_earlier_kernels();
   if (warp < 4) {
     ptx::shrink_registers<kFewRegisters>();
-    Block<kMath, kFilters> block(a);
-    if (warp == 0) {
-      block.produce();
-    } else if constexpr (element_size(kMath) == 4) {
-      if (block.transforms()) block.transform(warp - 1);
-    } else {
-      if (block.gathers()) return block.gather(warp - 1);
-      if (a.y_sums) block.sum_y(warp - 1);
+    PYCONV_ROLLED for (bool cleans = false;; cleans = true) {
+      Block<kMath, kFilters> block(a, cleans);
+      if (warp == 0) {
+        block.produce();
+      } else if (block.transforms()) {
+        block.transform(warp - 1);
+      } else if constexpr (element_size(kMath) == 2) {
+        if (block.gathers()) {
+          block.gather(warp - 1);
+        } else if (block.sums_y()) {
+          block.sum_y(warp - 1);
+        }
+      }
+      if (!block.vote(false)) return;
     }
   } else {
     ptx::grow_registers<(kRegisters - kFewRegisters) / kConsumers / 8 * 8>();
-    Block<kMath, kFilters>(a).consume(warp / 4 - 1);
+    PYCONV_ROLLED for (bool cleans = false;; cleans = true) {
+      Block<kMath, kFilters> block(a, cleans);
+      if (!block.vote(block.consume(warp / 4 - 1))) return block.mend(warp / 4 - 1);
+    }
   }
 }
 
