@@ -10,36 +10,36 @@ namespace pyconv::cuda {
 namespace {
 
 // A launch takes longer with more arguments, and takes at most 32,764 bytes of them.
-constexpr int kShortPiece = 1024, kLongPiece = 31 * 1024, kThreads = 256;
+constexpr int kShortPayload = 1024, kLongPayload = 31 * 1024, kThreads = 256;
 
 template <int kBytes>
-struct Piece {
+struct Payload {
   unsigned char* target;
   int count;
   unsigned char bytes[kBytes];
 };
 
 template <int kBytes>
-__global__ void write_piece(const __grid_constant__ Piece<kBytes> piece) {
+__global__ void write_payload(const __grid_constant__ Payload<kBytes> payload) {
   const int i = blockIdx.x * kThreads + threadIdx.x;
-  if (i < piece.count) piece.target[i] = piece.bytes[i];
+  if (i < payload.count) payload.target[i] = payload.bytes[i];
 }
 
 template <int kBytes>
-void write_in_pieces(void* target, const void* source, size_t size, const Context& context) {
+void write_in_payloads(void* target, const void* source, size_t size, const Context& context) {
   for (size_t done = 0; done < size; done += kBytes) {
-    Piece<kBytes> piece{static_cast<unsigned char*>(target) + done,
-                        int(std::min<size_t>(size - done, kBytes))};
-    std::memcpy(piece.bytes, static_cast<const unsigned char*>(source) + done, piece.count);
-    launch(write_piece<kBytes>, {ceil_div(piece.count, kThreads), kThreads}, context, piece);
+    Payload<kBytes> payload{static_cast<unsigned char*>(target) + done,
+                            int(std::min<size_t>(size - done, kBytes))};
+    std::memcpy(payload.bytes, static_cast<const unsigned char*>(source) + done, payload.count);
+    launch(write_payload<kBytes>, {ceil_div(payload.count, kThreads), kThreads}, context, payload);
   }
 }
 
 }  // namespace
 
 void write_bytes(void* target, const void* source, size_t size, const Context& context) {
-  (size <= 2 * kShortPiece ? write_in_pieces<kShortPiece>
-                           : write_in_pieces<kLongPiece>)(target, source, size, context);
+  (size <= 2 * kShortPayload ? write_in_payloads<kShortPayload>
+                             : write_in_payloads<kLongPayload>)(target, source, size, context);
 }
 
 }  // namespace pyconv::cuda

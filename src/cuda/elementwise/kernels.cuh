@@ -4,8 +4,8 @@
 //          results allow it; an input that does not line up with them is gathered.
 // Threads  `map` takes packs in the order of the results' memory. `map_and_sum` gives each kept
 //          pack to some lanes of a block, which stride over the summed axes and combine in a fixed
-//          order; long sums are cut into slices, whose partial sums a second launch adds.
-// Limits   offsets fit an int; map-reduce.cpp splits larger map-reduces.
+//          order; long sums are cut into splits, whose partial sums a second launch adds.
+// Limits   offsets fit an int; map_reduce.cpp cuts up larger map-reduces.
 #pragma once
 
 #include <cmath>
@@ -181,10 +181,10 @@ __global__ void __launch_bounds__(kMapReduceThreads, 1) map_and_sum(const Walk w
   const int fast = threadIdx.x & (fast_lanes - 1), slow = threadIdx.x >> (__ffs(fast_lanes) - 1);
   const int lane = innermost ? fast : slow, unit = innermost ? kSize : 1;
   int block = blockIdx.x;
-  const int slice = walk.slices.take(block);
+  const int split = walk.splits.take(block);
   const int kept = (block * walk.kept_lanes + (innermost ? slow : fast)) * (innermost ? 1 : kSize);
-  const int begin = slice * walk.slice_length, step = walk.summed_lanes * unit;
-  const int end = kept < walk.kept ? begin + min(walk.slice_length, walk.summed - begin) : begin;
+  const int begin = split * walk.split_length, step = walk.summed_lanes * unit;
+  const int end = kept < walk.kept ? begin + min(walk.split_length, walk.summed - begin) : begin;
 
   typename S::Place origin[1];
   int kept_index[] = {kept};
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(kMapReduceThreads, 1) map_and_sum(const Walk w
       }
     };
     if (walk.partials) {
-      store(static_cast<W*>(walk.partials) + ((kResult * walk.slices + slice) * walk.kept + kept),
+      store(static_cast<W*>(walk.partials) + ((kResult * walk.splits + split) * walk.kept + kept),
             1, !innermost, false);
     } else {
       store(
@@ -273,7 +273,7 @@ void launch_map_reduce(const Walk& walk, const Context& context) {
            context, walk);
   } else {
     const int64_t blocks = ceil_div(walk.kept, walk.kept_lanes * (walk.sums_innermost ? 1 : kSize));
-    launch(map_and_sum<F, T, kSize>, {blocks * walk.slices, kMapReduceThreads}, context, walk);
+    launch(map_and_sum<F, T, kSize>, {blocks * walk.splits, kMapReduceThreads}, context, walk);
   }
 }
 

@@ -56,10 +56,10 @@ Access access_of(const MapReduce& map_reduce, int operand, const void* data) {
 // ---- Sums ----
 
 struct Lanes {
-  int kept, summed, slices;
+  int kept, summed, splits;
 };
 
-size_t bytes_per_slice(const MapReduce& map_reduce) {
+size_t bytes_per_split(const MapReduce& map_reduce) {
   return extent(map_reduce, false) * map_reduce.functor->summed.size() *
          size_of(wide_type(map_reduce.dtype));
 }
@@ -80,16 +80,16 @@ Lanes choose_lanes(const MapReduce& map_reduce, int pack, size_t scratch_size) {
   const auto blocks = [&] { return ceil_div(kept, kThreads / lanes); };
   const uint64_t wanted =
       std::min(24 * multiprocessors / blocks(), summed / (2 * kPacksPerLane * lanes));
-  const uint64_t slices =
-      std::max<uint64_t>(std::min(wanted, scratch_size / bytes_per_slice(map_reduce)), 1);
-  while (slices < wanted && blocks() * slices < 2 * multiprocessors && lanes < useful) lanes *= 2;
-  return {int(kThreads / lanes), int(lanes), int(slices)};
+  const uint64_t splits =
+      std::max<uint64_t>(std::min(wanted, scratch_size / bytes_per_split(map_reduce)), 1);
+  while (splits < wanted && blocks() * splits < 2 * multiprocessors && lanes < useful) lanes *= 2;
+  return {int(kThreads / lanes), int(lanes), int(splits)};
 }
 
 void run(const MapReduce&, MapReduceLauncher, void* const* operands, size_t scratch_size,
          const Context&);
 
-// Adds up the slices' partial sums. Neighbouring results of one type share a launch.
+// Adds up the splits' partial sums. Neighbouring results of one type share a launch.
 void finish_sums(const MapReduce& map_reduce, const Walk& walk, const Context& context) {
   const int first = map_reduce.functor->inputs.size(), end = operand_count(*map_reduce.functor);
   auto* partials = static_cast<std::byte*>(walk.partials);
@@ -101,14 +101,14 @@ void finish_sums(const MapReduce& map_reduce, const Walk& walk, const Context& c
     MapReduce finish{
         .functor = pair ? &kFinishPair : &kFinish, .dtype = dtype, .device = map_reduce.device};
     finish.accumulate = map_reduce.accumulate >> (result - first) & ((1 << count) - 1);
-    finish.shape.push_back(walk.slices);
+    finish.shape.push_back(walk.splits);
     finish.summed[0] = true;
     void* operands[4];
     for (int i = 0; i < count; ++i) {
       finish.strides[i][0] = walk.kept;
       operands[i] = partials;
       operands[count + i] = walk.data[result + i];
-      partials += size_t(walk.slices) * walk.kept * size_of(wide_type(map_reduce.dtype));
+      partials += size_t(walk.splits) * walk.kept * size_of(wide_type(map_reduce.dtype));
     }
     for (int axis = 0; axis < map_reduce.shape.rank; ++axis) {
       if (map_reduce.summed[axis]) continue;
@@ -214,10 +214,10 @@ void run(const MapReduce& map_reduce, MapReduceLauncher launcher, void* const* o
   const Lanes lanes = choose_lanes(map_reduce, packed ? pack : 1, scratch_size);
   walk.kept_lanes = lanes.kept;
   walk.summed_lanes = lanes.summed;
-  walk.slice_length = round_up(ceil_div(walk.summed, lanes.slices),
+  walk.split_length = round_up(ceil_div(walk.summed, lanes.splits),
                                lanes.summed * (walk.sums_innermost ? pack : 1));
-  walk.slices = ceil_div(walk.summed, walk.slice_length);
-  walk.partials = walk.slices > 1 ? context.scratch : nullptr;
+  walk.splits = ceil_div(walk.summed, walk.split_length);
+  walk.partials = walk.splits > 1 ? context.scratch : nullptr;
   launcher(map_reduce.dtype, packed, walk, context);
   if (walk.partials) finish_sums(map_reduce, walk, context);
 }
@@ -226,8 +226,8 @@ void run(const MapReduce& map_reduce, MapReduceLauncher launcher, void* const* o
 
 size_t map_reduce_scratch_size(const MapReduce& map_reduce, size_t limit) {
   const int pack = row_length(map_reduce) % pack_size(map_reduce) == 0 ? pack_size(map_reduce) : 1;
-  const int slices = choose_lanes(map_reduce, pack, limit).slices;
-  return slices > 1 ? slices * bytes_per_slice(map_reduce) : 0;
+  const int splits = choose_lanes(map_reduce, pack, limit).splits;
+  return splits > 1 ? splits * bytes_per_split(map_reduce) : 0;
 }
 
 void map_reduce(const MapReduce& map_reduce, void* const* operands, size_t scratch_size,

@@ -33,11 +33,11 @@ struct Walk {
   int first;  // of a map: where it starts
 
   // Of a sum. The threads of a block are `kept_lanes` by `summed_lanes`, both powers of two, with
-  // the innermost axis running fastest. Each of `slices` blocks sums `slice_length` elements.
+  // the innermost axis running fastest. Each of `splits` blocks sums `split_length` elements.
   bool sums_innermost;
-  int kept_lanes, summed_lanes, slice_length;
-  Divisor<int> slices;
-  void* partials;  // (results, slices, kept) in the wide type, if there are several slices
+  int kept_lanes, summed_lanes, split_length;
+  Divisor<int> splits;
+  void* partials;  // (results, splits, kept) in the wide type, if there are several splits
 };
 
 // Launches the kernel of the map-reduce's functor and type, for packs of 16 bytes or of one

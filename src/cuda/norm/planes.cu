@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, 2) forward(const __grid_constant__ S
   prefetch_parameters<T>(a, a.strips.rows);
   do {
     const auto guess = walk.guess(own_column(walk));
-    walk.fill_ring();
+    walk.fill_pipeline();
     sets[threadIdx.x].plain = *guess;
     walk.begin_strip();
     const Statistics<R> total = walk.find_statistics();
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward(const __grid_constant__ 
     const int set = own_column(walk);
     const Unit<R> unit{.mean = a.centres ? statistic<T>(a.mean, set) : 0,
                        .rstd = statistic<T>(a.rstd, set)};
-    walk.fill_ring();
+    walk.fill_pipeline();
     if (const int next = set + s.teams * s.sets; !walk.is_last() && next < s.packs * kSize) {
       if (a.centres) ptx::prefetch_to_l2(static_cast<const R*>(a.mean) + next);
       ptx::prefetch_to_l2(static_cast<const R*>(a.rstd) + next);

@@ -1,8 +1,9 @@
 // A block's way through its team's strips (strips.h).
 //
 // It sweeps its share of a strip twice: down for the sums, and back up for the results. Each thread
-// streams its own packs through a ring in shared memory, so the second sweep starts with what the
-// ring still holds, which is usually all of it. The stages that it frees take the next strip.
+// streams its own packs through a pipeline in shared memory, so the second sweep starts with what
+// the pipeline still holds, which is usually all of it. The stages that it frees take the next
+// strip.
 #pragma once
 
 #include "cuda/cooperative.cuh"
@@ -73,7 +74,7 @@ class StripWalk {
 
   // Whatever the first sweep needs besides should have been asked for, or it will queue behind
   // this. For later strips, the last sweep has done it.
-  PYCONV_DEVICE void fill_ring() {
+  PYCONV_DEVICE void fill_pipeline() {
     if (strip != team_index) return;
 #pragma unroll 1
     for (int step = 0; step < s_.stages; ++step) {

@@ -23,7 +23,7 @@ PYCONV_INLINE constexpr int table_size(int pack_size) {
   return pack_size < 4 ? kThreads : pack_size * (kQuarter + 1);
 }
 
-// A thread's rows in a stage of the ring.
+// A thread's rows in a stage of the pipeline.
 PYCONV_INLINE constexpr int stage_rows(int pack_size, bool backward) {
   return pack_size == 1 ? 8 : backward ? 2 : 4;
 }
@@ -70,7 +70,7 @@ class StripTiling {
   int pack_size() const { return pack_size_; }
   size_t scratch_size() const;
 
-  // `tensors` go through the ring.
+  // `tensors` go through the pipeline.
   Strips strips(int tensors) const;
   Grid grid(const Strips&) const;
   ParameterRows parameter_rows(std::byte* scratch) const;

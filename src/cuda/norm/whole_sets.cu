@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 2) forward(const __grid_constant__ S
   do {
     const UnitLoads<T> unit(a, walk);
     const auto guess = walk.guess(unit.set);
-    walk.fill_ring();
+    walk.fill_pipeline();
     const int first_set = walk.strip * s.sets;
     if (walk.rank == 0 && a.running_mean) {
       const int at = unit.set * (a.wide_running ? sizeof(R) : sizeof(T));
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kThreads, 2) backward(const __grid_constant__ 
   do {
     const UnitLoads<T> unit(a, walk);
     const R mean = statistic<T>(a.mean, unit.set), rstd = statistic<T>(a.rstd, unit.set);
-    walk.fill_ring();
+    walk.fill_pipeline();
     units[threadIdx.x] = {*unit.weight, *unit.bias, mean, rstd};
     walk.begin_strip();
     InputGradient<R> mine[kSize];
