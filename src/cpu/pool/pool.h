@@ -7,25 +7,33 @@
 
 namespace pyconv::cpu::PYCONV_ISA {
 
-// Consecutive channels of one sample. In channels-first memory the whole batch is one sample.
+// Consecutive channels of one sample, or all those of a few. In channels-first memory the whole
+// batch is one sample.
 struct Group {
   int64_t sample, first, channels;
+  int64_t samples = 1;  // each has an equal share of the channels
 };
 
-// The channels of a problem, dealt into groups of `size`.
+// The channels of a problem, dealt into groups of `size`, or of so many whole `samples`.
 class Groups {
  public:
-  Groups(const PoolProblem& p, int64_t size)
+  Groups(const PoolProblem& p, int64_t size, int64_t samples = 1)
       : p_(p),
+        samples_(samples),
         size_(size),
         per_sample_(ceil_div(channels_of(p), size)),
-        count_(p.order == Order::kChannelsLast ? p.batch * per_sample_ : per_sample_) {}
+        count_(p.order == Order::kChannelsLast ? ceil_div(p.batch, samples) * per_sample_
+                                               : per_sample_) {}
 
   static int64_t channels_of(const PoolProblem& p) {
     return p.order == Order::kChannelsLast ? p.channels : p.batch * p.channels;
   }
   int64_t count() const { return count_; }
   Group operator[](int64_t index) const {
+    if (samples_ > 1) {
+      const int64_t samples = std::min(samples_, p_.batch - index * samples_);
+      return {index * samples_, 0, samples * p_.channels, samples};
+    }
     const int64_t first = index % per_sample_ * size_;
     return {index / per_sample_, first, std::min(size_, channels_of(p_) - first)};
   }
@@ -40,7 +48,7 @@ class Groups {
 
  private:
   const PoolProblem& p_;
-  int64_t size_, per_sample_, count_;
+  int64_t samples_, size_, per_sample_, count_;
 };
 
 // The taps of output o that fall inside the input, found with no division if that is all of them.
@@ -115,6 +123,7 @@ struct PoolTiling {
   std::array<bool, kMaxAxes> unrolls;  // whether it is circular, and cut (circular.h)
   int passes;
   int64_t width;        // channels in a group, a multiple of the lanes
+  int64_t samples;      // in a group: several, if their pixels are narrow
   int64_t tap_bytes;    // for the taps of the longest window of any pass, or for their folds
   Extents uneven_taps;  // room for those of all the uneven runs of an axis
   Extents brick;        // of the result; the others are the most that one brick needs

@@ -16,8 +16,7 @@
 //
 // runs.h has the padding that repeats a window's own elements, and circular.h that which wraps.
 //
-// One window must fit in the tile. Lanes idle if there are fewer channels than lanes or, in
-// channels-first memory, fewer planes.
+// One window must fit in the tile. Lanes idle if the whole batch has fewer channels than lanes.
 #include <atomic>
 
 #include "core/api/error.h"
@@ -84,8 +83,8 @@ class Worker {
   void run(int64_t group, const Brick& brick) {
     const bool same_group = std::exchange(group_index_, group) == group;
     group_ = groups_[group];
-    in_place_ =
-        !is_16_bit(p_.dtype) && p_.order == Order::kChannelsLast && group_.channels >= kLanes<W>;
+    in_place_ = !is_16_bit(p_.dtype) && p_.order == Order::kChannelsLast &&
+                group_.channels >= kLanes<W> && group_.samples == 1;
     width_ = in_place_ ? group_.channels : round_up(group_.channels, kLanes<W>);
     const bool forward = p_.op == PoolOp::kMax || p_.op == PoolOp::kAverage;
     if (p_.op != PoolOp::kMaxBackward) prepare(brick);
@@ -102,9 +101,10 @@ class Worker {
         copy_brick(indices_, given_indices().at(brick.origin), brick.size, group_.channels);
     }
     if (place.data) return;
-    with_stored_type([&]<class T>() {
-      copy_brick(result, reinterpreted<T>(to), brick.size, group_.channels, p_.accumulate);
-    });
+    for_each_sample(to, forward ? all_outputs() : inputs(), result,
+                    [&](const auto& own, const View<W>& lanes, int64_t channels) {
+                      copy_brick(lanes, own, brick.size, channels, p_.accumulate);
+                    });
   }
 
   bool found_stray_index() const { return found_stray_index_; }
@@ -116,6 +116,17 @@ class Worker {
       if (p_.dtype == DType::kBFloat16) return body.template operator()<BFloat16>();
     }
     return body.template operator()<W>();
+  }
+  // Calls visit(a sample's part of an image of size `whole`, its lanes in the tile, their number).
+  void for_each_sample(const Image& image, const Extents& whole, View<W> lanes, auto visit) const {
+    const int64_t channels = group_.samples > 1 ? p_.channels : group_.channels;
+    with_stored_type([&]<class T>() {
+      View<T> own = reinterpreted<T>(image);
+      for (int64_t left = group_.samples; left > 0; --left, lanes.data += channels) {
+        visit(own, lanes, channels);
+        if (left > 1) own.data += volume(whole) * channels;
+      }
+    });
   }
   Image image_of(const void* tensor, int64_t Axis::* side) const {
     return is_16_bit(p_.dtype)
@@ -149,10 +160,10 @@ class Worker {
     if (group_.channels < width_) std::fill_n(buffer, volume(brick.size) * width_, W{});
     const View<W> staged = in_tile(buffer, brick.size);
     for_each_lap(whole, brick, [&](const Brick& part, const Extents& at) {
-      with_stored_type([&]<class T>() {
-        copy_brick(reinterpreted<T>(image.at(part.origin)), staged.at(at), part.size,
-                   group_.channels);
-      });
+      for_each_sample(image.at(part.origin), whole, staged.at(at),
+                      [&](const auto& own, const View<W>& lanes, int64_t channels) {
+                        copy_brick(own, lanes, part.size, channels);
+                      });
     });
     return staged;
   }
@@ -426,7 +437,7 @@ void run_tiles(const PoolProblem& p, const PoolTiling& tiling, const PoolData& d
   if (p.accumulate && data.indices) check_indices(p, data.indices);
   std::atomic<bool> has_stray_index = false;
   const bool forward = p.op == PoolOp::kMax || p.op == PoolOp::kAverage;
-  const Groups groups(p, tiling.width);
+  const Groups groups(p, tiling.width, tiling.samples);
   const Bricks bricks(extents(p.window, forward ? &Axis::output : &Axis::input), tiling.brick);
   const double cost = 0.05 * size_of(wide_type(p.dtype)) * tiling.width *
                       (p.window.inputs() + p.window.outputs()) / bricks.count();

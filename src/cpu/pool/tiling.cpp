@@ -26,6 +26,12 @@ double overlap_of(const Window& window) {
 // The most that a group holds of one pixel. Memory that is read about once is best read in order.
 int64_t pixel_bytes(const Window& window) { return overlap_of(window) > 2 ? 2 << 10 : 8 << 10; }
 
+// How many samples it takes for channels-last pixels to fill a vector.
+int64_t samples_in_group(const PoolProblem& p) {
+  if (p.order != Order::kChannelsLast || p.has_indices) return 1;
+  return std::clamp<int64_t>(kVectorBytes / size_of(wide_type(p.dtype)) / p.channels, 1, p.batch);
+}
+
 // An unrolled circular window may hold more than an integer can count.
 double pixels_in(const Extents& size) { return 1.0 * size[0] * size[1] * size[2]; }
 
@@ -75,8 +81,9 @@ PoolProblem reshaped(PoolProblem p) {
   }
   // Small samples become an axis again, so that a brick has several.
   const int64_t inputs = p.window.inputs();
-  if (is_last && leading > 0 && p.channels * item <= pixel_bytes(p.window) &&
-      inputs * p.channels * item < kSampleBytes && p.batch * inputs <= INT32_MAX) {
+  if (is_last && leading > 0 && samples_in_group(p) == 1 &&
+      p.channels * item <= pixel_bytes(p.window) && inputs * p.channels * item < kSampleBytes &&
+      p.batch * inputs <= INT32_MAX) {
     axes[leading - 1].input = axes[leading - 1].output = std::exchange(p.batch, 1);
   }
   return p;
@@ -99,6 +106,7 @@ PoolTiling::PoolTiling(const PoolProblem& p, bool may_slide) {
   const double overlap = overlap_of(window);
   separate =
       is_sliding() || overlap > kMaxOverlapAtOnce || (!spreads && window.taps() > kMaxTapsAtOnce);
+  samples = samples_in_group(p);
   passes = separate ? 1 + !window.height().is_identity() + !window.depth().is_identity() : 1;
   stages_dx = routes && (p.order == Order::kChannelsFirst || is_16_bit(p.dtype) ||
                          channels % lanes || p.accumulate);
