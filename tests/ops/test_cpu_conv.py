@@ -102,7 +102,7 @@ def test_choice_hardly_depends_on_scratch(problem, algorithm, workspace_mb):
     [
         conv((4, 1, 50, 200), 64, (3, 200)),
         conv((2, 128, 3, 20, 20), 128, 3),
-        transposed((16, 100, 1, 1), 256, 4),
+        transposed((16, 100, 2, 2), 64, 7),
         transposed((1, 514, 40), 1, 1200, stride=600),
     ],
     ids=repr,
