@@ -30,8 +30,8 @@ struct At {
     kIsWhole ? store(row + column, values) : store_first(row + column, values, count);
   }
   // A processor's own prefetching stops at the end of each page.
-  PYCONV_INLINE void prefetch(const T* row) const {
-    if (kIsWhole) __builtin_prefetch(row + column + kAheadBytes / sizeof(T));
+  PYCONV_INLINE void prefetch(const T* row, int64_t ahead) const {
+    if (kIsWhole) __builtin_prefetch(row + column + ahead);
   }
   PYCONV_INLINE Vector<T> masked(Vector<T> values) const {
     return kIsWhole ? values : first_lanes<T>(count) ? values : Vector<T>{};
@@ -74,13 +74,13 @@ class Output {
   }
 
   // A function write(at, chain, values), for one row.
-  PYCONV_INLINE auto writer(int64_t offset, int64_t columns) const {
+  PYCONV_INLINE auto writer(int64_t offset, int64_t columns, int64_t ahead) const {
     T* row = data_ + offset;
     const bool streaming = streams_ && starts_line(row) && starts_line(row + columns);
-    return [row, streaming](auto at, int chain, Vector<T> values) PYCONV_INLINE_LAMBDA {
+    return [row, streaming, ahead](auto at, int chain, Vector<T> values) PYCONV_INLINE_LAMBDA {
       if (streaming) [[unlikely]]
         return at.write(row, values, true);
-      if (chain == 0) at.prefetch(row);
+      if (chain == 0) at.prefetch(row, ahead);
       at.write(row, values);
     };
   }
@@ -200,6 +200,13 @@ struct Kernels {
     return kSetsAreRows || kChannelsAreRows ? offset : offset + (panel.first_row + row) * gap;
   }
 
+  // How far to prefetch in it. With gaps that is whole rows, or it would fetch other channels.
+  PYCONV_INLINE static int64_t ahead_in(const Panel& panel, int64_t gap) {
+    constexpr int64_t kAhead = kAheadBytes / sizeof(T);
+    if (kSetsAreRows || kChannelsAreRows || gap == 0) return kAhead;
+    return ceil_div(kAhead, panel.columns) * (panel.row_stride + gap);
+  }
+
   // One row's operands.
   struct Row {
     const Activation& activation;
@@ -258,7 +265,7 @@ struct Kernels {
   static void sum_moments(const NormProblem&, const NormData& data, const Panel& panel,
                           const Lines<W> lines) {
     Sums<W, kSetsAreRows, 4> sums(panel, lines, lines.set_sums[0], lines.set_sums[1]);
-    const int64_t stride = panel.row_stride + panel.x_gap;
+    const int64_t stride = panel.row_stride + panel.x_gap, x_ahead = ahead_in(panel, panel.x_gap);
     // Adds `count` rows at once, which saves a column's sums some trips to memory.
     const auto add_rows = [&](auto count, int64_t row, int64_t offset,
                               int64_t columns) PYCONV_INLINE_LAMBDA {
@@ -269,7 +276,7 @@ struct Kernels {
         V sum = first, squares = first * first;
 #pragma GCC unroll 4
         for (int i = 0; i < decltype(count)::value; ++i) {
-          if (chain % 2 == 0) at.prefetch(x + (i + count - 1) * stride);
+          if (chain % 2 == 0) at.prefetch(x + (i + count - 1) * stride, x_ahead);
           if (i == 0) continue;
           const V d = at.read(x + i * stride) - pivot;
           sum += d, squares += d * d;
@@ -294,11 +301,13 @@ struct Kernels {
   static void normalize(const NormProblem& p, const NormData& data, const Panel& panel,
                         const Lines<W> lines) {
     const Output<T> output(panel, data.y, data.y == data.x || data.y == data.residual);
+    const int64_t x_ahead = ahead_in(panel, panel.x_gap), y_ahead = ahead_in(panel, panel.y_gap);
     for_each_row(panel, [&](int64_t row, int64_t offset, int64_t columns) PYCONV_INLINE_LAMBDA {
       const Row r(p, data, panel, lines, row, offset);
-      const auto write = output.writer(with_gaps(offset, panel, row, panel.y_gap), columns);
+      const auto write =
+          output.writer(with_gaps(offset, panel, row, panel.y_gap), columns, y_ahead);
       for_each_vector<T, kChains>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
-        if (chain == 0) at.prefetch(r.x);
+        if (chain == 0) at.prefetch(r.x, x_ahead);
         write(at, chain, r.activated(r.affine(at, r.deviation(at))));
       });
     });
@@ -309,14 +318,15 @@ struct Kernels {
     const bool sums_channels = kAreCrossed && lines.channel_sums[0];
     const bool writes_dx = !kAreCrossed && p.frozen && data.dx;
     const Output<T> output(panel, data.dx, !writes_dx || data.dx == data.dy);
+    const int64_t x_ahead = ahead_in(panel, panel.x_gap), dy_ahead = ahead_in(panel, panel.dy_gap);
     Sums<W, kSetsAreRows, kChains> sets(panel, lines, lines.set_sums[0], lines.set_sums[1]);
     Sums<W, kChannelsAreRows, kChains> channels(
         panel, lines, sums_channels ? lines.channel_sums[0] : nullptr, lines.channel_sums[1]);
     for_each_row(panel, [&](int64_t row, int64_t offset, int64_t columns) PYCONV_INLINE_LAMBDA {
       const Row r(p, data, panel, lines, row, offset);
-      const auto write = output.writer(writes_dx ? offset : 0, columns);
+      const auto write = output.writer(writes_dx ? offset : 0, columns, ahead_in(panel, 0));
       for_each_vector<T, kChains>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
-        if (chain == 0) at.prefetch(r.x), at.prefetch(r.dy);
+        if (chain == 0) at.prefetch(r.x, x_ahead), at.prefetch(r.dy, dy_ahead);
         const V d = r.deviation(at), g = r.gradient(at, d);
         const V weighted = kAreCrossed ? g * r.weight[at] : g;
         sets.add(at, chain, weighted, weighted * d);
@@ -336,7 +346,7 @@ struct Kernels {
     for_each_row(panel, [&](int64_t row, int64_t offset, int64_t columns) PYCONV_INLINE_LAMBDA {
       const Row r(p, data, panel, lines, row, offset);
       const Coefficient<W, kSetsAreRows> shift(lines.shift, row), tilt(lines.tilt, row);
-      const auto write = output.writer(offset, columns);
+      const auto write = output.writer(offset, columns, ahead_in(panel, 0));
       for_each_vector<T, kChains>(columns, [&](auto at, int chain) PYCONV_INLINE_LAMBDA {
         const V d = r.deviation(at), g = r.gradient(at, d);
         write(at, chain, g * r.gain(at) - shift[at] - d * tilt[at]);
