@@ -67,12 +67,12 @@ PYCONV_INLINE Axis crop_outputs(Axis axis, int64_t origin, int64_t size) {
 
 // Some channels of one image, or of a brick of it.
 template <class T>
-struct View {
+struct BrickView {
   T* data;
   Extents strides;
   int64_t channel_stride;
 
-  static View dense(T* data, const Extents& size, int64_t channels, Order order) {
+  static BrickView dense(T* data, const Extents& size, int64_t channels, Order order) {
     const int64_t pixel = order == Order::kChannelsLast ? channels : 1;
     return {data,
             {size[1] * size[2] * pixel, size[2] * pixel, pixel},
@@ -81,15 +81,15 @@ struct View {
   PYCONV_INLINE int64_t offset(const Extents& pixel) const {
     return pixel[0] * strides[0] + pixel[1] * strides[1] + pixel[2] * strides[2];
   }
-  PYCONV_INLINE View at(const Extents& pixel, int64_t channel = 0) const {
+  PYCONV_INLINE BrickView at(const Extents& pixel, int64_t channel = 0) const {
     return {data + offset(pixel) + channel * channel_stride, strides, channel_stride};
   }
 };
 
 // The views' strides count elements of the copier's types.
 template <class From, class To>
-void copy_brick(const Copier& copy, const View<From>& from, const View<To>& to, const Extents& size,
-                int64_t channels) {
+void copy_brick(const Copier& copy, const BrickView<From>& from, const BrickView<To>& to,
+                const Extents& size, int64_t channels) {
   const auto loop = [&](int a) { return Loop{size[a], from.strides[a], to.strides[a]}; };
   const Loop across{channels, from.channel_stride, to.channel_stride};
   if (from.channel_stride == 1 || to.channel_stride == 1) {
@@ -100,14 +100,14 @@ void copy_brick(const Copier& copy, const View<From>& from, const View<To>& to, 
 }
 
 template <class From, class To>
-void copy_brick(const View<From>& from, const View<To>& to, const Extents& size, int64_t channels,
-                bool add = false) {
+void copy_brick(const BrickView<From>& from, const BrickView<To>& to, const Extents& size,
+                int64_t channels, bool add = false) {
   copy_brick(Copier::of<std::remove_const_t<From>, To>(add), from, to, size, channels);
 }
 
 template <class T>
-void zero_brick(const View<T>& to, const Extents& size, int64_t channels) {
-  copy_brick(View<const T>{&kZero<T>, {}, 0}, to, size, channels);
+void zero_brick(const BrickView<T>& to, const Extents& size, int64_t channels) {
+  copy_brick(BrickView<const T>{&kZero<T>, {}, 0}, to, size, channels);
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

@@ -63,7 +63,7 @@ class Counter {
   }
 
  private:
-  struct Image {
+  struct ChannelLayout {
     Order order;
     double channels, in_group;
 
@@ -128,8 +128,8 @@ class Counter {
   double shortest_run() const { return line_length() / 4; }
 
   // Between an image and a stage, `at_once` of its channels at a time.
-  void copy(const Image& image, double at_once, const Rows& rows, bool is_stage_planar, bool writes,
-            double times = 1) {
+  void copy(const ChannelLayout& image, double at_once, const Rows& rows, bool is_stage_planar,
+            bool writes, double times = 1) {
     const double pieces = times * image.channels / at_once, line = line_length();
     const double positions = rows.count * rows.width, longest_step = writes ? 1 : 3;
     const auto tile = [&](double side) {
@@ -394,7 +394,7 @@ class Counter {
     copy(y_, y_.in_group / filter_blocks, whole(&Axis::output), y_.is_planar(), false,
          column_blocks);
     copy(x_, x_.in_group, all_targets(), is_planar, true);
-    const Image weights{p_.w_order, x_.in_group};
+    const ChannelLayout weights{p_.w_order, x_.in_group};
     copy(weights, x_.in_group, {1.0 * y_.channels, taps}, is_planar, false, boxes);
     work_[kWeights] = columns * y_.in_group;
     work_[kCopied] += columns * y_.in_group * boxes;
@@ -403,7 +403,7 @@ class Counter {
   const ConvProblem& p_;
   const bool backward_;
   const double lanes_, groups_;
-  const Image x_, y_, source_, target_;
+  const ChannelLayout x_, y_, source_, target_;
   const double taps_, outputs_, targets_;
   double phases_ = 1, tapped_phases_ = 1, taps_per_target_ = 1, blocks_ = 1;
   Work work_{};

@@ -41,7 +41,7 @@ struct RepeatCache {
 };
 
 // A view of any type, whose strides count its elements.
-using Bytes = View<std::byte>;
+using Bytes = BrickView<std::byte>;
 alignas(8) constexpr std::byte kZeros[8] = {};
 
 // The copies between data of a problem's type and sums of its wide type.
@@ -303,7 +303,7 @@ void run(const PatchProblem& p, std::byte* image_data, std::byte* column_data) {
           cropped.axes[a] = crop_outputs(window.axes[a], block.origin[a], block.size[a]);
         const Bytes& to = b ? part : sums;
         if (!tiles_exactly)
-          copy_brick(copiers.sums, View<const std::byte>{kZeros}, to, brick.size, channels);
+          copy_brick(copiers.sums, BrickView<const std::byte>{kZeros}, to, brick.size, channels);
         const Walk walk(tiles_exactly ? copiers.to_sums : copiers.add_to_sums, cropped, channels,
                         to, own_columns, tap_stride, p);
         const std::byte* from = moved(own_columns, block.origin).data;

@@ -51,7 +51,7 @@ void for_each_run(const Axis& axis, int64_t begin, int64_t end, Visit visit) {
 // Outputs whose windows have one shape. Their first taps are `slopes` apart on each axis.
 template <class I>
 struct Cell {
-  View<I> indices;
+  BrickView<I> indices;
   Extents size;
   int64_t channels;
   uint64_t first, slopes[kMaxAxes];
@@ -63,7 +63,7 @@ struct Cell {
 template <int kSteps, class I>
 [[gnu::flatten]] Vector<I> remainders(const Cell<I>& cell) {
   constexpr int64_t kCount = kLanes<I>;
-  const View<I> view = cell.indices;
+  const BrickView<I> view = cell.indices;
   const int64_t columns = cell.size[2], channels = cell.channels;
   const I slope = cell.slopes[2];
   const auto for_each_row = [&](int64_t channel, auto visit) {
@@ -113,7 +113,7 @@ template <int kSteps, class I>
 }  // namespace
 
 template <class I>
-bool are_taps(const Window& window, const View<I>& indices, const Brick& outputs,
+bool are_taps(const Window& window, const BrickView<I>& indices, const Brick& outputs,
               int64_t channels) {
   const uint64_t width = window.width().input;
   const uint64_t pitches[] = {window.height().input * width, width, 1};
@@ -152,8 +152,8 @@ bool are_taps(const Window& window, const View<I>& indices, const Brick& outputs
   return true;
 }
 
-template bool are_taps(const Window&, const View<uint32_t>&, const Brick&, int64_t);
-template bool are_taps(const Window&, const View<uint64_t>&, const Brick&, int64_t);
+template bool are_taps(const Window&, const BrickView<uint32_t>&, const Brick&, int64_t);
+template bool are_taps(const Window&, const BrickView<uint64_t>&, const Brick&, int64_t);
 
 void check_indices(const PoolProblem& p, const int64_t* indices) {
   constexpr int64_t kAtOnce = 1 << 16;
@@ -169,7 +169,7 @@ void check_indices(const PoolProblem& p, const int64_t* indices) {
     for (int64_t task = begin; task < end; ++task) {
       const Group group = groups[task / bricks.count()];
       const Brick brick = bricks[task % bricks.count()];
-      const View<uint64_t> view = groups.view<uint64_t>(indices, &Axis::output, group);
+      const BrickView<uint64_t> view = groups.view<uint64_t>(indices, &Axis::output, group);
       if (!are_taps(p.window, view.at(brick.origin), brick, group.channels)) has_stray_index = true;
     }
   };

@@ -42,12 +42,12 @@ struct Runs {
 
 template <class W>
 struct Pass {
-  View<W> windows, points;
+  BrickView<W> windows, points;
   Extents size;   // in points
   int64_t width;  // in channels; if it is not whole vectors, points and windows must not overlap
   Runs axes[kMaxAxes];
   Tap* taps;  // room for a window's, or for their folds (sliding.h)
-  View<Index<W>> point_indices;
+  BrickView<Index<W>> point_indices;
   const Index<W>* window_indices;
   const W* divisors;
   bool streaming;

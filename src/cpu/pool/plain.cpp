@@ -23,7 +23,7 @@ void for_each_row(const Window& window, const Extents& output, Visit visit) {
 }
 
 template <class T>
-double average(const PoolProblem& p, const View<const T>& x, const Extents& output) {
+double average(const PoolProblem& p, const BrickView<const T>& x, const Extents& output) {
   const int64_t step = p.window.width().dilation * x.strides[2];
   double sum = 0;
   for_each_row(p.window, output, [&](const Extents& pixel, int64_t count) {
@@ -34,7 +34,7 @@ double average(const PoolProblem& p, const View<const T>& x, const Extents& outp
 }
 
 template <class T>
-double average_gradient(const PoolProblem& p, const View<const T>& dy, const Extents& input) {
+double average_gradient(const PoolProblem& p, const BrickView<const T>& dy, const Extents& input) {
   const Brick outputs = outputs_covering(p.window, {input, {1, 1, 1}});
   const auto for_each_holder = [&](int a, auto visit) {
     const Axis& axis = p.window.axes[a];
@@ -53,7 +53,7 @@ double average_gradient(const PoolProblem& p, const View<const T>& dy, const Ext
 }
 
 template <class T>
-int64_t find_maximum(const Window& window, const View<const T>& x, const Extents& output) {
+int64_t find_maximum(const Window& window, const BrickView<const T>& x, const Extents& output) {
   const int64_t dilation = window.width().dilation, step = dilation * x.strides[2];
   int64_t best_index = -1;
   Wide<T> best = 0;
@@ -75,8 +75,8 @@ int64_t find_maximum(const Window& window, const View<const T>& x, const Extents
 template <class T>
 void route(const PoolProblem& p, const PoolData& data, const Groups& planes, const Group& plane,
            const Brick& owned, double* sums) {
-  const View<T> dx = planes.view<T>(data.dx, &Axis::input, plane),
-                dy = planes.view<T>(data.dy, &Axis::output, plane);
+  const BrickView<T> dx = planes.view<T>(data.dx, &Axis::input, plane),
+                     dy = planes.view<T>(data.dy, &Axis::output, plane);
   const uint64_t first = dx.offset(owned.origin) / dx.strides[2], length = volume(owned.size);
   std::fill_n(sums, length, 0.0);
   const Brick covering = outputs_covering(p.window, owned);

@@ -39,11 +39,11 @@ class Groups {
   }
   // The group's part of a tensor that is shaped like x (&Axis::input) or like y (&Axis::output).
   template <class T>
-  View<T> view(const void* tensor, int64_t Axis::* side, const Group& group) const {
+  BrickView<T> view(const void* tensor, int64_t Axis::* side, const Group& group) const {
     const Extents size = extents(p_.window, side);
     T* sample =
         static_cast<T*>(const_cast<void*>(tensor)) + group.sample * p_.channels * volume(size);
-    return View<T>::dense(sample, size, p_.channels, p_.order).at({}, group.first);
+    return BrickView<T>::dense(sample, size, p_.channels, p_.order).at({}, group.first);
   }
 
  private:
@@ -134,7 +134,7 @@ struct PoolTiling {
 
 // Whether each index of a brick of outputs is a tap of its window. The view starts at the brick.
 template <class I>
-bool are_taps(const Window&, const View<I>& indices, const Brick& outputs, int64_t channels);
+bool are_taps(const Window&, const BrickView<I>& indices, const Brick& outputs, int64_t channels);
 // Fails with kStrayIndex unless that is true of them all.
 void check_indices(const PoolProblem&, const int64_t* indices);
 

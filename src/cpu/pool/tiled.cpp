@@ -31,10 +31,10 @@ namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
 // Some channels of x, y or a gradient, in the problem's type. Its strides count bytes.
-using Image = View<std::byte>;
+using StoredView = BrickView<std::byte>;
 
 template <class To, class From>
-View<To> reinterpreted(const View<From>& view) {
+BrickView<To> reinterpreted(const BrickView<From>& view) {
   const auto stride = [](int64_t s) { return s * int64_t{sizeof(From)} / int64_t{sizeof(To)}; };
   const auto [d, h, w] = view.strides;
   return {reinterpret_cast<To*>(view.data),
@@ -88,9 +88,9 @@ class Worker {
     width_ = in_place_ ? group_.channels : round_up(group_.channels, kLanes<W>);
     const bool forward = p_.op == PoolOp::kMax || p_.op == PoolOp::kAverage;
     if (p_.op != PoolOp::kMaxBackward) prepare(brick);
-    const Image to = (forward ? like_y(data_.y) : like_x(data_.dx)).at(brick.origin);
-    const View<W> place = p_.accumulate ? View<W>{} : in_place(to);
-    View<W> result;
+    const StoredView to = (forward ? like_y(data_.y) : like_x(data_.dx)).at(brick.origin);
+    const BrickView<W> place = p_.accumulate ? BrickView<W>{} : in_place(to);
+    BrickView<W> result;
     if (p_.op == PoolOp::kMaxBackward) {
       result = route(brick, place, same_group);
     } else if (spreads_) {
@@ -102,7 +102,7 @@ class Worker {
     }
     if (place.data) return;
     for_each_sample(to, forward ? all_outputs() : inputs(), result,
-                    [&](const auto& own, const View<W>& lanes, int64_t channels) {
+                    [&](const auto& own, const BrickView<W>& lanes, int64_t channels) {
                       copy_brick(lanes, own, brick.size, channels, p_.accumulate);
                     });
   }
@@ -118,50 +118,52 @@ class Worker {
     return body.template operator()<W>();
   }
   // Calls visit(a sample's part of an image of size `whole`, its lanes in the tile, their number).
-  void for_each_sample(const Image& image, const Extents& whole, View<W> lanes, auto visit) const {
+  void for_each_sample(const StoredView& image, const Extents& whole, BrickView<W> lanes,
+                       auto visit) const {
     const int64_t channels = group_.samples > 1 ? p_.channels : group_.channels;
     with_stored_type([&]<class T>() {
-      View<T> own = reinterpreted<T>(image);
+      BrickView<T> own = reinterpreted<T>(image);
       for (int64_t left = group_.samples; left > 0; --left, lanes.data += channels) {
         visit(own, lanes, channels);
         if (left > 1) own.data += volume(whole) * channels;
       }
     });
   }
-  Image image_of(const void* tensor, int64_t Axis::* side) const {
+  StoredView image_of(const void* tensor, int64_t Axis::* side) const {
     return is_16_bit(p_.dtype)
                ? reinterpreted<std::byte>(groups_.view<Float16>(tensor, side, group_))
                : reinterpreted<std::byte>(groups_.view<W>(tensor, side, group_));
   }
-  Image like_x(const void* tensor) const { return image_of(tensor, &Axis::input); }
-  Image like_y(const void* tensor) const { return image_of(tensor, &Axis::output); }
-  View<uint64_t> given_indices() const {
+  StoredView like_x(const void* tensor) const { return image_of(tensor, &Axis::input); }
+  StoredView like_y(const void* tensor) const { return image_of(tensor, &Axis::output); }
+  BrickView<uint64_t> given_indices() const {
     return groups_.view<uint64_t>(data_.indices, &Axis::output, group_);
   }
   template <class U>
-  View<U> in_tile(U* data, const Extents& size) const {
-    return View<U>::dense(data, size, width_, Order::kChannelsLast);
+  BrickView<U> in_tile(U* data, const Extents& size) const {
+    return BrickView<U>::dense(data, size, width_, Order::kChannelsLast);
   }
   // The same memory if passes can use it as it is, else null.
-  View<W> in_place(const Image& view) const {
-    return in_place_ ? reinterpreted<W>(view) : View<W>{};
+  BrickView<W> in_place(const StoredView& view) const {
+    return in_place_ ? reinterpreted<W>(view) : BrickView<W>{};
   }
-  bool streams_to(const View<W>& place) const {
+  bool streams_to(const BrickView<W>& place) const {
     return place.data && starts_line(place.data) && starts_line(place.data + width_) &&
            starts_line(place.at({0, 0, 1}).data) &&
            p_.batch * p_.channels * p_.window.inputs() * int64_t{sizeof(W)} >= kStreamBytes;
   }
   // The same for a brick of an image of size `whole`.
-  View<W> in_place(const Image& image, const Extents& whole, const Brick& brick) const {
-    return is_inside(brick, whole) ? in_place(image.at(brick.origin)) : View<W>{};
+  BrickView<W> in_place(const StoredView& image, const Extents& whole, const Brick& brick) const {
+    return is_inside(brick, whole) ? in_place(image.at(brick.origin)) : BrickView<W>{};
   }
-  View<W> stage(const Image& image, const Extents& whole, const Brick& brick, W* buffer) const {
+  BrickView<W> stage(const StoredView& image, const Extents& whole, const Brick& brick,
+                     W* buffer) const {
     // Stale bits in idle lanes could be subnormal, and so slow.
     if (group_.channels < width_) std::fill_n(buffer, volume(brick.size) * width_, W{});
-    const View<W> staged = in_tile(buffer, brick.size);
+    const BrickView<W> staged = in_tile(buffer, brick.size);
     for_each_lap(whole, brick, [&](const Brick& part, const Extents& at) {
       for_each_sample(image.at(part.origin), whole, staged.at(at),
-                      [&](const auto& own, const View<W>& lanes, int64_t channels) {
+                      [&](const auto& own, const BrickView<W>& lanes, int64_t channels) {
                         copy_brick(own, lanes, part.size, channels);
                       });
     });
@@ -172,7 +174,7 @@ class Worker {
   // Labels that count through a volume, from pixel `origin` of it.
   static void count_through(const Extents& size, const Extents& origin, int64_t& label,
                             Extents& strides) {
-    const auto flat = View<I>::dense(nullptr, size, 1, Order::kChannelsFirst);
+    const auto flat = BrickView<I>::dense(nullptr, size, 1, Order::kChannelsFirst);
     label = flat.offset(origin);
     strides = flat.strides;
   }
@@ -230,7 +232,7 @@ class Worker {
   }
 
   // Pools the prepared brick, into `place` unless that is null.
-  View<W> pool(const Image& image, const View<W>& place) {
+  BrickView<W> pool(const StoredView& image, const BrickView<W>& place) {
     int outermost = 0;
     while (outermost < 2 && p_.window.axes[outermost].is_identity()) ++outermost;
     Pass<W> pass{.size = source_.size, .width = width_, .taps = taps_, .divisors = divisors_};
@@ -261,7 +263,7 @@ class Worker {
   }
 
   // Runs the pass that reads the source. If it pools only the width, that is a few rows at a time.
-  void first_pass(const Image& image, const Pass<W>& whole, PassRunner run) {
+  void first_pass(const StoredView& image, const Pass<W>& whole, PassRunner run) {
     const Extents &staged = tiling_.staged, &origin = source_.origin;
     const int64_t slices = tiling_.separate ? source_.size[0] : 1;
     const int64_t rows = tiling_.separate ? source_.size[1] : 1;
@@ -286,9 +288,9 @@ class Worker {
   }
 
   // Stages a part of the source, which is of dy, over its divisors.
-  View<W> divide(const Image& dy, const Brick& part) const {
-    const View<W> quotients = in_tile(staged_, part.size);
-    const auto divide_from = [&](const View<W>& from, const Extents& size, Extents at) {
+  BrickView<W> divide(const StoredView& dy, const Brick& part) const {
+    const BrickView<W> quotients = in_tile(staged_, part.size);
+    const auto divide_from = [&](const BrickView<W>& from, const Extents& size, Extents at) {
       Pass<W> division{.windows = from,
                        .points = quotients.at(at),
                        .size = size,
@@ -310,14 +312,14 @@ class Worker {
   }
 
   // The backward pass of max pooling for a brick of dx, into `place` unless that is null.
-  View<W> route(const Brick& brick, const View<W>& place, bool same_group) {
+  BrickView<W> route(const Brick& brick, const BrickView<W>& place, bool same_group) {
     const Brick outputs = outputs_covering(p_, tiling_, brick);
     // A window that spans many bricks is searched once.
     if (std::exchange(routed_, outputs) != outputs || !same_group) {
       W* spent = results_[0];  // where dy may go
       indices_ = in_tile(indices_of(spent), outputs.size);
       if (data_.indices) {
-        const View<uint64_t> given = given_indices().at(outputs.origin);
+        const BrickView<uint64_t> given = given_indices().at(outputs.origin);
         copy_brick(given, indices_, outputs.size, group_.channels);
         // The copy has narrower lanes, but only enough channels fill them.
         found_stray_index_ |= group_.channels >= kLanes<W>
@@ -329,14 +331,14 @@ class Worker {
       }
       has_row_maxima_ = spent != results_[0];
       // It is read where it is if it is laid out like the indices.
-      const Image dy = like_y(data_.dy);
+      const StoredView dy = like_y(data_.dy);
       dy_ = in_place(dy, all_outputs(), outputs);
       for (int a = 0; a < kMaxAxes; ++a) {
         if (outputs.size[a] > 1 && dy_.strides[a] != indices_.strides[a]) dy_ = {};
       }
       if (!dy_.data) dy_ = stage(dy, all_outputs(), outputs, spent);
     }
-    const View<W> dx = place.data ? place : in_tile(gradients_, brick.size);
+    const BrickView<W> dx = place.data ? place : in_tile(gradients_, brick.size);
     if (tiling_.is_sliding()) return send(outputs.size, brick, dx), dx;
     of_inputs_.update(p_.window, brick, outputs, runs_of_inputs);
     Pass<W> pass{.windows = dy_,
@@ -370,7 +372,7 @@ class Worker {
 
   // Adds each dy to the pixel that its index names, if that lies in the brick. Long windows share
   // their maxima, so neighbours with one index are summed first.
-  void send(const Extents& outputs, const Brick& brick, const View<W>& dx) const {
+  void send(const Extents& outputs, const Brick& brick, const BrickView<W>& dx) const {
     zero_brick(dx, brick.size, width_);
     const I width = p_.window.width().input, height = p_.window.height().input;
     const auto add = [&](I index, int64_t channel, W sum) {
@@ -406,8 +408,8 @@ class Worker {
   bool in_place_, has_row_maxima_, found_stray_index_ = false;
   int64_t group_index_ = -1, width_;
   Brick target_{}, source_{};
-  View<I> indices_{};
-  View<W> dy_;
+  BrickView<I> indices_{};
+  BrickView<W> dy_;
   Brick routed_{}, divided_{};
 
   RunCache of_outputs_, of_inputs_;
