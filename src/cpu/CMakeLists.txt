@@ -47,11 +47,12 @@ optimize($<${is_small}:-O3> conv/microkernel.cpp filter/reduce.cpp)
 
 # These gain nothing from more inlining. Only some need loops of unknown length in vectors.
 set(vectorized
-  elementwise/map_reduce.cpp fft/sums.cpp norm/norm.cpp norm/statistics.cpp norm/worker.cpp)
+  conv/scatter.cpp elementwise/map_reduce.cpp fft/sums.cpp norm/norm.cpp norm/statistics.cpp
+  norm/worker.cpp)
 optimize(-O2 filter/direct.cpp filter/load.cpp generic.cpp)
 optimize($<$<NOT:${is_small}>:-O2>
-  conv/absent_terms.cpp conv/fft.cpp filter/tiled.cpp patches/patches.cpp pool/runs.cpp strided.cpp
-  ${vectorized})
+  conv/absent_terms.cpp conv/fft.cpp filter/tiled.cpp patches/patches.cpp pool/runs.cpp
+  pool/tiling.cpp strided.cpp ${vectorized})
 optimize(-fvect-cost-model=dynamic ${vectorized})
 optimize($<$<NOT:${is_small}>:-fpeel-loops> fft/sums.cpp)
 # Cost models, and last resorts.

@@ -13,6 +13,25 @@ constexpr int64_t kWorthAGuess = 256;  // elements in a set; a smaller one's fir
 }  // namespace
 
 template <class W>
+[[gnu::noinline]] void read(const void* data, DType dtype, int64_t first, int64_t count,
+                            W* values) {
+  with_float_type(dtype, [&]<class T>() {
+    const T* source = static_cast<const T*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) values[i] = widen(source[i]);
+  });
+}
+
+template <class W>
+[[gnu::noinline]] void write(void* data, DType dtype, int64_t first, int64_t count,
+                             const W* values) {
+  if (!data) return;
+  with_float_type(dtype, [&]<class T>() {
+    T* target = static_cast<T*>(data) + first;
+    for (int64_t i = 0; i < count; ++i) target[i] = narrow<T>(values[i]);
+  });
+}
+
+template <class W>
 void Statistics<W>::start(const Box& block, const Sets<W>& sets) const {
   const int64_t count = block.sets.size();
   std::fill_n(sets.mean, count, W{0});
@@ -117,7 +136,7 @@ void Statistics<W>::guess_means(const Box& block, W* means) const {
 }
 
 template <class W>
-double Statistics<W>::slow_variance(int64_t set, double mean) const {
+[[gnu::cold]] double Statistics<W>::slow_variance(int64_t set, double mean) const {
   const Box box = tiling.box_of({set, set + 1});
   long double sum = 0;
   with_float_type(p.dtype, [&]<class T>() {
@@ -149,6 +168,9 @@ void Statistics<W>::publish(int64_t count, const Sets<W>& sets) const {
   if (data.rstd) std::copy_n(sets.rstd, count, static_cast<W*>(data.rstd) + sets.first);
 }
 
+template void read(const void*, DType, int64_t, int64_t, float*);
+template void read(const void*, DType, int64_t, int64_t, double*);
+template void write(void*, DType, int64_t, int64_t, const double*);
 template struct Statistics<float>;
 template struct Statistics<double>;
 

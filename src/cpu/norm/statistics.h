@@ -12,21 +12,9 @@ namespace pyconv::cpu::PYCONV_ISA::norm {
 
 // Converts `count` parameters or running statistics, from index `first` on.
 template <class W>
-void read(const void* data, DType dtype, int64_t first, int64_t count, W* values) {
-  with_float_type(dtype, [&]<class T>() {
-    const T* source = static_cast<const T*>(data) + first;
-    for (int64_t i = 0; i < count; ++i) values[i] = widen(source[i]);
-  });
-}
-
+void read(const void* data, DType, int64_t first, int64_t count, W* values);
 template <class W>
-void write(void* data, DType dtype, int64_t first, int64_t count, const W* values) {
-  if (!data) return;
-  with_float_type(dtype, [&]<class T>() {
-    T* target = static_cast<T*>(data) + first;
-    for (int64_t i = 0; i < count; ++i) target[i] = narrow<T>(values[i]);
-  });
-}
+void write(void* data, DType, int64_t first, int64_t count, const W* values);
 
 // Arrays with an entry for each set from `first` on. `mean` is the pivot until the sums are done.
 template <class W>
