@@ -55,6 +55,7 @@ POOLS = {
     "groups of channels": ((2, 1100, 5, 6), window(3, 1, 1)),
     "groups of small planes": ((301, 7, 3, 3), window(2, 1)),
     "samples in a brick": ((700, 19, 1, 9), window((1, 3), (1, 2), (0, 1))),
+    "samples with no window": ((300, 19, 3, 2), window(1)),
     "samples in a vector": ((7, 3, 30, 200), window((3, 9), (2, 4), 1)),
     "rows with no window": ((3, 5, 4, 21, 18), window((1, 3, 1), (1, 2, 1), (0, 1, 0))),
     "short rows with no window": ((30, 6, 12, 1, 3), window((4, 1, 1), 1, (2, 0, 0))),

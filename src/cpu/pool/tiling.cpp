@@ -54,7 +54,7 @@ bool halve(const Window& window, Extents& size, bool of_inputs, double halo) {
 }  // namespace
 
 PoolProblem reshaped(PoolProblem p) {
-  if (p.has_indices || p.window.taps() == 1) return p;
+  if (p.has_indices) return p;
   const auto has_window = [](const Axis& axis) { return !axis.is_identity() || axis.after > 0; };
   const int64_t item = size_of(wide_type(p.dtype));
   Axis* const axes = p.window.axes;
@@ -68,7 +68,8 @@ PoolProblem reshaped(PoolProblem p) {
   // Rows with no window are like channels that come last, if they fill a vector.
   int64_t row = 1;
   int trailing = 0;
-  while (!has_window(axes[2 - trailing])) row *= axes[2 - trailing++].input;
+  const bool is_copy = std::ranges::none_of(p.window.axes, has_window);
+  while (!is_copy && !has_window(axes[2 - trailing])) row *= axes[2 - trailing++].input;
   if (p.order == Order::kChannelsFirst && row * item >= kVectorBytes) {
     p.batch *= std::exchange(p.channels, 1), p.order = Order::kChannelsLast;
   }
@@ -76,7 +77,7 @@ PoolProblem reshaped(PoolProblem p) {
   for (; trailing > 0 && (is_last || axes[2].input == 1); --trailing) p.channels *= remove(2);
 
   int leading = 0;
-  for (; !has_window(axes[leading]); ++leading) {
+  for (; leading < 2 && !has_window(axes[leading]); ++leading) {
     (is_last ? p.batch : p.channels) *= std::exchange(axes[leading], Axis{}).input;
   }
   // Small samples become an axis again, so that a brick has several.
