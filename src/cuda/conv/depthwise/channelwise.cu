@@ -80,18 +80,6 @@ class Worker {
     }
   }
 
-  // The same for a pass that reads the weights. visit also takes whether to use masks.
-  template <int kRows, class Visit>
-  PYCONV_DEVICE void filter_each_strip(Visit visit) {
-    load_weights();
-    const auto with = [&](auto masks) {
-      for_each_strip<kRows>([&](int n, int row, int column) { visit(n, row, column, masks); });
-    };
-    if (has_finite_weights() || !a_.input.is_zeros) [[likely]]
-      return with(std::false_type{});
-    with(std::true_type{});
-  }
-
   // Huge ones count as not finite.
   PYCONV_DEVICE bool has_finite_weights() const {
     Wide<T> probe = 0;
@@ -140,10 +128,11 @@ class Worker {
       for (int t = 0; t < kTaps; ++t) weights[t][j] = widen(filter[a_.flipped ? kTaps - 1 - t : t]);
       affine_[j] = Affine<T>::of(a_.epilogue, channel + j);
     }
+    needs_masks_ = a_.input.is_zeros && !has_finite_weights();
   }
 
   // Finishes a block of kRows by kColumns pixels, of which the image may lack some. sum(row,
-  // column, lane) gives their sums.
+  // column, lane, whether to use masks) gives their sums.
   template <int kRows, int kColumns, class Sum>
   PYCONV_DEVICE void store(const Pixels& image, int n, int row, int column, Sum sum) const {
     constexpr int kPixels = kRows * kColumns;
@@ -154,10 +143,17 @@ class Worker {
       return at(image, n, row + i / kColumns, column + i % kColumns);
     };
     Wide<T> values[kPixels * kLanes<T>];
+    const auto make_values = [&](auto masks) {
 #pragma unroll
-    for (int k = 0; k < kPixels * kLanes<T>; ++k) {
-      const int i = k / kLanes<T>, j = k % kLanes<T>;
-      values[k] = affine_[j](sum(i / kColumns, i % kColumns, j));
+      for (int k = 0; k < kPixels * kLanes<T>; ++k) {
+        const int i = k / kLanes<T>, j = k % kLanes<T>;
+        values[k] = affine_[j](sum(i / kColumns, i % kColumns, j, masks));
+      }
+    };
+    if (needs_masks_) [[unlikely]] {
+      make_values(std::true_type{});
+    } else {
+      make_values(std::false_type{});
     }
     const PaddingTerms& terms = a_.padding_terms;
     if (terms && (meets(terms.h, row, kRows) || meets(terms.w, column, kColumns))) [[unlikely]] {
@@ -192,6 +188,7 @@ class Worker {
 
   const Arguments& a_;
   Affine<T> affine_[kLanes<T>];
+  bool needs_masks_;
 };
 
 template <class T, int kStride>
@@ -199,11 +196,12 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) filter_strips(const
   constexpr int kRows = strip_rows(kStride);
   Worker<T> worker(a, threadIdx.x);
   if (worker.walker >= a.walkers) return;
-  worker.template filter_each_strip<kRows>([&](int n, int row, int column, auto masks) {
+  worker.load_weights();
+  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
     const int top = row * kStride - a.top, left = column * kStride - a.left;
     Lanes<T> x[(kRows - 1) * kStride + kSide][kSide];
     worker.load_input(x, n, top, left);
-    worker.template store<kRows, 1>(a.y, n, row, column, [&](int r, int, int j) {
+    worker.template store<kRows, 1>(a.y, n, row, column, [&](int r, int, int j, auto masks) {
       Wide<T> sum = 0;
 #pragma unroll
       for (int t = 0; t < kTaps; ++t) {
@@ -223,12 +221,13 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks) spread_strips(const
   constexpr int kRows = strip_rows(2);
   Worker<T> worker(a, threadIdx.x);
   if (worker.walker >= a.walkers) return;
-  worker.template filter_each_strip<kRows>([&](int n, int row, int column, auto masks) {
+  worker.load_weights();
+  worker.template for_each_strip<kRows>([&](int n, int row, int column) {
     Lanes<T> y[kRows + 1][2];
     worker.load(y, a.y, n, row - 1, column - 1);
 #pragma unroll
     for (int first = 0; first < 2 * kRows; first += 2) {
-      const auto sum_at = [&](int r, int w, int j) {
+      const auto sum_at = [&](int r, int w, int j, auto masks) {
         const int h = first + r;
         Wide<T> sum = 0;
 #pragma unroll
