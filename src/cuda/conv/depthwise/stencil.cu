@@ -17,6 +17,7 @@
 #include "cuda/conv/load.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/conv/taps.h"
+#include "cuda/device/hints.cuh"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
@@ -178,7 +179,7 @@ PYCONV_DEVICE bool make_strip(const ImageStencil& a) {
 #pragma unroll 1
     for (; rest.count > 0; rest = {rest.source + kRun * a.source_step, rest.tap + kRun * tap_step,
                                    rest.count - kRun}) {
-      slide({rest.source, rest.tap, min(rest.count, kRun)});
+      slide({rest.source, rest.tap, opaque(min(rest.count, kRun))});  // for less code
     }
   }
   totals.add_to(sums);

@@ -171,8 +171,16 @@ PYCONV_DEVICE void filter_strips(const Arguments& a, int n, int first_channel, P
   }
 }
 
+// Weights that are not finite are rare, so this one form serves filters of every height.
+template <class T>
+__device__ __noinline__ void filter_with_masks(const Arguments& a, int n, int first_channel,
+                                               Point<int> corner) {
+  filter_strips<T, kRunSlots, true>(a, n, first_channel, corner);
+}
+
 template <class T, int kRun>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(const Arguments a) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    filter_tile(const __grid_constant__ Arguments a) {
   using W = Wide<T>;
   Quad<T>* const halo = reinterpret_cast<Quad<T>*>(ptx::shared_memory());
   Quad<T>* const filters = halo + a.second_quad;
@@ -195,7 +203,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>) filter_tile(cons
   load_halo<T>(a, n, first_channel, corner, halo);
   if (!__syncthreads_or(needs_masks && a.input.is_zeros)) [[likely]]
     return filter_strips<T, kRun, false>(a, n, first_channel, corner);
-  filter_strips<T, kRun, true>(a, n, first_channel, corner);
+  filter_with_masks<T>(a, n, first_channel, corner);
 }
 
 // Writes each lane's share of a split to its own row of the partial sums. False if it needs masks.
