@@ -80,19 +80,24 @@ PYCONV_DEVICE void for_each_term(const Arguments& a, const T* signal, int first,
     for (int r = 0; r < kCount; ++r) visit(r, widen(values[r]));
     return;
   }
-  unsigned outside = 0;
+  const Range<int> range = a.source_step.steps_inside(first, kCount, a.source.length);
+  const unsigned inside = range.size() ? results & ((1u << range.size()) - 1) << range.begin : 0;
 #pragma unroll
   for (int r = 0; r < kCount; ++r) {
-    const int i = a.input.w.source(first + r * a.source_step);
-    const bool is_inside = unsigned(i) < unsigned(a.source.length);
-    values[r] = *ptx::offset(signal, is_inside ? i : 0);
-    outside |= !is_inside << r;
+    const T* const source = ptx::offset(signal + first, r * a.source_step);
+    values[r] = inside >> r & 1 ? *source : T{};
   }
-  if (a.input.is_zeros) results &= ~outside;
-  const Wide<T> fill = widen(narrow<T>(a.input.value));
+  if (a.input.is_zeros) results = inside;
+#pragma unroll 1
+  for (unsigned padding = results & ~inside; padding; padding &= padding - 1) {
+    const int own = __ffs(padding) - 1, i = a.input.w.source(first + own * a.source_step);
+    const T value = unsigned(i) < unsigned(a.source.length) ? signal[i] : narrow<T>(a.input.value);
+#pragma unroll
+    for (int r = 0; r < kCount; ++r) values[r] = r == own ? value : values[r];
+  }
 #pragma unroll
   for (int r = 0; r < kCount; ++r) {
-    if (results >> r & 1) visit(r, outside >> r & 1 ? fill : widen(values[r]));
+    if (results >> r & 1) visit(r, widen(values[r]));
   }
 }
 

@@ -60,12 +60,21 @@ PYCONV_DEVICE void stage(const Arguments& a, const Pixels& image, bool has_mode,
     const T* const column =
         exists ? address<T>(a, image, top, channel) : static_cast<T*>(image.data);
     const int height = exists ? image.height : 0, row_size = image.width * a.channels;
-#pragma unroll 2
-    for (int row = origin.h; row < origin.h + s.rows; ++row, target += s.row_size) {
-      const int h = has_mode ? a.input.h.source(row) : row;
-      const bool valid = within(h, height);
-      ptx::copy_async(target, ptx::offset(column, valid ? h * row_size : 0), valid);
+    // A row that is not there is not read.
+    const auto copy = [&](int h) {
+      ptx::copy_async(target, ptx::offset(column, h * row_size), within(h, height));
+      target += s.row_size;
+    };
+    if (has_mode) [[unlikely]] {
+#pragma unroll 1
+      for (int row = origin.h; row < origin.h + s.rows; ++row) copy(a.input.h.source(row));
+      continue;
     }
+    // There are at least seven.
+#pragma unroll
+    for (int row = 0; row < 7; ++row) copy(origin.h + row);
+#pragma unroll 1
+    for (int row = origin.h + 7; row < origin.h + s.rows; ++row) copy(row);
   }
 }
 
@@ -159,6 +168,23 @@ PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_
   const std::byte* source = ptx::shared_memory() + strip * kSumsSize + threadIdx.x % 8 * 16;
   T* target = address<T>(a, a.y, p, channel);
   const int row_size = a.y.width * a.channels, end = min(p.h + kRows, a.y.height);
+  const auto sums_at = [](const std::byte* row, float (&values)[8]) {
+    const Pack<float> halves[] = {Pack<float>::load(row), Pack<float>::load(row + kPairSize)};
+#pragma unroll
+    for (int j = 0; j < 8; ++j) values[j] = halves[j / 4][j % 4];
+  };
+  float values[8];
+  // The kernel is bound by its instructions, and this case takes a third as many as the next.
+  if (!has_doubts && !a.margins && !a.epilogue.has_residual && !a.epilogue.activation) {
+#pragma unroll 1
+    for (; p.h < end;
+         ++p.h, source += kStrips * kSumsSize, target = ptx::offset(target, row_size)) {
+      sums_at(source, values);
+      Pack<T>::rounded([&](int j) { return affine[j](values[j]); }).store(target);
+    }
+    return;
+  }
+
   const auto residual_at = [&](int row, const T* result) {
     return a.epilogue.has_residual && !a.margins && row < end
                ? Pack<T>::load(residual_of(a.epilogue, result))
@@ -169,10 +195,7 @@ PYCONV_DEVICE void finish_tile(const Arguments& a, const Pixel& tile, int first_
   for (; p.h < end; ++p.h, source += kStrips * kSumsSize, target = ptx::offset(target, row_size)) {
     const Pack<T> residual = next_residual;
     next_residual = residual_at(p.h + 1, ptx::offset(target, row_size));
-    const Pack<float> halves[] = {Pack<float>::load(source), Pack<float>::load(source + kPairSize)};
-    float values[8];
-#pragma unroll
-    for (int j = 0; j < 8; ++j) values[j] = halves[j / 4][j % 4];
+    sums_at(source, values);
     if (has_doubts) [[unlikely]] {
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
