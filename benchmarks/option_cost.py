@@ -63,18 +63,29 @@ def padding(make_passes: MakePasses, operands: Operands) -> Iterator[Comparison]
 
 
 def nan(make_passes: MakePasses, operands: Operands) -> Iterator[Comparison]:
-    def spoilt(share: float, whole_pixels: bool) -> sides.Passes:
-        images = {name: operands[name].clone() for name in ("x", "dy")}
+    def draws(image: Tensor) -> Tensor:
+        return torch.rand_like(image, dtype=torch.float32)
+
+    def first_side(image: Tensor) -> Tensor:
+        places = torch.arange(image.shape[2], device=image.device)
+        return places.view(-1, *[1] * (image.ndim - 3)) == 0
+
+    def spoilt(names: tuple[str, ...], where: Callable[[Tensor], Tensor]) -> sides.Passes:
+        images = {name: operands[name].clone() for name in names}
         for image in images.values():
-            draws = torch.rand_like(image[:, :1] if whole_pixels else image, dtype=torch.float32)
-            image.masked_fill_(draws < share, torch.nan)
+            image.masked_fill_(where(image), torch.nan)
         return make_passes(operands | images)
 
     def in_turn(turns: Iterator[clocks.Call]) -> None:
         next(turns)()
 
     plain = make_passes(operands)
-    shares = {"1% of pixels": (0.01, True), "0.1% of elements": (0.001, False), "all": (1, True)}
+    shares: dict[str, tuple[tuple[str, ...], Callable[[Tensor], Tensor]]] = {
+        "1% of pixels": (("x", "dy"), lambda image: draws(image[:, :1]) < 0.01),
+        "0.1% of elements": (("x", "dy"), lambda image: draws(image) < 0.001),
+        "all": (("x", "dy"), torch.isfinite),
+        "a side of dy": (("dy",), first_side),
+    }
     for label, share in shares.items():
         # A weight gradient would profit from finding its NaN where they were the last time.
         versions = spoilt(*share), spoilt(*share)

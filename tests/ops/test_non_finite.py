@@ -1,6 +1,7 @@
 """NaN and infinity reach the results that they are a term of. Zero padding is no term."""
 
-from itertools import cycle
+from dataclasses import replace
+from itertools import cycle, product
 
 import numpy as np
 import pytest
@@ -54,6 +55,16 @@ def test_every_pass_has_only_its_own_terms(data, device, algorithm):
         ]
         cases += [(problem, variant) for variant in variants]
     check_all(cases, device, algorithm)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("data", ["missing on the border", "missing pixels", "infinite dy"])
+def test_a_weight_gradient_with_many_splits_and_wide_tiles(data, device):
+    problems = [conv((24, 16, 8, 8), 128, 3, padding=1), conv((5, 8, 24, 26), 90, 3, padding=1)]
+    variants = [replace(v, data=data) for v in precisions(device)]
+    check_all(
+        product(problems, variants + [replace(v, layout=LAST) for v in variants]), device, None
+    )
 
 
 def test_the_oracle_leaves_out_the_padding():

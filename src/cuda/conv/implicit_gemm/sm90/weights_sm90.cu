@@ -298,7 +298,7 @@ class Block {
   }
 
   // The transform warps take a step's pixels in turn, with a lane for every 32nd filter.
-  PYCONV_DEVICE void clean_border(int worker, int step) const {
+  PYCONV_DEVICE void clean_border(int worker, int step) {
     constexpr int kBatch = 4;
     const int lane = threadIdx.x % 32, own = lane * kTransformWarps + worker;
     int index = a_.run_steps.take(step) * kDepth + own;
@@ -312,6 +312,18 @@ class Block {
                                   (a_.channels_first ? word * 32 * 128 : panel * kPanelBytes));
     };
     stage_.wait(PipelineState::kFull);
+    // Once every filter has had a NaN inside the border, all the sums are NaN whatever is done
+    // here.
+    const uint32_t inner = __ballot_sync(~0u, own < kDepth && own_class < 0);
+    if (has_cleaned_ && inner) {
+#pragma unroll
+      for (int i = 0; i < kWords; ++i) {
+        const T value = *place((__ffs(inner) - 1) * kTransformWarps + worker, i);
+        lost_ |= (isnan(widen(value)) || first_filter_ + 32 * i + lane >= a_.filters) << i;
+      }
+    }
+    has_cleaned_ = false;
+    if (__all_sync(~0u, lost_ == (1 << kWords) - 1)) lanes = 0;
     PYCONV_ROLLED while (lanes) {
       int sources[kBatch];
       float values[kBatch][kWords], probe = 0;
@@ -323,6 +335,7 @@ class Block {
           probe += 0 * (values[b][i] = widen(*place(sources[b] * kTransformWarps + worker, i)));
       }
       if (!__any_sync(~0u, isnan(probe))) continue;
+      has_cleaned_ = true;
 
       // Each lane notes one word of filters, of one pixel.
       uint32_t filters = 0;
@@ -611,7 +624,9 @@ class Block {
   int split_, group_, first_filter_, first_panel_, panels_, steps_;
   const bool cleans_;
   bool has_written_nan_ = false, settles_ = false;
-  float largest_ = 0;  // of x, in a 3xTF32 attempt that cleans
+  bool has_cleaned_ = false;  // anything, in the last step
+  int lost_ = 0;              // a bit for each of a lane's filters that has a NaN inside the border
+  float largest_ = 0;         // of x, in a 3xTF32 attempt that cleans
 };
 
 template <Math kMath, int kFilters>
