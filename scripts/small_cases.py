@@ -22,6 +22,8 @@ CONVOLUTIONS = [
     ((2, 12, 9, 7), (12, 1, 3, 3), {"padding": 1, "groups": 12}),
     ((2, 12, 9, 7), (12, 1, 3, 3), {"stride": 2, "groups": 12}),
     ((1, 32, 3, 4, 5), (32, 8, 2, 2, 2), {"stride": 2, "groups": 4}),
+    ((2, 3, 700), (3, 1, 4), {"padding": 3, "groups": 3}),  # a signal, with ends and a middle
+    ((1, 8, 6, 36), (8, 1, 3, 34), {"padding": (1, 17), "groups": 8}),  # two bands for a row
     ((2, 24, 40), (16, 24, 1), {}),
     ((8, 32, 8, 16), (24, 32, 3, 3), {"padding": 1}),  # lines of whole steps
     ((1, 2, 3, 3, 4, 4), (2, 2, 2, 2, 2, 2), {}),
