@@ -120,14 +120,15 @@ PYCONV_INLINE bool top_taps_vouch(const Kernel<W>& kernel, const W* x, Vector<W>
   return false;
 }
 
-// Roughly what share of the terms at x a direct sum would pay for, as it skips blank areas.
+// What share of the terms at x a direct sum would pay for, as it skips blank areas. It is only
+// right on average, so each window samples other taps, by the golden ratio.
 template <class W>
-double busy_share(const Kernel<W>& kernel, const W* x) {
-  double busy = 1;
-  for (const auto& tap : kernel.top.last(Kernel<W>::kTopStep)) {
-    busy += any(load(x + tap.offset) != 0);
-  }
-  return busy / Kernel<W>::kTopStep;
+double busy_share(std::span<const int32_t> offsets, const W* x, uint32_t seed) {
+  constexpr int kSamples = 3;
+  int busy = 0;
+  for (uint32_t i = 0; i < kSamples; ++i)
+    busy += any(load(x + offsets[(seed * kSamples + i) * 0x9e3779b9 * offsets.size() >> 32]) != 0);
+  return 0.04 + 1.0 * busy / kSamples;
 }
 
 }  // namespace
@@ -237,7 +238,9 @@ void Tile<W>::find_signs(Kernel<W>& kernel) {
 template <class W>
 auto Tile<W>::check(const Kernel<W>& kernel, double error, double budget) -> Verdict {
   const bool is_plain = !has_kinds_ && kernel.unit == 0 && !p_.truncates;
-  const int64_t most = std::min(budget / kTermCost, 0x1p62), terms = p_.channels * t_.taps;
+  const int64_t most = std::min(budget / kTermCost, 0x1p62);
+  // Where sums cancel doubts are scattered, and each takes a whole patch. Others share theirs.
+  const double cost = p_.channels * t_.taps * (cancels(kernel) ? kPatchRows / 4.0 : 0.4);
   std::atomic<int64_t> all_work = 0;
   std::atomic<bool> has_doubts = false;
   team_.share(vectors_, 5, [&](int64_t begin, int64_t end) {
@@ -245,32 +248,37 @@ auto Tile<W>::check(const Kernel<W>& kernel, double error, double budget) -> Ver
     // Without cancellation a result is its own S, and the largest taps can show no more.
     const bool tries_top = cancels(kernel) || !is_finite_;
     int64_t work = 0;
-    for_each_vector(begin, end, [&, results = y, flags = doubts](int64_t at, int64_t left) {
+    // Its copies of members cannot change with a store, and so stay in registers.
+    const auto visit = [&, is_plain, results = y, flags = doubts, upper = upper_,
+                        all_kinds = has_kinds_ ? kinds : nullptr](
+                           int64_t at, int64_t left) __attribute__((always_inline)) {
       Vector<W> values = load(results + at), need = splat(rules.least());
       Mask<W> guesses{};
       if (!is_plain) {
-        const Mask<W> held = has_kinds_ ? load_bytes<W>(kinds + at) : kNonzero + Mask<W>{};
+        const Mask<W> held = all_kinds ? load_bytes<W>(all_kinds + at) : kNonzero + Mask<W>{};
         need = rules.settle(values, held), guesses = rules.guesses(held);
         store(results + at, values);
       }
       need = math::absolute(values) < need ? need : 0;
       // The upper band has an error of its own, so it must have far more than is needed.
-      if (upper_) need = math::absolute(load(upper_ + at)) < 64 * need ? need : 0;
+      if (upper) need = math::absolute(load(upper + at)) < 64 * need ? need : 0;
       if (left < kWidth) {
         const auto is_result = lane_numbers<W>() < Word<W>(left);
         need = is_result ? need : 0, guesses = is_result ? guesses : 0;
       }
-      flags[at / kWidth] = false;
-      if (!any(Mask<W>(need) | guesses)) return true;
-      if (!tries_top || !top_taps_vouch(kernel, x + at, need, guesses, work)) {
-        flags[at / kWidth] = has_doubts = true;
-        work += int64_t(terms * busy_share(kernel, x + at));
-      } else if (work < 4096) {
+      flags[size_t(at) / kWidth] = false;
+      if (!any(Mask<W>(need) | guesses)) [[likely]]
         return true;
+      if (!tries_top || !top_taps_vouch(kernel, x + at, need, guesses, work)) {
+        flags[at / kWidth] = true;
+        if (!has_doubts) has_doubts = true;
+        work += int64_t(cost * busy_share({tables_.offsets, size_t(t_.taps)}, x + at, at / kWidth));
       }
+      if (work < 4096 && (all_kinds || !flags[at / kWidth])) return true;
       const bool is_affordable = (all_work += std::exchange(work, 0)) <= most;
       return is_affordable && (has_kinds_ || !has_doubts) && !should_stop();
-    });
+    };
+    for_each_vector(begin, end, visit);
     all_work += work;
   });
   return all_work > most ? Verdict::kTooCostly : has_doubts ? Verdict::kDoubtful : Verdict::kSound;

@@ -137,6 +137,7 @@ void Kernel<W>::prepare(const Problem& p, const Tiling& t, const Tables<W>& tabl
   knows_terms = !has_zero || !p.skips_zeros || !runs.empty();
   knows_signs = !(has_positive && has_negative) && (p.skips_zeros || !has_zero);
 
+  if (t.has_faint_edges && sizeof(W) == 4) return;  // the tile will be widened at once
   transform_taps(p, t, tables.offsets, taps, tables.narrow, team, narrow, [](W w) { return w; });
 }
 

@@ -4,72 +4,104 @@
 #include "cpu/fft/tile.h"
 #include "cpu/shuffle.h"
 
+#define PYCONV_UNROLLED _Pragma("GCC unroll 16")
+
 namespace pyconv::cpu::PYCONV_ISA::fft {
 namespace {
 
-// How many terms are added one after another, before their sum joins a larger one.
-constexpr int64_t kRun = 64, kRowsInARun = 16;
-
-// A vector of results, summed pairwise.
+// A bit for each lane that is set.
 template <class W>
-struct Window {
-  // Over some rows of the kernel, which count on through its channels.
-  Vector<W> sum_rows(int64_t begin, int64_t end) const {
-    if (end - begin > kRowsInARun) {
-      const int64_t middle = (begin + end) / 2;
-      return sum_rows(begin, middle) + sum_rows(middle, end);
+PYCONV_INLINE uint32_t lanes_of(Mask<W> mask) {
+  return sum_of_lanes(mask & (Mask<W>{} + 1) << lane_numbers<W>());
+}
+
+// How many outliers are added one after another, before their sum joins the results.
+constexpr int64_t kRun = 64;
+
+// The sums of a patch of results (tiling.h). A column of taps slides down a column of x, so each
+// load serves several terms.
+template <class W>
+class Patch {
+ public:
+  // Even a zero counts under weights that are not finite.
+  Patch(const Tiling& t, bool skips_zeros, bool skips_blanks)
+      : grid_(t.patches), skips_zeros_(skips_zeros), skips_blanks_(skips_blanks) {}
+
+  // The terms of one line of the kernel, whose first tap meets x in the first result.
+  [[gnu::noinline]] void add_line(const W* x, const W* taps) {
+    const int64_t pitch = grid_.pitch, row_taps = grid_.row_taps;
+    for (int64_t left = grid_.line_taps; left > 0;
+         left -= kPatchRows * row_taps, taps += kPatchRows * row_taps, x += kPatchRows * pitch) {
+      const auto [begin, end] = busy_columns(x, left);
+      for (int64_t first = begin; first < end; first += kColumnsInARun) {
+        Vector<W> sums[kPatchRows];
+        PYCONV_UNROLLED for (int r = 0; r < kPatchRows; ++r) sums[r] = rests_[r];
+        for (int64_t c = first; c < std::min(first + kColumnsInARun, end); ++c) {
+          skips_zeros_ ? add_column<true>(sums, x + c, taps + c, taps + left)
+                       : add_column<false>(sums, x + c, taps + c, taps + left);
+        }
+        PYCONV_UNROLLED for (int r = 0; r < kPatchRows; ++r) rests_[r] = sums[r];
+        carry();
+      }
     }
-    Vector<W> sum{};
-    for (int64_t first = begin * width; first < end * width; first += width) {
-      const int64_t channel = first < t.taps ? 0 : first / t.taps;
-      const int64_t place = origin + channel * t.pitch + offsets[first - channel * t.taps];
-      sum += sum_row(place, taps + first, width);
-    }
-    return sum;
   }
+
+  Vector<W> result(int row) const { return totals_[row] + rests_[row]; }
+
+ private:
+  static constexpr int kWidth = kLanes<W>, kColumnsInARun = 192 / kPatchRows;
 
   // Most doubts arise at the edge of a blank area, so this leaves out the taps that meet only
   // zeros.
-  PYCONV_INLINE Vector<W> sum_row(uint64_t place, const W* weights, int64_t count) const {
-    constexpr int64_t kWidth = kLanes<W>;
-    const int64_t first = place / kWidth, last = (place + count + kWidth - 2) / kWidth;
-    const int64_t begin =
-        std::max<int64_t>((first + blanks[first].onwards - 1) * kWidth + 1 - place, 0);
-    const int64_t end =
-        std::min<int64_t>((last - blanks[last].backwards + 1) * kWidth - place, count);
-    if (begin >= end) return Vector<W>{};
-    if (end - begin > 4 * kRun || skips_zeros)
-      return sum_taps(place + begin, weights + begin, end - begin);
-    return sum_run<false>(x + place + begin, weights + begin, end - begin);
-  }
-
-  Vector<W> sum_taps(int64_t place, const W* weights, int64_t count) const {
-    if (count > 4 * kRun) {
-      const int64_t half = round_up(count / 2, kRun);
-      return sum_row(place, weights, half) + sum_row(place + half, weights + half, count - half);
+  PYCONV_INLINE Range<int64_t> busy_columns(const W* x, int64_t left) const {
+    const int64_t columns = std::min(grid_.row_taps, left);
+    if (!skips_blanks_) return {0, columns};
+    int64_t first = INT32_MAX, last = -1;
+    for (int64_t i = 0; i < columns + kWidth - 1; i += kWidth) {
+      Mask<W> bits{};
+      const W* row = x + i;
+      PYCONV_UNROLLED for (int r = 1; r < 2 * kPatchRows; ++r) bits |= Mask<W>(next(row));
+      if (!any(bits)) continue;
+      const uint32_t lanes = lanes_of<W>(bits != 0);
+      first = std::min(first, i + std::countr_zero(lanes)), last = i + std::bit_width(lanes) - 1;
     }
-    return sum_run<true>(x + place, weights, count);
+    return {std::max<int64_t>(first - (kWidth - 1), 0), std::min(last + 1, columns)};
   }
 
   template <bool kSkipsZeros>
-  PYCONV_INLINE static Vector<W> sum_run(const W* inputs, const W* weights, int64_t count) {
-    Vector<W> sums[4] = {};
-    const auto add = [&](int64_t i, Vector<W>& sum) {
-      if (!kSkipsZeros || weights[i] != 0) sum += weights[i] * load(inputs + i);
-    };
-    int64_t i = 0;
-    for (; i + 4 <= count; i += 4)
-      add(i, sums[0]), add(i + 1, sums[1]), add(i + 2, sums[2]), add(i + 3, sums[3]);
-    for (; i < count; ++i) add(i, sums[0]);
-    return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  PYCONV_INLINE void add_column(Vector<W> (&sums)[kPatchRows], const W* x, const W* taps,
+                                const W* end) const {
+    Vector<W> window[2 * kPatchRows - 1];
+    PYCONV_UNROLLED for (int r = 0; r < kPatchRows - 1; ++r) window[r] = next(x);
+    PYCONV_UNROLLED for (int i = 0; i < kPatchRows; ++i, taps += grid_.row_taps) {
+      if (i > 0 && taps >= end) [[unlikely]]
+        break;
+      window[i + kPatchRows - 1] = next(x);
+      if (kSkipsZeros && *taps == 0) continue;
+      PYCONV_UNROLLED for (int r = 0; r < kPatchRows; ++r) sums[r] += window[i + r] * *taps;
+      asm("" : "+r"(taps));
+    }
   }
 
-  const Tiling& t;
-  const W *x, *taps;
-  const int32_t* offsets;
-  const Blanks* blanks;
-  int64_t origin, width;
-  bool skips_zeros;
+  // Loads from a row, and moves down. Or else the compiler keeps each row's address, and spills.
+  PYCONV_INLINE Vector<W> next(const W*& x) const {
+    const Vector<W> values = load(std::exchange(x, x + grid_.pitch));
+    asm("" : "+r"(x));
+    return values;
+  }
+
+  // By Kahan's method: what a total cannot hold stays behind.
+  PYCONV_INLINE void carry() {
+#pragma GCC unroll 1
+    for (int r = 0; r < kPatchRows; ++r) {
+      const Vector<W> total = totals_[r] + rests_[r];
+      rests_[r] = finite_part<W>(rests_[r] - (total - totals_[r])), totals_[r] = total;
+    }
+  }
+
+  const PatchGrid grid_;
+  const bool skips_zeros_, skips_blanks_;
+  Vector<W> totals_[kPatchRows] = {}, rests_[kPatchRows] = {};
 };
 
 }  // namespace
@@ -135,38 +167,35 @@ void Tile<W>::add_outliers(const Kernel<W>& kernel) {
   }
 }
 
-template <class W>
-void Tile<W>::find_blanks() {
-  const int64_t count = (p_.channels * t_.pitch + t_.overrun) / kWidth;
-  for (int64_t i = 0, run = 0; i < count; ++i) {
-    run = any(load(x + i * kWidth) != 0) ? 0 : run + 1;
-    blanks[i].backwards = std::min<int64_t>(run, UINT16_MAX);
-  }
-  blanks[count] = {};
-  for (int64_t i = count - 1, run = 0; i >= 0; --i) {
-    run = blanks[i].backwards ? run + 1 : 0;
-    blanks[i].onwards = std::min<int64_t>(run, UINT16_MAX);
-  }
-}
-
 // Makes the doubtful vectors of y, or all.
 template <class W>
 void Tile<W>::sum_directly(const Kernel<W>& kernel, bool all) {
-  const int64_t width = p_.axes[p_.rank - 1].kernel, terms = p_.channels * t_.taps;
+  const int64_t pitch = t_.patches.pitch, strips = pitch / kWidth;
   const bool is_finite = std::isfinite(kernel.sum);
   const bool skips_zeros = p_.skips_zeros && kernel.has_zero && !(is_finite && is_finite_);
-  if (is_finite) {
-    find_blanks();
-  } else {  // even a zero counts under such weights
-    std::fill_n(blanks, (p_.channels * t_.pitch + t_.overrun) / kWidth + 1, Blanks{});
-  }
-  team_.share(vectors_, std::min(terms * kTermCost, 1e5), [&](int64_t begin, int64_t end) {
-    for_each_vector(begin, end, [&](int64_t at, int64_t) {
-      if (!all && !doubts[at / kWidth]) return true;
-      const Window<W> window{t_, x, kernel.taps, tables_.offsets, blanks, at, width, skips_zeros};
-      store(y + at, window.sum_rows(0, terms / width));
-      return !should_stop();
-    });
+  if (all)
+    for_each_vector(0, vectors_, [&](int64_t at, int64_t) { return doubts[at / kWidth] = true; });
+  const auto make = [&](int64_t corner) {
+    uint32_t rows = 0;
+    for (int64_t r = 0, at = corner; r < kPatchRows && at <= t_.last_result; ++r, at += pitch)
+      rows |= doubts[at / kWidth] << r;
+    if (!rows || should_stop()) return;
+    Patch<W> patch(t_, skips_zeros, is_finite);
+    for (int64_t c = 0; c < p_.channels; ++c) {
+      for (int64_t tap = 0; tap < t_.taps; tap += t_.patches.line_taps)
+        patch.add_line(x + corner + c * t_.pitch + tables_.offsets[tap],
+                       kernel.taps + c * t_.taps + tap);
+    }
+    for (int r = 0; r < kPatchRows; ++r) {
+      if (rows >> r & 1) store(y + corner + r * pitch, patch.result(r));
+    }
+  };
+  const int64_t count = (t_.last_result / (kPatchRows * pitch) + 1) * strips;
+  team_.share(count, std::min(p_.channels * t_.taps * kTermCost, 1e5), [&](int64_t i, int64_t end) {
+    for (int64_t top = i / strips, strip = i % strips; i < end; ++i) {
+      make(top * kPatchRows * pitch + strip * kWidth);
+      if (++strip == strips) strip = 0, ++top;
+    }
   });
 }
 

@@ -80,12 +80,13 @@ W Tile<W>::survey(const Kernel<W>& kernel, bool may_split) {
     const int64_t place = (i * 0x9e3779b9 & 0xffffffff) * t_.volume >> 32;  // by the golden ratio
     const W value = finite_part<W>(x[channel * t_.pitch + place]);
     has_negative_ |= value < 0, has_zero_ |= value == 0;
-    if (value == 0 && place <= t_.last_result) {
-      const W* const window = x + channel * t_.pitch + place;
+    if (value == 0) {
+      const int64_t first = std::clamp<int64_t>(place - t_.reach / 2, 0, t_.last_result);
+      const W* const window = x + channel * t_.pitch + first;
       const auto is_blank = [&](int64_t tap) {
         return !any(load(window + tables_.offsets[tap]) != 0);
       };
-      has_blank_ |= is_blank(0) && is_blank(t_.taps / 2) && is_blank(t_.taps - 1);
+      has_blank_ |= is_blank(t_.taps / 4) && is_blank(t_.taps / 2) && is_blank(t_.taps * 3 / 4);
     }
     mean += (sample[i++] = std::abs(value)) / kSamples;
     if (value != 0) least = std::min(least, std::abs(value));
@@ -115,9 +116,14 @@ W Tile<W>::survey(const Kernel<W>& kernel, bool may_split) {
 
 template <class W>
 void Tile<W>::make_in_bands(Kernel<W>& kernel, W threshold) {
-  const int64_t all = p_.channels * t_.pitch + t_.overrun;
-  team_.map(x, this->lower_band, all, [=](W v) { return std::abs(v) > threshold ? 0 : v; });
-  team_.map(x, x, all, [=](W v) { return std::abs(v) > threshold ? v : 0; });
+  const int64_t vectors = (p_.channels * t_.pitch + t_.overrun) / kWidth;
+  team_.share(vectors, 2, [=, upper = x, lower = this->lower_band](int64_t a, int64_t b) {
+    for (int64_t i = a * kWidth; i < b * kWidth; i += kWidth) {
+      const Vector<W> values = load(upper + i);
+      const auto is_upper = math::absolute(values) > threshold;
+      store(upper + i, is_upper ? values : 0), store(lower + i, is_upper ? 0 : values);
+    }
+  });
   for (W* const band : {x, this->lower_band}) {
     Tile tile(*this, p_, t_, tables_, outputs_);
     tile.x = band, tile.upper_ = band == x ? nullptr : x;
@@ -140,6 +146,7 @@ template <class W>
 void Tile<W>::make_results(Kernel<W>& kernel) {
   if (std::isnan(kernel.sum)) return void(std::fill_n(y, t_.length, NAN));
   Verdict verdict = Verdict::kTooCostly;
+  std::fill_n(doubts, t_.length / kWidth, false);
   if (std::isfinite(kernel.sum)) {
     if (!is_too_uneven(kernel)) verdict = judge(kernel, narrow_product(kernel), widening_cost());
     if (verdict == Verdict::kTooCostly) verdict = judge(kernel, wide_product(kernel), INFINITY);

@@ -26,11 +26,6 @@
 
 namespace pyconv::cpu::PYCONV_ISA::fft {
 
-// How many vectors in a row are all zeros, from one onwards and backwards; or fewer.
-struct Blanks {
-  uint16_t onwards, backwards;
-};
-
 template <class W>
 struct TileMemory {
   static constexpr int64_t kMostOutliers = 4096;
@@ -47,7 +42,6 @@ struct TileMemory {
     narrow = {arena.take<W>(all)};
     y = is_lone ? narrow.data : arena.take<W>(t.pitch);
     doubts = arena.take<bool>(t.length / kLanes<W>);
-    blanks = arena.take<Blanks>((all + t.overrun) / kLanes<W> + 1);
     outliers = arena.take<Outlier>(std::min(kMostOutliers, all));
     kinds = arena.take<uint8_t>(t.pitch + t.overrun + kVectorBytes);
     kinds_in_runs = arena.take<uint8_t>(is_lone ? t.pitch + kVectorBytes : 0);
@@ -58,8 +52,7 @@ struct TileMemory {
   }
 
   W *x, *y, *lower_band;
-  bool* doubts;    // for each vector of y, whether it must be summed directly
-  Blanks* blanks;  // for each vector of x
+  bool* doubts;  // for each vector of y, whether it must be summed directly
   Outlier* outliers;
   uint8_t *kinds, *kinds_in_runs;
   Spectra<W> narrow;
@@ -77,7 +70,7 @@ class Tile : TileMemory<W> {
 
  private:
   using Memory = TileMemory<W>;
-  using Memory::doubts, Memory::blanks, Memory::outliers, Memory::kinds, Memory::kinds_in_runs;
+  using Memory::doubts, Memory::outliers, Memory::kinds, Memory::kinds_in_runs;
   using Memory::x, Memory::y, Memory::narrow, Memory::high, Memory::low, Memory::wide_y;
   static constexpr int kWidth = kLanes<W>;
   // In nanoseconds, for a vector of terms.
@@ -113,7 +106,6 @@ class Tile : TileMemory<W> {
   // sums.cpp
   bool set_aside(W threshold);
   void add_outliers(const Kernel<W>&);
-  void find_blanks();
   void sum_directly(const Kernel<W>&, bool all);
 
   // Calls visit(offset, how many results the row has from there) for those of y's vectors that hold

@@ -95,9 +95,16 @@ class Planner {
       t.last_result += (c.step - 1) * t.volume;
       t.tiles *= c.count, t.volume *= c.extent, t.taps *= p_.axes[i].kernel;
     }
-    t.has_faint_edges =
-        covered < 1.0 / 32 && t.tiles == 1 && t.taps > std::max<int64_t>(length / 16, 1 << 14);
-    t.overrun = std::max<int64_t>(t.last_result + t.reach + kLanes<W> - t.pitch, 0);
+    const int64_t many_taps = sizeof(W) == 4 ? std::max<int64_t>(length / 64, 1 << 10)
+                                             : std::max<int64_t>(length / 16, 1 << 14);
+    t.has_faint_edges = covered < 1.0 / 32 && t.tiles == 1 && t.taps > many_taps;
+    const int64_t width = p_.axes[p_.rank - 1].kernel;
+    const int64_t height = p_.rank > 1 ? p_.axes[p_.rank - 2].kernel : 1;
+    const int64_t row = kLanes<W> * std::clamp<int64_t>(width / (64 * kLanes<W>), 1, 6);
+    t.patches = height < 4 ? PatchGrid{row, row, width}
+                           : PatchGrid{t.stride[p_.rank - 2], width, height * width};
+    const int64_t last = t.last_result + 2 * kPatchRows * t.patches.pitch + t.reach;
+    t.overrun = round_up(std::max<int64_t>(last + 2 * kLanes<W> - t.pitch, 0), kLanes<W>);
     t.estimate.cost = set_memory(t) ? cost(t) : INFINITY;
     const double items = std::max(1.0 * t.groups_at_once * p_.images * t.tiles, 1.0);
     t.estimate.threads = t.shares_tiles ? 5 : items;  // its steps wait for each other

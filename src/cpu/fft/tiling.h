@@ -2,8 +2,16 @@
 #pragma once
 
 #include "cpu/fft/problem.h"
+#include "cpu/simd.h"
 
 namespace pyconv::cpu::PYCONV_ISA::fft {
+
+// Direct sums take a patch at a time: a vector of results in each of so many rows. If the kernel is
+// flat, those rows are a few vectors long. Its taps come in lines, which span a patch's two axes.
+inline constexpr int kPatchRows = kVectorRegisters / 4;
+struct PatchGrid {
+  int64_t pitch, row_taps, line_taps;
+};
 
 struct Tiling {
   // Along each axis `count` tiles read `extent` inputs, and make `step` outputs or the rest. A row
@@ -16,7 +24,8 @@ struct Tiling {
   int64_t taps;         // of one channel
   int64_t reach;        // the offset of the last tap
   int64_t last_result;  // its offset
-  int64_t overrun;      // how far past a channel's pitch a window may reach; it finds zeros there
+  int64_t overrun;      // how far past a channel's pitch a patch may reach; it finds zeros there
+  PatchGrid patches;
 
   // Whether kernels span much of a tile, and some windows lie nearly all in zero padding.
   bool has_faint_edges;

@@ -171,8 +171,16 @@ class Loader {
 
   // A null x stands for the constant. The runs of a row are worked out once for all these `rows`.
   void load(int axis, const std::byte* x, W* tile, Loop rows = {}) const {
+    // Padding that repeats x comes last, when the cache has what it reads.
+    const int64_t inside = std::clamp<int64_t>(-r_.begin[axis], 0, r_.size[axis]);
+    load_runs(axis, x, tile, rows, inside, r_.size[axis]);
+    if (inside > 0) load_runs(axis, x, tile, rows, 0, inside);
+  }
+
+ private:
+  void load_runs(int axis, const std::byte* x, W* tile, Loop rows, int64_t i, int64_t size) const {
     const FilterAxis& a = p_.axes[axis];
-    for (int64_t i = 0, size = r_.size[axis]; i < size;) {
+    while (i < size) {
       const Run run = x ? run_at(a, r_.begin[axis] + i) : Run{-1, 0, size};
       const std::byte* const source = run.first < 0 ? nullptr : x + run.first * a.x_stride * size_;
       const Loop loop{std::min(run.length, size - i), run.direction * a.x_stride, r_.stride[axis]};
@@ -189,7 +197,6 @@ class Loader {
     }
   }
 
- private:
   void copy(const std::byte* x, W* tile, Loop rows, Loop cells) const {
     Loop inner{cell_, p_.axes[p_.rank - 1].x_stride, r_.stride[p_.rank - 1]};
     if (cell_ == 1) {

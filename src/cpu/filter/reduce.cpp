@@ -17,8 +17,6 @@ using enum FilterOp;
 
 // The rows and vectors of a block of results that stays in registers.
 constexpr int kRows = 4, kVectors = kVectorRegisters / 8, kLineVectors = 8;
-// A box up to this size is quickest tap by tap.
-constexpr int64_t kShortBox = 8;
 
 template <FilterOp kOp, class W>
 PYCONV_INLINE Vector<W> identity() {

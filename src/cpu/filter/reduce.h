@@ -7,6 +7,9 @@
 
 namespace pyconv::cpu::PYCONV_ISA::filter {
 
+// A box up to this size is quickest tap by tap.
+inline constexpr int64_t kShortBox = 8;
+
 // A kernel as columns of `height` taps, which are `pitch` apart. Only a correlation's are higher
 // than 1. Maxima and minima ignore the weights.
 template <class W>

@@ -77,6 +77,14 @@ void truncate_row(const FilterProblem& p, W* row, int64_t length) {
   const Integer mask = bits < 8 * sizeof(W) ? (Integer{1} << bits) - 1 : -1;
   const Integer sign = code == PYCONV_INT && mask > 0 ? mask / 2 + 1 : 0;
   const W nudge = nudge_of(p);
+  // A mean of numbers that y's type holds cannot wrap.
+  if (p.op == FilterOp::kMean && p.x_type == p.y_type && p.padding_value == 0 && bits <= 16) {
+    for (int64_t i = 0; i < length; i += kLanes<W>) {
+      const auto whole = __builtin_convertvector(load(row + i), Mask<W>);
+      store(row + i, __builtin_convertvector(whole, Vector<W>));
+    }
+    return;
+  }
   for (int64_t i = 0; i < length; i += kLanes<W>) {
     const Vector<W> value = load(row + i) * nudge;
     const auto fits = math::absolute(value) < kLimit;
@@ -199,7 +207,10 @@ class Tile {
   void apply_box(int axis) const {
     const int64_t size = p_.axes[axis].kernel, stride = held_.stride[axis];
     if (axis >= row_axis_) {
-      for_each_run(row_axis_, [&](W* row, int64_t length) {
+      // A short box makes one sweep, so short rows can share it.
+      const bool joins_rows =
+          row_axis_ > 0 && size <= kShortBox && span(row_axis_) < 32 * kLanes<W>;
+      for_each_run(row_axis_ - joins_rows, [&](W* row, int64_t length) {
         loops_.box_along(row, length, size, stride, memory_.spare);
       });
     } else {
