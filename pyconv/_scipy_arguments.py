@@ -13,6 +13,7 @@ from pyconv.functional import Array
 DType: TypeAlias = np.dtype[Any]
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 COMPLEX64 = np.dtype(np.complex64)
+NATIVE_TYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 MAX_FILTERED_AXES = 4
 
 
@@ -24,6 +25,8 @@ class Operand(NamedTuple):
 
 def operand(given: Any, error: type[Exception] = ValueError) -> Operand:
     """Describes an array without reading it, as it may be lazy. Lists become NumPy arrays."""
+    if type(given) is np.ndarray and given.dtype in NATIVE_TYPES:
+        return Operand(given, given.shape, given.dtype)
     if arrays.is_dask(given):
         shape, dtype, _ = arrays.describe_array(given)  # which refuses unknown sizes
     elif isinstance(getattr(given, "dtype", None), np.dtype) and not isinstance(given, np.generic):
@@ -36,9 +39,10 @@ def operand(given: Any, error: type[Exception] = ValueError) -> Operand:
 
 
 def supported(dtype: DType, error: type[Exception]) -> DType:
-    if dtype.char not in "?bBhHiIlLqQefdFD" and dtype.name != "bfloat16":
+    native = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if native not in NATIVE_TYPES and dtype.name != "bfloat16":
         raise error(f"arrays of {dtype} are not supported; convert to float64 or a narrower type")
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+    return native
 
 
 def on_host(given: Any) -> NDArray[Any]:

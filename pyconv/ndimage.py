@@ -13,7 +13,7 @@ A result has the input's shape, kind and device, and by default its type. These 
 import numbers
 import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -23,7 +23,7 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
 from pyconv import _filter
-from pyconv._bindings import arrays
+from pyconv._bindings import arrays, calls
 from pyconv._bindings.memo import remembered
 from pyconv._filter import COPY, Filter
 from pyconv._ndimage_arguments import (
@@ -39,6 +39,7 @@ from pyconv._ndimage_arguments import (
 )
 from pyconv._scipy_arguments import (
     MAX_FILTERED_AXES,
+    NATIVE_TYPES,
     DType,
     Operand,
     check_axis_count,
@@ -68,6 +69,21 @@ def _in_turn(filters: Sequence[Filter], x: Operand, y: Output) -> Array:
     for f in filters[:-1]:
         array = _filter.apply(f, array, y.dtype)
     return _filter.apply(filters[-1] if filters else COPY, array, y.dtype, y.array)
+
+
+def _run(
+    describe: Callable[..., list[Filter]], input: Array, output: Any, *options: Any,
+    may_promote: bool = False,
+) -> Array:  # fmt: skip
+    """Applies the filters `describe(rank, the input's type, the result's type, *options)`."""
+    # A small image takes less time than reading the operands in full.
+    if output is None and type(input) is np.ndarray and (dtype := input.dtype) in NATIVE_TYPES:
+        filters = describe(input.ndim, dtype, dtype, *options)
+        if len(filters) == 1:
+            return calls.filter(filters[0], input, filters[0].weights, None, dtype, None, None)
+    x = image(input)
+    y = output_for(x, output, x.dtype.kind == "c", may_promote)
+    return _in_turn(describe(len(x.shape), x.dtype, y.dtype, *options), x, y)
 
 
 # Dense kernels.
@@ -110,9 +126,7 @@ def laplace(
     axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """The sum of the second differences, ``[1, -2, 1]``, along each axis."""
-    x = image(input)
-    y = output_for(x, output, x.dtype.kind == "c")
-    return _in_turn(_laplace(len(x.shape), x.dtype, y.dtype, mode, cval, axes), x, y)
+    return _run(_laplace, input, output, mode, cval, axes)
 
 
 @remembered
@@ -221,10 +235,7 @@ def gaussian_filter(
     The kernel reaches `radius` elements each way, by default `truncate` standard deviations. An
     axis whose `sigma` is 0 is left alone.
     """
-    x = image(input)
-    y = output_for(x, output, x.dtype.kind == "c")
-    options = sigma, order, mode, cval, truncate, radius, axes
-    return _in_turn(_blur(len(x.shape), x.dtype, y.dtype, *options), x, y)
+    return _run(_blur, input, output, sigma, order, mode, cval, truncate, radius, axes)
 
 
 @remembered
@@ -420,7 +431,7 @@ def uniform_filter(
     cval: complex = 0.0, origin: _PerAxis[int] = 0, *, axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """The mean over a box of this `size`."""
-    return _box("mean", input, size, output, mode, cval, origin, axes)
+    return _run(_boxes, input, output, "mean", size, mode, cval, origin, axes, may_promote=True)
 
 
 def maximum_filter(
@@ -447,7 +458,7 @@ def uniform_filter1d(
 ) -> Array:  # fmt: skip
     """The mean of `size` neighbours along `axis`."""
     _check_line(size, axis, mode, origin)
-    return _box("mean", input, size, output, mode, cval, origin, axis)
+    return _run(_boxes, input, output, "mean", size, mode, cval, origin, axis, may_promote=True)
 
 
 def maximum_filter1d(
@@ -456,7 +467,7 @@ def maximum_filter1d(
 ) -> Array:  # fmt: skip
     """The maximum of `size` neighbours along `axis`. A NaN wins."""
     _check_line(size, axis, mode, origin)
-    return _box("max", input, size, output, mode, cval, origin, axis)
+    return _box_extreme("max", input, size, output, mode, cval, origin, axis)
 
 
 def minimum_filter1d(
@@ -465,11 +476,11 @@ def minimum_filter1d(
 ) -> Array:  # fmt: skip
     """The minimum of `size` neighbours along `axis`. A NaN wins."""
     _check_line(size, axis, mode, origin)
-    return _box("min", input, size, output, mode, cval, origin, axis)
+    return _box_extreme("min", input, size, output, mode, cval, origin, axis)
 
 
 def _check_line(size: int, axis: int, mode: str, origin: int) -> None:
-    """A filter along one axis is stricter than `_box`, which passes over any size below 2."""
+    """A filter along one axis is stricter than `_boxes`, which passes over any size below 2."""
     if size < 1:
         raise RuntimeError(f"size is {size}; it must be at least 1")
     taps_before(operator.index(size), origin)
@@ -477,27 +488,27 @@ def _check_line(size: int, axis: int, mode: str, origin: int) -> None:
     padding_mode(mode)
 
 
-def _ordered(input: Array) -> Operand:
-    x = image(input)
-    if x.dtype.kind == "c":
+def _check_order(x: DType) -> None:
+    if x.kind == "c":
         raise TypeError("the input is complex, and complex numbers have no maximum or minimum")
-    return x
 
 
-def _box(
+def _box_extreme(
     kind: _Box, input: Array, size: Any, output: Any, mode: _PerAxis[str], cval: complex,
     origin: _PerAxis[int], axes: _Axes,
 ) -> Array:  # fmt: skip
-    x = image(input) if kind == "mean" else _ordered(input)
-    y = output_for(x, output, x.dtype.kind == "c", may_promote=True)
-    return _in_turn(_boxes(kind, len(x.shape), x.dtype, size, mode, cval, origin, axes), x, y)
+    if output is not None:
+        _check_order(image(input).dtype)  # before any complaint about the output
+    return _run(_boxes, input, output, kind, size, mode, cval, origin, axes)
 
 
 @remembered
 def _boxes(
-    kind: _Box, rank: int, x: DType, size: Any, mode: _PerAxis[str], cval: complex,
+    rank: int, x: DType, y: DType, kind: _Box, size: Any, mode: _PerAxis[str], cval: complex,
     origin: _PerAxis[int], axes: _Axes,
 ) -> list[Filter]:  # fmt: skip
+    if kind != "mean":
+        _check_order(x)
     axes = filtered_axes(axes, rank)
     count = len(axes)
     sizes, origins = per_axis("size", size, count), per_axis("origin", origin, count)
@@ -522,15 +533,16 @@ def _extreme(
     if footprint is None:
         if size is None:
             raise RuntimeError("there is no footprint; give `size` or `footprint`")
-        return _box(kind, input, size, output, mode, cval, origin, axes)
+        return _box_extreme(kind, input, size, output, mode, cval, origin, axes)
     if size is not None:
         warnings.warn("ignoring size because footprint is set", stacklevel=3)
     mask = on_host(footprint).astype(bool)
     if not mask.any():
         raise ValueError("the footprint is all zeros; it needs at least one true element")
     if mask.all():
-        return _box(kind, input, mask.shape, output, mode, cval, origin, axes)
-    x = _ordered(input)
+        return _box_extreme(kind, input, mask.shape, output, mode, cval, origin, axes)
+    x = image(input)
+    _check_order(x.dtype)
     y = output_for(x, output, is_complex=False)
     shape, f = _window(
         "footprint", mask.shape, len(x.shape), x.dtype, mode, cval, origin, axes, False
