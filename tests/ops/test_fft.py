@@ -213,10 +213,16 @@ def test_a_kernel_that_is_not_finite_or_all_zeros(weight, dtype, rng, device):
 @each_type
 @pytest.mark.parametrize("skip_zeros", [False, True])
 def test_areas_of_infinities_under_weights_of_both_signs(skip_zeros, dtype, rng, device):
-    x = rng.random((120, 150))
-    x[20:50, 30:70], x[55:90, 60:110], x[100:, :20] = np.inf, -np.inf, np.nan
     ring = (1 - 8 * radius((21, 23)) ** 2) * (radius((21, 23)) < 1.1)
-    for w in ring, scattered(rng, np.zeros((21, 23)), 0.4, rng.uniform(-0.1, 1, (21, 23))):
+    sparse = scattered(rng, np.zeros((21, 23)), 0.4, rng.uniform(-0.1, 1, (21, 23)))
+    for w, values in [
+        (ring, (np.inf, -np.inf, np.nan)),
+        (sparse, (np.inf, -np.inf, np.nan)),
+        (ring, (np.inf, 0, 1e20)),
+        (sparse, (-np.inf, -np.inf, 0)),
+    ]:
+        x = rng.random((120, 150))
+        x[20:50, 30:70], x[55:90, 60:110], x[100:, :20] = values
         check(correlation(w.astype(dtype), skip_zeros=skip_zeros), x.astype(dtype), device)
 
 

@@ -25,14 +25,18 @@ struct alignas(16) Complex {
 // Most transform a function of x with a function of w (guard.cuh). Only the first always runs.
 enum Round : uint8_t {
   kValues,
+  kSample,
   kSurvey,
   kOutliers,
+  kPlus,
+  kMinus,
   kCensus,
   kMagnitudes,
   kLowW,
   kLowX,
   kHigh,
   kFaint,
+  kPatches,
   kSettle,
   kRounds
 };
@@ -41,6 +45,7 @@ PYCONV_INLINE bool transforms_plain_w(Round round) {
   return round == kValues || round == kOutliers || round == kFaint || round == kLowX;
 }
 
+PYCONV_INLINE bool counts_signs(Round round) { return round == kPlus || round == kMinus; }
 PYCONV_INLINE bool is_low_or_high(Round round) { return round >= kLowW && round <= kHigh; }
 
 // Whether the peaks of the spectra and of y may be measured, for the estimate of the error. Float32
@@ -69,7 +74,8 @@ struct Weights {
   unsigned long long peak;  // in the spectrum, as in Pair
 };
 
-// The survey counts a pair's values by their exponents, in bins from the peak's downwards.
+// The survey counts a pair's values by their exponents, in bins from the peak's downwards. The
+// sample counts those of one block, which lie all over the tiles.
 inline constexpr int kBins = 64, kBinBits = 2;
 
 // It starts as zeros. Blocks change it by integer atomics, or all write the same, so their order
@@ -81,7 +87,7 @@ struct Pair {
     uint32_t doubts, grave_doubts;  // that it left, and that another round could settle
     bool is_wanted;
   } rounds[kRounds];
-  uint32_t bins[kBins];
+  uint32_t sample[kBins], bins[kBins];
   unsigned long long sky;  // the bits of a magnitude that only a few values of x far exceed
   int stars;               // about how many do
   double least_outlier, least_bright;
@@ -107,6 +113,7 @@ struct Step {
     kSort,
     kSpread,
     kOther,
+    kCopy,
     kClassify,
     kWiden,  // these two take a census with no transform (classes.cuh)
     kLookUp
@@ -123,12 +130,24 @@ struct Widening {
 };
 
 inline constexpr int kWideningFactor = 16, kMostWidenings = 12;
-inline constexpr int kMostSteps = 60 + kMostWidenings, kMostPairs = kThreads;
+inline constexpr int kMostSteps = 75 + kMostWidenings, kMostPairs = kThreads;
+
+// A signal is cut into rows, which lie along the kernel's outermost axis, and those into patches
+// of 32 by kPatchRows results (patches.cuh). The kernel is cut into rows of the same pitch.
+inline constexpr int kPatchRows = 8;
+struct PatchGrid {
+  int pitch;
+  Divisor<int> strips, count;  // the patches across a row, and in all
+  Divisor<int> row_taps;
+  int columns;      // of kPatchRows taps each
+  Widening column;  // over the points that one of those meets
+};
 
 // The same as Pair, for the pairs that are transformed at once.
 struct Batch {
   unsigned long long kernel_peak;  // in the spectrum of w's low part
   bool has_stars, has_marks, is_spoilt;
+  int patches;                              // that have been taken
   int taken[kMostSteps], done[kMostSteps];  // counts of each step's items
 };
 
@@ -151,12 +170,12 @@ struct Memory {
   Complex* roots;       // four for each kPoints points
   Complex* spectra[2];  // of w, and of a function of it
   Complex* signals[2];  // the first round's, which then keep doubtful results; and the others'
-  double* taps;         // dense
+  double* taps;         // dense, and then a zero
   int* tap_places;      // in a signal
   Weights *shares, *weights;
   Marks* marks;
-  PairClasses* classes;
-  Outlier* outliers;  // two lists for each pair
+  PairClasses* classes;  // for each pair those of its points, and of its columns
+  Outlier* outliers;     // two lists for each pair
   Pair* pairs;
   Batch* batch;
 };
@@ -174,6 +193,7 @@ struct Arguments {
   int step_count;
   Step steps[kMostSteps];  // of the launch
   Widening widenings[kMostWidenings];
+  PatchGrid patches;
 
   PYCONV_INLINE int blocks_to_a_pair() const { return 1 << (levels - kBlockLevels); }
   PYCONV_INLINE int most_outliers() const { return levels < 17 ? 1 << (levels - 5) : 4096; }

@@ -56,6 +56,22 @@ void add_widenings(Arguments& a, const Step& last) {
   a.steps[a.step_count++] = {Step::kLookUp, kCensus, false, last.low_level, last.top_level, count};
 }
 
+// Where the axes inside the outermost are short, a row takes several steps along it.
+PatchGrid patches_of(const Arguments& a) {
+  int pitch = 1, row_taps = 1;
+  for (int i = 0; row_taps * a.kernel[i] < a.taps; ++i) pitch *= a.held[i], row_taps *= a.kernel[i];
+  const int steps = ceil_div(32, pitch);
+  pitch *= steps, row_taps = std::min(row_taps * steps, a.taps);
+  const int strips = ceil_div(pitch, 32), rows = ceil_div(a.volume, pitch);
+  const int height = std::min(2 * kPatchRows - 1, rows);
+  return {pitch,
+          strips,
+          strips * ceil_div(rows, kPatchRows),
+          row_taps,
+          row_taps * ceil_div(ceil_div(a.taps, row_taps), kPatchRows),
+          {height, pitch, (height - 1) * pitch}};
+}
+
 void run_batch(Arguments& a, const Context& context) {
   const auto launch = [&](Step step) { a.steps[0] = step, launch_step(a, context); };
   launch_start(a, context);
@@ -65,12 +81,15 @@ void run_batch(Arguments& a, const Context& context) {
   const Step last = a.steps[0];  // whose blocks made the marks
   const auto add = [&](Step step) { a.steps[a.step_count++] = step; };
   a.step_count = 0;
-  add({Step::kOther, kSurvey, false, last.low_level, last.top_level});
-  for (const Round round : {kOutliers, kCensus, kMagnitudes, kLowW, kLowX, kHigh, kFaint}) {
+  for (const Round round : {kSample, kSurvey})
+    add({Step::kOther, round, false, last.low_level, last.top_level});
+  for (Round round = kOutliers; round <= kFaint; round = Round(round + 1)) {
     if (!transforms_plain_w(round)) for_each_step(a, round, true, add);
     for_each_step(a, round, false, add);
     if (round == kCensus) add_widenings(a, last);
   }
+  add({Step::kCopy, kPatches, false, 0, kBlockLevels});
+  add({Step::kOther, kPatches, false, last.low_level, last.top_level});
   add({Step::kOther, kSettle, false, last.low_level, last.top_level});
   launch_doubts(a, context);
 }
@@ -94,6 +113,7 @@ Correlation::Correlation(const FilterProblem& p) : a_{.grid = TileGrid(without_g
     try_sizes(a_.grid.tile_rank - 1, 1, planes, best);
   }
   a_ = best;
+  if (!std::isinf(cost_)) a_.patches = patches_of(a_);
 }
 
 size_t Correlation::scratch_size() const {
@@ -136,12 +156,12 @@ Memory Correlation::lay_out(Arena& arena, int64_t pairs) const {
   return {arena.take<Complex>(points / 4),
           {signals(1), signals(1)},
           {signals(pairs), signals(pairs)},
-          arena.take<double>(a_.grid.p.taps()),
+          arena.take<double>(a_.grid.p.taps() + 1),
           arena.take<int>(a_.grid.p.taps()),
           arena.take<Weights>(kWeightShares),
           arena.take<Weights>(1),
           arena.take<Marks>(pairs * points / kPoints),
-          arena.take<PairClasses>(pairs * points / 32),
+          arena.take<PairClasses>(2 * pairs * points / 32),
           arena.take<Outlier>(pairs * 2 * a_.most_outliers()),
           arena.take<Pair>(pairs),
           arena.take<Batch>(1)};

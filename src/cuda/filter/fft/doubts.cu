@@ -3,6 +3,7 @@
 // Blocks take each step's items from a counter, and wait until all are done. So a block only waits
 // for others that are running, however many of them the card holds.
 #include "cuda/filter/fft/outliers.cuh"
+#include "cuda/filter/fft/patches.cuh"
 #include "cuda/filter/fft/rounds.cuh"
 #include "cuda/filter/fft/settle.cuh"
 #include "cuda/launch.cuh"
@@ -34,8 +35,10 @@ PYCONV_DEVICE int plan(const Arguments& a, Round round) {
   return count;
 }
 
-// Counts the values of each magnitude or, for a census, writes their classes.
+// Counts the values of each magnitude. Or it writes their classes for a census, or copies them for
+// the patches.
 PYCONV_DEVICE void survey(const Item<false>& item) {
+  if (item.round == kPatches) classify_columns(item);
   uint32_t* const bins = shared<uint32_t>(0);
   if (threadIdx.x < kBins) bins[threadIdx.x] = 0;
   __syncthreads();
@@ -44,6 +47,7 @@ PYCONV_DEVICE void survey(const Item<false>& item) {
 #pragma unroll 1
   for (int part = 0; part < 2; ++part) {
     item.for_each_input(part, [&](int first, const auto& values) {
+      if (item.round == kPatches) return copy_for_patches(item, part, first, values);
       if (item.round == kCensus) {
         PairClasses* const words = item.classes(0) + item.block.position<0>(first) / 32;
 #pragma unroll
@@ -62,11 +66,13 @@ PYCONV_DEVICE void survey(const Item<false>& item) {
   }
   __syncthreads();
   if (threadIdx.x < kBins && bins[threadIdx.x])
-    atomicAdd(item.pair.bins + threadIdx.x, bins[threadIdx.x]);
+    atomicAdd((item.round == kSample ? item.pair.sample : item.pair.bins) + threadIdx.x,
+              bins[threadIdx.x]);
 }
 
 // A step has 2^this items for each pair. A widening has little to do for each point.
 PYCONV_DEVICE int item_bits(const Arguments& a, const Step& step) {
+  if (step.round == kSample) return 0;
   return max(a.levels - kBlockLevels - (step.kind == Step::kWiden ? 3 : 0), 0);
 }
 
@@ -80,15 +86,32 @@ PYCONV_DEVICE void widen_classes(const Item<false>& item) {
   }
 }
 
-PYCONV_DEVICE void make_item(const Arguments& a, const Step& step, int number) {
+PYCONV_DEVICE bool sums_patches(const Step& step) {
+  return step.round == kPatches && step.kind == Step::kOther;
+}
+
+// Most patches have no doubts, so warps take them one by one. An item lasts until none is left.
+PYCONV_DEVICE void sum_patches(const Arguments& a, const Step& step, int pairs) {
+  for (;;) {
+    int ticket = __shfl_sync(~0u, leads_warp() ? atomicAdd(&a.memory.batch->patches, 1) : 0, 0);
+    const int number = a.patches.count.take(ticket);
+    if (ticket >= pairs) return;
+    Patch(Item<false>(a, step, agenda().pairs[ticket], 0), number).make();
+  }
+}
+
+PYCONV_DEVICE void make_item(const Arguments& a, const Step& step, int pairs, int number) {
+  if (sums_patches(step)) return sum_patches(a, step, pairs);
   const int bits = item_bits(a, step);
   const int pair = step.is_kernel ? 0 : uniform(agenda().pairs[number >> bits]);
   const Item<false> item(a, step, pair, number & ((1 << bits) - 1));
-  if (step.round == kSurvey || step.kind == Step::kClassify) return survey(item);
+  if (step.round <= kSurvey || step.kind == Step::kClassify || step.kind == Step::kCopy)
+    return survey(item);
   if (step.kind == Step::kWiden) return widen_classes(item);
   if (step.round == kSettle) return settle(item);
   if (step.kind == Step::kSort) return sort_outliers(item);
   if (step.kind == Step::kSpread) return spread_outliers(item);
+  if (step.kind == Step::kLookUp && !(item.pair.kinds & kNotFinite)) return item.mark_blanks();
   if (step.kind == Step::kForward) return item.forward();
   step.kind == Step::kMultiply ? item.multiply() : item.inverse();
 }
@@ -105,9 +128,13 @@ __global__ void __launch_bounds__(kThreads, 2) resolve(const __grid_constant__ A
     const Step::Kind kind = a.steps[i].kind;
     const bool has_two_ways = a.steps[i].round == kCensus && kind != Step::kClassify;
     if (has_two_ways && uniform(counts_every_tap(a)) != (kind >= Step::kWiden)) continue;
-    const int items = (a.steps[i].is_kernel ? 1 : pairs) << item_bits(a, a.steps[i]);
-    if ((kind == Step::kInverse || kind == Step::kLookUp) && threadIdx.x < a.pairs) {
-      reviews()[threadIdx.x] = Review(a, a.memory.pairs[threadIdx.x], a.steps[i].round);
+    const int items = sums_patches(a.steps[i])
+                          ? gridDim.x
+                          : (a.steps[i].is_kernel ? 1 : pairs) << item_bits(a, a.steps[i]);
+    if ((kind == Step::kInverse || kind == Step::kLookUp || kind == Step::kCopy) &&
+        threadIdx.x < a.pairs) {
+      reviews()[threadIdx.x] =
+          Review(a, a.memory.pairs[threadIdx.x], kind == Step::kCopy ? kFaint : a.steps[i].round);
     }
     // The first tickets are for several items each, which leaves the last few to even things out.
     const int blocks = gridDim.x,
@@ -121,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 2) resolve(const __grid_constant__ A
         number += number < blocks ? 0 : (share - 1) * blocks;
       }
       if (number >= items) break;
-      make_item(a, a.steps[i], number);
+      make_item(a, a.steps[i], pairs, number);
       __syncthreads();
     }
     if (threadIdx.x == 0) {

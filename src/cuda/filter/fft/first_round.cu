@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kThreads) start(const __grid_constant__ Argume
   for (int i = thread; i < 1 << (a.levels - 2); i += threads)
     a.memory.roots[i] = twiddle_of(i / 4 << i % 4);
   if (blockIdx.x >= kWeightBlocks) return;
+  if (thread == 0) a.memory.taps[a.taps] = 0;
 
   const FilterProblem& p = a.grid.p;
   Weights own{};

@@ -9,6 +9,8 @@
 //   Outliers    If a few values are far brighter than the rest, as stars are, the first round is
 //               made again without them, and their terms are summed directly (outliers.cuh). Where
 //               its first step foresees that, the first round stops there.
+//   Plus, minus Where infinities meet weights of both signs, or each other, one transform for each
+//               sign counts the terms that they make positive, and negative. NaN has both signs.
 //   Census      It finds what each window holds: nothing, faint values, bright ones, or NaN and
 //               infinities. That takes bitmaps (classes.cuh) or, if some taps do not count, a
 //               transform of small whole numbers.
@@ -19,7 +21,7 @@
 //               no others take their results from a transform of those alone. Other doubtful
 //               results keep that as a part, and then lack only their bright terms.
 //
-// What is still doubtful is summed directly (settle.cuh).
+// What is still doubtful is summed directly (patches.cuh and settle.cuh).
 #pragma once
 
 #include "core/conv/guard.h"
@@ -99,6 +101,12 @@ PYCONV_DEVICE double outliers_that_pay(const Arguments& a) {
   return fmin(a.most_outliers(), 2.0 * kTermsToAResult * a.volume / a.taps);
 }
 
+// Whether a result may be much less than its S.
+PYCONV_DEVICE bool cancels(const Arguments& a, const Pair& pair) {
+  const uint32_t w = a.memory.weights->kinds;
+  return (pair.kinds & kNegative) || ((w & kNegative) && (w & kPositive));
+}
+
 // The high parts of x and w are multiples of these powers of two.
 struct Units {
   PYCONV_DEVICE Units(const Arguments& a, const Pair& pair)
@@ -136,6 +144,14 @@ PYCONV_DEVICE bool skips_first_round(const Arguments& a, const Pair& pair) {
          can_take_rounds(a, pair) && Units::can_split(peak_of_x(pair));
 }
 
+// Whether a pair's values call for kPlus, or for kMinus.
+PYCONV_DEVICE bool has_sign_for(const Pair& pair, Round round) {
+  return pair.kinds & (kNaN | (round == kPlus ? kPlusInfinity : kMinusInfinity));
+}
+
+// In those rounds a positive term counts 1, and a negative one this, which outweighs all of them.
+PYCONV_DEVICE double negative_count(const Arguments& a) { return Units::unit_of(a.taps, 0); }
+
 // The values of x that a round after the first leaves out are those of at least this magnitude.
 PYCONV_DEVICE double limit_of(const Pair& pair, Round round) {
   if (round == kFaint) return pair.least_bright;
@@ -149,6 +165,10 @@ PYCONV_DEVICE void take_part_of_x(const Arguments& a, const Pair& pair, Round ro
     const Census census(a, pair);
     return for_each([&](double& x) { x = census.count_of(census.class_of(x)); });
   }
+  if (counts_signs(round)) {
+    const double sign = round == kPlus ? 1 : -1;
+    return for_each([&](double& x) { x = !(x * sign < INFINITY); });
+  }
   const double limit = limit_of(pair, round);
   for_each([&](double& x) { x = fabs(x) < limit ? x : 0; });
   if (round == kMagnitudes) for_each([](double& x) { x = fabs(x); });
@@ -161,6 +181,10 @@ PYCONV_DEVICE void take_part_of_x(const Arguments& a, const Pair& pair, Round ro
 }
 
 PYCONV_DEVICE double part_of_w(const Arguments& a, Round round, double w) {
+  if (counts_signs(round)) {
+    if (w == 0) return a.grid.p.skips_zeros ? 0 : 1 + negative_count(a);
+    return (w > 0) == (round == kPlus) ? 1 : negative_count(a);
+  }
   if (round == kCensus) return w != 0;
   if (round == kMagnitudes) return fabs(w);
   const double high = Units::nearest_multiple(w, Units::of_w(a));
@@ -254,22 +278,34 @@ class Review {
   };
 
   PYCONV_DEVICE Review(const Arguments& a, const Pair& pair, Round round)
-      : judge(a, pair, round == kCensus || round == kMagnitudes ? base_of(pair) : round),
+      : judge(a, pair, round > kOutliers && round <= kMagnitudes ? base_of(pair) : round),
         is_spoilt(pair.kinds & kNotFinite),
         census_(a, pair),
-        spoilt_(spoilt_result(a, pair)) {
+        spoilt_(spoilt_result(a, pair)),
+        follows_plus_(round == kMinus && has_sign_for(pair, kPlus)),
+        awaits_minus_(round == kPlus && has_sign_for(pair, kMinus)) {
     const Units units(a, pair);
-    unit_ = units.x * units.w;
+    unit_ = counts_signs(round) ? negative_count(a) : units.x * units.w;
   }
 
-  // After kOutliers, `earlier` is the sum of their terms. It has no branches, so that several
-  // results can be in flight.
+  // After kOutliers, `earlier` is the sum of their terms. kPlus stands for kMinus too. It has no
+  // branches, so that several results can be in flight.
   template <Round kRound>
   PYCONV_DEVICE Verdict verdict(double found, double earlier, bool is_faint) const {
     const bool is_finite = isfinite(earlier);
     if (kRound == kOutliers) {
       return {judge.snapped_sum(found, earlier),
               bool(!is_spoilt & judge.admits(fabs(found) + fabs(earlier)))};
+    }
+    if (kRound == kPlus) {
+      const double count = rint(found);
+      // An infinity is an earlier count's, as that turned any overflow into NaN.
+      double sum = follows_plus_ & isinf(earlier) ? earlier : 0;
+      sum += Units::nearest_multiple(count, unit_) != count ? INFINITY : 0;
+      sum -= count >= unit_ ? INFINITY : 0;
+      if (sum == 0)
+        return {is_finite ? earlier : NAN, bool(!awaits_minus_ & judge.admits(earlier))};
+      return {sum, bool(!awaits_minus_ | (sum != sum))};
     }
     if (kRound == kCensus) {
       const bool is_empty = census_.is_empty(found), is_blank = census_.is_faint(found);
@@ -293,6 +329,7 @@ class Review {
  private:
   Census census_;
   double spoilt_, unit_;
+  bool follows_plus_, awaits_minus_;
 };
 
 }  // namespace pyconv::cuda::filter::fft

@@ -111,6 +111,35 @@ class Item {
     if (measures) peak.report(pair.rounds[round].y);
   }
 
+  // The end of a census by bitmaps, if x is finite. Only the results of empty windows change.
+  PYCONV_DEVICE void mark_blanks() const {
+    const Marks own = marks()[threadIdx.x];
+    Classes held{};  // in the order of the marks
+#pragma unroll
+    for (int j = 0; j < kPoints; ++j) {
+      const unsigned position = block.position<0>(j), bit = position % 32;
+      const auto [re, im] = classes(step.widenings)[position / 32].parts;
+      held.low |= ((re.low >> bit & 1) | (im.low >> bit & 1) << kPoints) << j;
+      held.high |= ((re.high >> bit & 1) | (im.high >> bit & 1) << kPoints) << j;
+    }
+    const uint32_t blank = own.doubtful & ~held.high, empty = blank & ~held.low;
+    marks()[threadIdx.x] = {own.doubtful & ~empty, blank & ~empty};
+    report_census(blank & ~empty, blank);
+    report(-__popc(empty), __popc(own.doubtful & ~blank), 0);
+    const double zero[] = {0 + bias()};
+#pragma unroll 1
+    for (int part = 0; part < 2; ++part) {
+      uint32_t left = empty >> part * kPoints & ((1 << kPoints) - 1);
+      if (!left) continue;
+      const Tile<false> tile(a, pair_index, part);
+#pragma unroll 1
+      for (int offset[1]; left; left &= left - 1) {
+        tile.locate(offset, [&](int) { return block.position<0>(__ffs(left) - 1); });
+        tile.store(offset, zero);
+      }
+    }
+  }
+
   // Calls visit(j, values) for the thread's points of one tile, some at a time from the j-th on.
   PYCONV_DEVICE void for_each_input(int part, auto visit) const {
     const Tile<true> tile(a, pair_index, part);
@@ -124,8 +153,14 @@ class Item {
     }
   }
 
-  PYCONV_DEVICE Marks* marks() const {
-    return a.memory.marks + (int64_t{pair_index} << a.levels) / kPoints + index * kThreads;
+  PYCONV_DEVICE Marks* marks(int of_block) const {
+    return a.memory.marks + (int64_t{pair_index} << a.levels) / kPoints + of_block * kThreads;
+  }
+  PYCONV_DEVICE Marks* marks() const { return marks(index); }
+  // Where the marks of the result at this position are, and which of its thread's points it is.
+  PYCONV_DEVICE std::pair<Marks*, int> marks_of(int position) const {
+    const auto [owner, point] = block.owner_of(position);
+    return {marks(owner) + point % kThreads, point / kThreads};
   }
   PYCONV_DEVICE Complex* doubtful_results() const {
     return a.memory.signals[0] + (int64_t{pair_index} << a.levels);
@@ -140,8 +175,12 @@ class Item {
   }
   // After so many widenings.
   PYCONV_DEVICE PairClasses* classes(int widenings) const {
-    if (widenings == 0) return a.memory.classes + (int64_t{pair_index} << (a.levels - 5));
+    if (widenings == 0) return a.memory.classes + (int64_t{2 * pair_index} << (a.levels - 5));
     return reinterpret_cast<PairClasses*>(signal()) + (widenings % 2 << (a.levels - 5));
+  }
+  PYCONV_DEVICE PairClasses* column_classes() const { return classes(0) + (1 << (a.levels - 5)); }
+  PYCONV_DEVICE double* copy_of_x(int part) const {
+    return reinterpret_cast<double*>(signal()) + (int64_t{part} << a.levels);
   }
   PYCONV_DEVICE double bias() const {
     return a.bias ? read<double>(a.grid.p.y_type, a.bias, 0) : 0;
@@ -339,7 +378,7 @@ class Item {
       const Review rules = review();
       static_for<kFaint - kOutliers + 1>([&]<int kIndex> {
         constexpr Round kRound = Round(kOutliers + kIndex);
-        if (round != kRound) return;
+        if ((round == kMinus ? kPlus : round) != kRound) return;
 #pragma unroll
         for (int k = 0; k < kAtOnce; ++k) {
           const auto verdict =
@@ -364,13 +403,15 @@ class Item {
       }
     });
     marks()[threadIdx.x] = own;
-    if (round == kCensus) {
-      const bool has_faint = __any_sync(~0u, own.faint), has_blank = __any_sync(~0u, has_blanks);
-      if (has_faint && leads_warp()) pair.has_faint_windows = true;
-      if (has_blank && leads_warp()) pair.has_blank_windows = true;
-    }
+    if (round == kCensus) report_census(own.faint, has_blanks);
     report(is_first_look() ? __popc(own.doubtful) : -__popc(concerned & ~own.doubtful), doubts,
            grave);
+  }
+
+  PYCONV_DEVICE void report_census(bool has_faint, bool has_blank) const {
+    has_faint = __any_sync(~0u, has_faint), has_blank = __any_sync(~0u, has_blank);
+    if (has_faint && leads_warp()) pair.has_faint_windows = true;
+    if (has_blank && leads_warp()) pair.has_blank_windows = true;
   }
 
   PYCONV_DEVICE void report(int more_marks, int doubts, int grave_doubts) const {

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "core/conv/element.h"
-#include "cuda/filter/fft/item.cuh"
+#include "cuda/filter/fft/patches.cuh"
 
 namespace pyconv::cuda::filter::fft {
 
@@ -129,7 +129,7 @@ class WindowSum {
 PYCONV_DEVICE double settled(const Item<false>& item, const Tile<true>& tile, int part,
                              int position, bool is_faint, double need, const Judge& of_faint) {
   const double result = item.doubtful_result(part, position);
-  const bool is_a_part = item.pair.rounds[kFaint].is_wanted && !is_faint;
+  const bool is_a_part = lacks_bright_terms(item.pair) && !is_faint;
   if (is_faint) need = of_faint.need;
   if (is_a_part || !isfinite(result)) need = INFINITY;
   Terms terms = item.pair.has_blank_windows ? Terms::kNonzero : Terms::kAll;

@@ -58,6 +58,12 @@ class Block {
     return (first_ | spread(point<kStage>(0, thread))) + spread(point<kStage>(j, 0));
   }
 
+  // Which block of a top step has this position, and which of its points that is.
+  PYCONV_DEVICE std::pair<unsigned, unsigned> owner_of(unsigned position) const {
+    return {(position & ((1 << low_level_) - 1)) >> column_bits_,
+            position >> low_level_ << column_bits_ | (position & ((1 << column_bits_) - 1))};
+  }
+
   // In stage 0, how far the j-th point lies after the first.
   PYCONV_DEVICE int step(int j) const { return position<0>(j, 0) - first_; }
 
