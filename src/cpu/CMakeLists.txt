@@ -57,5 +57,5 @@ optimize(-fvect-cost-model=dynamic ${vectorized})
 optimize($<$<NOT:${is_small}>:-fpeel-loops> fft/sums.cpp)
 # Cost models, and last resorts.
 optimize(-Os
-  conv/definition.cpp conv/direct.cpp conv/work.cpp fft/tiling.cpp filter/spoilt_weights.cpp filter/tiling.cpp
-  pool/plain.cpp)
+  conv/definition.cpp conv/direct.cpp conv/work.cpp fft/tiling.cpp filter/spoilt_weights.cpp
+  filter/tiling.cpp pool/plain.cpp)

@@ -10,9 +10,9 @@ const Backend& cuda_backend() {
   static constexpr const ConvAlgorithm* kAlgorithms[] = {
       &kFft,     &kBanded,       &kDiagonal,     &kChannelwise, &kSignal, &kHalo,
       &kStencil, &kImplicitSm90, &kImplicitSm80, &kGemm,        &kDirect};
-  static constexpr const FilterAlgorithm* kFilters[] = {&kMarchingFilter,  &kTiledFilter,
-                                                        &kBandsFilter,     &kFftFilter,
-                                                        &kPolyphaseFilter, &kDirectFilter};
+  static constexpr const FilterAlgorithm* kFilters[] = {
+      &kMarchingFilter, &kTiledFilter,     &kBandsFilter, &kScansFilter,
+      &kFftFilter,      &kPolyphaseFilter, &kDirectFilter};
   static const Backend kBackend{kAlgorithms, pool_algorithms(),
                                 patches,     map_reduce_scratch_size,
                                 map_reduce,  enter,

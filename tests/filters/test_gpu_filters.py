@@ -82,6 +82,59 @@ def test_tall_boxes(kind, dtype, device):
         np.testing.assert_allclose(found, apply(f, x, x.dtype), 1e-6, err_msg=str(f))
 
 
+@pytest.mark.parametrize("kind", ["mean", "max", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "int32"])
+def test_very_long_boxes(kind, dtype, device):
+    """The data drift, so that windows differ. The last one's totals have totals of their own."""
+    rng = seeded((kind, dtype))
+    for shape, axis, size in [
+        ((5000,), 0, 480),
+        ((5, 2100), 1, 960),
+        ((3, 2, 2, 1, 700), 4, 2999),
+        ((2, 4000, 3), 1, 1439),
+        ((3, 300), 1, 700),
+        ((30_000,), 0, 17_000),
+        ((280_000,), 0, 250_001),
+    ]:
+        mode = str(rng.choice(list(PAD_MODES)))
+        f = Filter(kind, (axis,), (size,), (int(rng.integers(size)),), (mode,), padding_value=3)
+        x = rng.integers(-3, 4, shape).cumsum(axis).astype(dtype)
+        if x.dtype.kind == "f" and size < 1500:
+            x.flat[rng.integers(x.size)] = np.nan
+        found = host(apply(f, put(x, device), x.dtype, algorithm="scans"))
+        rounding = 2e-5 * np.nanmax(abs(x)) * ((kind, dtype) == ("mean", "float32"))
+        np.testing.assert_allclose(found, apply(f, x, x.dtype), 1e-13, rounding, err_msg=str(f))
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "shape", "sizes", "algorithm"),
+    [
+        ("separable", "float32", (70, 90, 110), (41, 35, 33), None),
+        ("separable", "float64", (50, 200, 300), (25, 25, 25), None),
+        ("separable", "int16", (70, 90, 110), (41, 35, 33), None),
+        ("separable", "float32", (30, 40, 50, 60), (21, 15, 17, 19), "tiled"),
+        ("max", "uint8", (100, 120, 140), (63, 50, 77), None),
+        ("mean", "uint16", (70, 90, 110), (41, 35, 33), None),
+        ("mean", "float32", (40, 2100), (500, 1500), "scans"),
+        ("min", "float64", (900, 1000), (700, 2001), None),
+    ],
+)
+def test_wide_windows_in_several_steps(kind, dtype, shape, sizes, algorithm, device):
+    """Later steps work in place, where they can."""
+    rng = seeded((kind, dtype))
+    modes = tuple(map(str, rng.choice(list(PAD_MODES), len(shape))))
+    f = Filter(kind, tuple(range(len(shape))), sizes, tuple(rng.integers(sizes).tolist()), modes)
+    x = rng.integers(1, 4 if kind == "separable" else 200, shape).astype(dtype)
+    if kind == "separable":
+        weights = rng.integers(-1, 2, (1, sum(sizes)))
+        f = replace(f, weights=weights.astype("f8" if dtype == "int16" else "f4"))
+    elif kind != "mean":  # so that windows differ
+        x = np.where(rng.random(shape) < 9 / np.prod(sizes), x, 0 if kind == "max" else 200)
+    found = host(apply(f, put(x, device), x.dtype, algorithm=algorithm))
+    tolerance = 1e-5 * ((kind, dtype) == ("mean", "float32"))
+    np.testing.assert_allclose(found, apply(f, x, x.dtype), tolerance, err_msg=str(f))
+
+
 @pytest.mark.parametrize("kind", ["separable", "mean", "max", "min"])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "uint8", "uint16", "int16"])
 def test_windows_that_are_tall_and_wide(kind, dtype, device):

@@ -15,6 +15,8 @@ import pytest
 import pyconv
 import suites
 from pyconv import ndimage, signal
+from pyconv._explain import planned
+from pyconv._filter import Filter, apply
 from support import BFLOAT16, DTYPES, FLOAT16, FLOAT32, FLOAT64, random_calls
 from support.cards import CARDS, Card
 from support.random_norms import draw_norm
@@ -112,6 +114,18 @@ def test_filters_launch_within_the_cards_limits(card):
         image = Phantom(gpu, (4000, 5000), dtype)
         assert ndimage.gaussian_filter(image, width / 8).shape == (4000, 5000)
         assert signal.fftconvolve(image, Phantom(gpu, (width, width), dtype), "same").dtype == dtype
+        assert ndimage.uniform_filter(image, width).shape == (4000, 5000)
+        assert ndimage.maximum_filter1d(Phantom(gpu, (10**7,), dtype), width**2).dtype == dtype
+
+
+@pytest.mark.parametrize("shape", [(256, 256, 256), (64, 512, 512), (4096, 4096), (40, 1500, 1500)])
+def test_separable_filters_have_no_array_of_their_size_between_passes(shape):
+    x, axes = Phantom(pretend(CARDS["H100"]), shape, FLOAT32), tuple(range(len(shape)))
+    for kind, size in itertools.product(("separable", "mean"), (5, 25, 63, 1001)):
+        w = np.ones((1, size * len(axes)), FLOAT32) if kind == "separable" else None
+        f = Filter(kind, axes, *([value] * len(axes) for value in (size, size // 2, "reflect")), w)
+        if size < min(shape) and (kind, size) != ("separable", 1001):  # which takes the FFT
+            assert planned(apply, f, x, x.dtype).args[0] < np.prod(shape) * 4 / 2, (kind, size)
 
 
 @each_card

@@ -7,6 +7,7 @@
 // in turn, and each pass pads what the one before made.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 
 #include "core/plan/context.h"
@@ -54,7 +55,7 @@ struct FilterProblem {
   int rank;
   FilterAxis axes[kMaxRank];
 
-  // None if the filter is dense, as every correlation along one axis is.
+  // None if the filter is dense, as a correlation along one axis is unless it is in place.
   int pass_count;
   struct {
     int axis;
@@ -64,6 +65,7 @@ struct FilterProblem {
   bool has_w;
   bool w_is_on_host;  // though the device is a GPU
   bool skips_zeros;   // a zero weight is no term, so a NaN under it does not spread
+  bool is_in_place;   // y is x, so whoever writes a line must have read all of it
   double padding_value;
   FilterEpilogue epilogue;
   size_t scratch_limit;
@@ -87,6 +89,18 @@ PYCONV_INLINE bool skips_padding(const FilterProblem& p) {
   return p.op == FilterOp::kCorrelate && p.pass_count == 0 && p.padding_value == 0;
 }
 
+// Whether the result is the same if the passes go in another order, but for rounding.
+inline bool can_reorder_passes(const FilterProblem& p) {
+  if (p.pass_count <= 1) return true;
+  const bool has_constant = std::any_of(p.passes, p.passes + p.pass_count, [&](auto& pass) {
+    return p.axes[pass.axis].mode == PaddingMode::kConstant;
+  });
+  if (has_constant && p.padding_value != 0 &&
+      (p.op == FilterOp::kCorrelate || is_integer(p.y_type)))
+    return false;
+  return !is_integer(p.y_type) || (p.op >= FilterOp::kMax && p.x_type == p.y_type);
+}
+
 // Each points at the element whose indices are all zero.
 struct FilterData {
   const void *x, *w;
@@ -108,6 +122,7 @@ struct FilterAlgorithm {
   // Null if the algorithm can run the problem, else the reason why not.
   const char* (*refusal)(const FilterProblem&);
   PreparedFilter (*prepare)(const FilterProblem&);
+  bool can_work_in_place = false;  // if not, it is never asked to
 };
 
 // What both back ends' "fft" rows say of a problem.

@@ -11,12 +11,10 @@
 namespace pyconv {
 namespace {
 
-constexpr int64_t kCpuSlabElements = 1 << 20, kGpuSlabElements = 1 << 23;
-
 // With the axes in y's order, and those that are not filtered merged where their strides allow.
 FilterProblem simplified(const FilterProblem& given) {
   FilterProblem p = given;
-  if (p.pass_count == 1 && p.op == FilterOp::kCorrelate) p.pass_count = 0;
+  if (p.pass_count == 1 && p.op == FilterOp::kCorrelate && !p.is_in_place) p.pass_count = 0;
   int order[kMaxRank];
   std::iota(order, order + given.rank, 0);
   std::stable_sort(order, order + given.rank, [&](int a, int b) {
@@ -73,6 +71,7 @@ Step choose(const Plan& plan, const FilterProblem& problem, FilterPlaces places,
   const Table<FilterAlgorithm> table = plan.backend().filter_algorithms;
   const FilterAlgorithm* const named = name ? &algorithm_named(table, name) : nullptr;
   for (const FilterAlgorithm* algorithm : named ? Table<FilterAlgorithm>(&named, 1) : table) {
+    if (p.is_in_place && !algorithm->can_work_in_place) continue;
     const char* refusal = algorithm->refusal(p);
     const PreparedFilter prepared = refusal ? PreparedFilter{} : algorithm->prepare(p);
     if (prepared.scratch_size > p.scratch_limit) refusal = "it needs more scratch than the limit";
@@ -85,18 +84,40 @@ Step choose(const Plan& plan, const FilterProblem& problem, FilterPlaces places,
   return step;
 }
 
-// A step ends after pass i if bit i of `breaks` is set. The steps take turns to write two arrays in
-// the scratch. Empty if those do not fit. All but the first are as in `like`, if that is given.
+DType type_between_steps(const FilterProblem& p) {
+  return is_integer(p.y_type) ? p.y_type : p.wide;
+}
+
+// Whether y can hold what one step leaves for the next.
+bool can_go_through_y(const FilterProblem& p) {
+  return type_between_steps(p) == p.y_type && !p.epilogue.adds &&
+         std::all_of(p.axes, p.axes + p.rank, [](auto& axis) { return axis.input == axis.output; });
+}
+
+// On a GPU, several steps must be worth their memory or their traffic, by saving a fifth of the
+// time.
+constexpr double kGpuStepsPenalty = 1.25;
+
+double cost_of(std::span<const Step> steps) {
+  double cost = steps.empty() ? INFINITY : 0;
+  for (const Step& step : steps) cost += step.prepared.cost;
+  return cost;
+}
+
+// A step ends after pass i if bit i of `breaks` is set. The steps all write y, or else take turns
+// to write two arrays in the scratch. Empty if those do not fit. All but the first are as in
+// `like`, if that is given.
 std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigned breaks,
-                           FilterPlaces places, const char* name, std::span<const Step> like) {
-  const DType between = is_integer(whole.y_type) ? whole.y_type : whole.wide;
+                           bool through_y, FilterPlaces places, const char* name,
+                           std::span<const Step> like = {}) {
+  const DType between = type_between_steps(whole);
   int64_t bytes = size_of(between);
   for (const FilterAxis& axis : std::span(whole.axes, whole.rank)) {
     const bool is_first = &axis == &whole.axes[whole.passes[0].axis];
     bytes = checked_mul(bytes, is_first ? axis.output : std::max(axis.input, axis.output));
   }
   bytes = round_up(bytes, kWorkspaceAlignment);
-  const size_t reserved = bytes * std::min(std::popcount(breaks), 2);
+  const size_t reserved = through_y ? 0 : bytes * std::min(std::popcount(breaks), 2);
   if (reserved > plan.scratch_limit()) return {};
 
   std::vector<Step> steps;
@@ -114,10 +135,12 @@ std::vector<Step> in_steps(const Plan& plan, const FilterProblem& whole, unsigne
 
     p.y_type = is_last ? whole.y_type : between;
     p.epilogue = is_last ? whole.epilogue : FilterEpilogue{};
+    p.is_in_place = through_y && !steps.empty();
+    const bool writes_y = is_last || through_y;
     for (int64_t axis = p.rank - 1, dense = 1; axis >= 0; dense *= p.axes[axis--].output) {
-      p.axes[axis].y_stride = is_last ? whole.axes[axis].y_stride : dense;
+      p.axes[axis].y_stride = writes_y ? whole.axes[axis].y_stride : dense;
     }
-    const Place target = is_last ? places.y : Place{kScratchSlot, std::ssize(steps) % 2 * bytes};
+    const Place target = writes_y ? places.y : Place{kScratchSlot, std::ssize(steps) % 2 * bytes};
     steps.push_back(like.empty() || steps.empty()
                         ? choose(plan, p, {places.x, places.w, target}, reserved, name)
                         : like[steps.size()]);
@@ -141,23 +164,23 @@ class Slabs {
         cut_(whole_.axes[whole.passes[0].axis]),
         places_(places),
         name_(name) {
-    const int64_t elements = whole.device.type == PYCONV_CPU ? kCpuSlabElements : kGpuSlabElements;
+    // A GPU needs millions of elements to be busy. So few stay in its L2 cache.
+    const int64_t elements = whole.device.type == PYCONV_CPU
+                                 ? 1 << 20
+                                 : std::clamp<int64_t>(whole.outputs() / 4, 1 << 21, 1 << 23);
     const int64_t fitting = elements / (whole.outputs() / cut_.output);
     const int64_t least =
         std::max({fitting, std::min(cut_.kernel, cut_.output / 4), cut_.output / 64, int64_t{1}});
     thickness_ = ceil_div(cut_.output, std::max<int64_t>(cut_.output / least, 1));
   }
 
-  // Judging by the first slab. The arrays between steps count too. On a CPU their pages are new,
-  // and all threads share the bandwidth. On a GPU they must be worth their memory, which in an
-  // image means saving a fifth of the time. A volume's single step is mostly halo, so less will do.
+  // Judging by the first slab. On a CPU the arrays between steps count too, as their pages are new,
+  // and all threads share the bandwidth.
   double cost(unsigned breaks) const {
     const std::vector<Step> steps = slab(0, breaks, {});
-    if (steps.empty()) return INFINITY;
-    double cost = 0;
-    for (const Step& step : steps) cost += step.prepared.cost * cut_.output / thickness_;
-    if (whole_.device.type == PYCONV_CPU) return cost + 0.4 * steps[0].scratch_offset;
-    return (whole_.pass_count == 2 ? 1.25 : 1.03) * cost;
+    const double cost = cost_of(steps) * cut_.output / thickness_;
+    if (whole_.device.type != PYCONV_CPU || steps.empty()) return kGpuStepsPenalty * cost;
+    return cost + 0.4 * steps[0].scratch_offset;
   }
 
   std::vector<Step> steps(unsigned breaks) const {
@@ -177,7 +200,7 @@ class Slabs {
     axis.output = std::min(thickness_, cut_.output - first), axis.before = cut_.before - first;
     FilterPlaces places = places_;
     places.y.offset += first * cut_.y_stride * int64_t(size_of(p.y_type));
-    return in_steps(plan_, p, breaks, places, name_, like);
+    return in_steps(plan_, p, breaks, false, places, name_, like);
   }
 
   const Plan& plan_;
@@ -188,6 +211,25 @@ class Slabs {
   int64_t thickness_;
 };
 
+// The cheapest steps that need no array between them, because the later ones work in place. Those
+// must hold whole lines, so the first pass may do better as the last.
+std::vector<Step> steps_through_y(const Plan& plan, FilterProblem p, const FilterPlaces& places,
+                                  const char* name) {
+  std::vector<Step> best;
+  if (!can_go_through_y(p) ||
+      std::ranges::none_of(plan.backend().filter_algorithms, &FilterAlgorithm::can_work_in_place))
+    return best;
+  const auto consider = [&](unsigned breaks) {
+    std::vector<Step> steps = in_steps(plan, p, breaks, true, places, name);
+    if (cost_of(steps) < cost_of(best)) best = std::move(steps);
+  };
+  for (unsigned breaks = 1; 2 * breaks < 1u << p.pass_count; ++breaks) consider(breaks);
+  if (!can_reorder_passes(p)) return best;
+  std::rotate(p.passes, p.passes + 1, p.passes + p.pass_count);
+  consider(1u << (p.pass_count - 2));
+  return best;
+}
+
 }  // namespace
 
 void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlaces& places,
@@ -196,6 +238,11 @@ void add_filter_steps(Plan& plan, const FilterProblem& problem, const FilterPlac
   std::vector steps{whole};
   double least = whole.prepared.cost;
   if (problem.pass_count > 1) {
+    const std::vector<Step> through_y = steps_through_y(plan, simplified(problem), places, name);
+    // A volume's single step is mostly halo, so any saving will do there.
+    const double penalty = problem.pass_count == 2 ? kGpuStepsPenalty : 1.03;
+    if (const double cost = penalty * cost_of(through_y); cost < least)
+      least = cost, steps = through_y;
     const Slabs slabs(plan, simplified(problem), places, name);
     unsigned best = 0;
     for (unsigned breaks = 1; 2 * breaks < 1u << problem.pass_count; ++breaks) {

@@ -24,7 +24,11 @@ PYCONV_DEVICE W read(DType dtype, const void* data, int64_t offset) {
 
 // Out of line, as only the edges of an array need it.
 static __device__ __noinline__ int64_t index_outside(PaddingMode mode, int64_t i, int64_t length) {
-  return padded_index(mode, i, length);
+  // Most padding lies within one length of an end, where it takes no division.
+  const int64_t past = i < 0 ? -i : i - (length - 1);
+  if (past >= length || mode == PaddingMode::kReplicate) return padded_index(mode, i, length);
+  const int64_t inward = past - (mode != PaddingMode::kReflect);
+  return (i < 0) == (mode != PaddingMode::kCircular) ? inward : length - 1 - inward;
 }
 
 // -1 if the element holds the constant.
@@ -59,7 +63,7 @@ PYCONV_DEVICE void gather(const FilterProblem& p, const void* x, const Cell (&ce
   with_type(p.x_type, [&]<class T>() {
     T stored[kCount] = {};
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; kHolds<W, T> && i < kCount; ++i) {
       if (!cells[i].is_outside) stored[i] = static_cast<const T*>(x)[cells[i].offset];
     }
 #pragma unroll

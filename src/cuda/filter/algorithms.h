@@ -5,7 +5,7 @@
 
 namespace pyconv::cuda {
 
-extern const FilterAlgorithm kMarchingFilter, kBandsFilter, kTiledFilter, kFftFilter,
+extern const FilterAlgorithm kMarchingFilter, kBandsFilter, kScansFilter, kTiledFilter, kFftFilter,
     kPolyphaseFilter, kDirectFilter;
 
 }  // namespace pyconv::cuda

@@ -47,15 +47,4 @@ int64_t TileGrid::tiles() const {
   return all;
 }
 
-bool can_reorder_passes(const FilterProblem& p) {
-  if (p.pass_count <= 1) return true;
-  const bool has_constant = std::any_of(p.passes, p.passes + p.pass_count, [&](auto& pass) {
-    return p.axes[pass.axis].mode == PaddingMode::kConstant;
-  });
-  if (has_constant && p.padding_value != 0 &&
-      (p.op == FilterOp::kCorrelate || is_integer(p.y_type)))
-    return false;
-  return !is_integer(p.y_type) || (p.op >= FilterOp::kMax && p.x_type == p.y_type);
-}
-
 }  // namespace pyconv::cuda::filter

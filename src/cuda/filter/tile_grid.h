@@ -53,9 +53,6 @@ struct TileGrid {
   Divisor<int> counts[kMaxRank];  // of tiles along each axis
 };
 
-// Whether the result is the same if the passes go in another order, but for rounding.
-bool can_reorder_passes(const FilterProblem&);
-
 // Whether the inner axis is short and not filtered, and the outer goes on where it ends.
 inline bool is_colour(const FilterAxis& inner, const FilterAxis& outer) {
   return inner.is_identity() && inner.output <= 8 && inner.w_step == 0 &&

@@ -2,8 +2,7 @@
 // the L2 cache serves, and then along the band in shared memory. So it holds no halo of rows, and a
 // window may be of any height.
 //
-// A box does not read the middle of its windows. A first kernel writes the total of every kRun rows
-// to the scratch, so that a box's cost hardly grows with its size.
+// A box does not read the middle of its windows, but the totals of every kRun rows (box_totals.h).
 //
 // Layout   any strides. A short last axis, such as colour, may lie inside the rows.
 // Threads  down the rows, each makes a run (runs.cuh) in one column after another. Along the rows,
@@ -11,10 +10,10 @@
 // Limits   one pass down the rows, and one along them, which a box may lack. A window's width must
 //          fit in shared memory. x is float32, float64 or one of the usual integer images. A box's
 //          scratch has an eighth as many elements as x and its padding.
-// Wins     where a ring or a tile would be mostly halo, and on integer images. It also takes a box
-//          along the innermost axis as one down a column, which only pays if no tile fits.
+// Wins     where a ring or a tile would be mostly halo, and on integer images.
 #pragma once
 
+#include "cuda/filter/box_totals.h"
 #include "cuda/filter/host_weights.h"
 #include "cuda/filter/tile_grid.h"
 
@@ -40,10 +39,7 @@ struct Arguments {
   Divisor<int> colours;
   int x_bytes, y_bytes;
   int x_spacing, y_spacing;  // in bytes, between the elements of a row
-  // For each plane and each kRun padded rows, two rows: the total of all, and that of the first
-  // `taps % kRun`.
-  void* totals;
-  int total_rows, total_columns;  // of a plane
+  BoxTotals totals;          // of each kRun padded rows
   int threads;
   // Shared memory starts with the index in x of each row that the block reads, and then whether
   // each holds the constant. Each colour of each row of the band has a line of cells, which ends

@@ -78,8 +78,7 @@ struct Place {
     pixel = origin.begin[0], width = min(a.grid.size[0], int(p.axes[0].output) - pixel);
     height = min(int64_t{kRun}, p.axes[1].output - origin.begin[1]);
     const int64_t plane = a.grid.counts[1].quotient(a.grid.counts[0].quotient(tile));
-    totals = static_cast<W*>(a.totals) +
-             (plane * a.total_rows + origin.begin[1] / kRun * 2) * a.total_columns;
+    totals = a.totals.of_chunk<W>(plane, origin.begin[1] / kRun);
 
     // After the first group come the rows that a run's window meets next or, in a box, its far end.
     const FilterAxis& down = p.axes[1];
@@ -119,7 +118,7 @@ __global__ void __launch_bounds__(kTotalsThreads) make_totals(const __grid_const
       if (row == rest) part = total;
       total = Reduction::join(total, inputs.next() * a.passes[1].gain);
     }
-    place.totals[column] = total, place.totals[a.total_columns + column] = part;
+    place.totals[column] = total, place.totals[a.totals.columns + column] = part;
   }
 }
 
@@ -202,15 +201,17 @@ class Band {
   // Of the rows that all windows of a run share.
   PYCONV_DEVICE W middle_of(const W* totals) const {
     constexpr int kAtOnce = 16;
-    const int chunks = unsigned(taps(1)) / kRun, spacing = a_.total_columns * sizeof(W);
-    W middle = *advanced(totals, 2 * chunks + 1, spacing), carried = 0;
+    const int chunks = a_.totals.spanned, row = int(a_.totals.columns) * sizeof(W);
+    W middle = *advanced(totals, a_.totals.entries * chunks + BoxTotals::kPart, row), carried = 0;
+    if (a_.totals.has_middles())
+      return Reduction::join(middle, *advanced(totals, BoxTotals::kMiddle, row));
 #pragma unroll 1
     for (int first = 1; first < chunks; first += kAtOnce) {
       W values[kAtOnce];
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         values[i] = Reduction::kIdentity;
-        if (first + i < chunks) values[i] = *advanced(totals, 2 * (first + i), spacing);
+        if (first + i < chunks) values[i] = *advanced(totals, first + i, 2 * row);
       }
 #pragma unroll
       for (const W value : values) middle = Reduction::join(middle, value);

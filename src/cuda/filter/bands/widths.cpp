@@ -35,15 +35,9 @@ Arguments arguments_of(const FilterProblem& given) {
   a.grid.set_size(1, kRun), a.grid.set_size(2, a.colours);
   for (const auto& [axis, first] : std::span(p.passes, p.pass_count))
     a.passes[axis] = {.gain = gain_of(p, p.axes[axis].kernel), .w_offset = first};
-  if (!p.has_w) a.total_rows = 2 * (ceil_div(p.axes[1].output, kRun) + p.axes[1].kernel / kRun);
-  a.total_columns = p.axes[0].input * a.colours;
+  const int64_t planes = p.outputs() / p.axes[0].output / p.axes[1].output / a.colours;
+  if (!p.has_w) a.totals = {p.axes[1], kRun, planes, p.axes[0].input * a.colours};
   return a;
-}
-
-// In elements. It may be too large for an integer.
-double size_of_totals(const Arguments& a) {
-  const FilterProblem& p = a.grid.p;
-  return 1.0 * (p.outputs() / p.axes[0].output / p.axes[1].output) * a.total_rows * p.axes[0].input;
 }
 
 // With each block making so many pixels of a row. False if that does not fit.
@@ -85,10 +79,10 @@ const char* refusal(const FilterProblem& p) {
     return "the box is small";
   const double reach =
       std::max({1.0 * down.input, 1.0 * down.output + down.kernel, 8.0 * std::abs(down.x_stride),
-                64.0 * std::max(along.input, along.output), 8.0 * std::abs(along.x_stride),
+                128.0 * std::max(along.input, along.output), 8.0 * std::abs(along.x_stride),
                 8.0 * std::abs(along.y_stride)});
   if (reach >= kIntLimit) return "its indices have 32 bits";
-  if (size_of_totals(a) > std::max(1.0 * p.outputs(), 0x1p24)) return "the box dwarfs the result";
+  if (a.totals.elements() > std::max(1.0 * p.outputs(), 0x1p24)) return "the box dwarfs the result";
   return lay_out(a, 1) ? nullptr : "a window does not fit in shared memory";
 }
 
@@ -102,7 +96,8 @@ double cost_of(const Arguments& a) {
   constexpr double kIssueTime = 0.2, kByteTime = 0.055, kTurnWait = 1200, kBlockWait = 2500;
   const FilterProblem& p = a.grid.p;
   const double scale = p.wide == DType::kFloat32 ? 1 : float64_slowdown(p);
-  const int wide = p.axes[0].kernel, tall = p.axes[1].kernel, width = a.grid.size[0];
+  const int wide = p.axes[0].kernel, tall = a.totals.has_middles() ? 0 : p.axes[1].kernel,
+            width = a.grid.size[0];
   const int columns = (width + wide - 1) * a.colours;
   // The instructions of a warp's run.
   const double down = p.has_w ? 250 + 17 * tall : 400 + 0.3 * tall;
@@ -122,7 +117,7 @@ double cost_of(const Arguments& a) {
 // For the kernel that makes the totals.
 Arguments over_padded_rows(Arguments a) {
   FilterAxis* const axes = a.grid.p.axes;
-  axes[0].output = axes[0].input, axes[1].output = int64_t{a.total_rows} / 2 * kRun;
+  axes[0].output = axes[0].input, axes[1].output = a.totals.chunks * kRun;
   a.grid.set_size(0, 2 * kTotalsThreads / a.colours), a.grid.set_size(1, kRun);
   a.listed_rows = kRun;
   return a;
@@ -130,7 +125,9 @@ Arguments over_padded_rows(Arguments a) {
 
 PreparedFilter search(const FilterProblem& p) {
   constexpr double kLaunchTime = 4000, kTotalTime = 0.4;  // of a multiprocessor, for each byte
+  constexpr int kMostChunks = 80;                         // that a thread joins itself
   Arguments a = arguments_of(p), best = a;
+  const PreparedFilter middles = prepare_middles(p, a.totals, kMostChunks);
   const int64_t all = a.grid.p.axes[0].output;
   double least = INFINITY;
   for (int64_t most = 1, width = 0; width < all; most = next_size(most)) {
@@ -139,12 +136,14 @@ PreparedFilter search(const FilterProblem& p) {
       if (const double cost = cost_of(a); cost < least) least = cost, best = a;
     }
   }
-  const size_t bytes = std::min(size_of_totals(a), 0x1p58) * size_of(p.wide);
+  const double bytes = 2 * a.totals.elements() / a.totals.entries * size_of(p.wide);
   if (bytes) least += kLaunchTime + kTotalTime * bytes / p.device.multiprocessors;
-  return {least, bytes, [best](const FilterData& data, const Context& context) {
+  return {least + middles.cost, middles.scratch_size,
+          [=](const FilterData& data, const Context& context) {
             Arguments a = best;
-            a.data = data, a.totals = context.scratch, a.inline_w.fill(a.grid.p, data.w);
-            if (a.total_rows) launch_totals(over_padded_rows(a), context);
+            a.data = data, a.totals.data = context.scratch, a.inline_w.fill(a.grid.p, data.w);
+            if (a.totals.chunks)
+              launch_totals(over_padded_rows(a), context), middles.run(data, context);
             launch_bands(a, context);
           }};
 }

@@ -5,7 +5,7 @@
 // Threads  each makes a run of kRun results along a pass's axis, from a window in its registers.
 //          A warp's runs lie side by side. Both kRun and the rows' pitch are odd, so no direction
 //          has bank conflicts.
-// Limits   a window must fit in shared memory. No scratch.
+// Limits   a window must fit in shared memory; and in place, whole lines. No scratch.
 // Wins     where marching cannot run: on signals, colours, very long windows, and integer passes.
 #pragma once
 

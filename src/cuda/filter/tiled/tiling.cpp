@@ -33,6 +33,9 @@ class Search {
     }
     a_.column_axes = has_colour() ? 2 : 1;
     if (has_colour()) unit_[0] = p_.axes[0].output;
+    for (const Pass& pass : passes()) {
+      if (p_.is_in_place) unit_[pass.axis] = round_up(p_.axes[pass.axis].output, kRun);
+    }
     for (int i = 0; i < kTileRank; ++i) a_.grid.set_size(i, unit_[i]);
   }
 
@@ -172,7 +175,7 @@ class Search {
     for (const Pass& pass : passes()) {
       double line = is_long_box(p_, pass) ? 3 * (pass.taps + 3 * kRun)
                                           : 3 * kRun + pass.taps * (kRun * per_term + 3);
-      if (pass.totals) line = 14 * kRun + 6 * pass.taps / kRun;
+      if (pass.totals) line = 14 * kRun + (p_.wide == DType::kFloat32 ? 6 : 15) * pass.taps / kRun;
       instructions += 80 * ceil_div(pass.totals, kThreads);
       // A turn lasts nearly as long if few warps have a run.
       const double turns =
@@ -212,6 +215,9 @@ const char* refusal(const FilterProblem& p) {
   const FilterAxis& inner = p.axes[p.rank - 1];
   const int64_t stride = std::max(std::abs(inner.x_stride), std::abs(inner.y_stride));
   if (stride > kIntLimit / 8 / Piece::kLongest) return "the elements of a row are too far apart";
+  for (int i = 0; p.is_in_place && i < p.pass_count; ++i) {
+    if (p.axes[p.passes[i].axis].output > kMostSharedBytes) return "a line does not fit a tile";
+  }
   const bool fits = p.taps() < kMostSharedBytes && Search(p).lay_out();
   return fits ? nullptr : "a window does not fit a tile";
 }
@@ -222,6 +228,6 @@ PreparedFilter prepare(const FilterProblem& p) { return Search(p).best(); }
 }  // namespace filter::tiled
 
 const FilterAlgorithm kTiledFilter{"tiled", filter::tiled::refusal,
-                                   filter::with_inline_w<filter::tiled::prepare>};
+                                   filter::with_inline_w<filter::tiled::prepare>, true};
 
 }  // namespace pyconv::cuda
