@@ -79,9 +79,13 @@ def run_filters(rng: np.random.Generator) -> None:
             ndimage.minimum_filter(x, size, mode=mode)
             ndimage.laplace(x, mode=mode)
             signal.resample_poly(x, 3, 2)
+    for dtype in "f8", "f4":  # long boxes, and steps in place
+        for shape, size in ((40_000,), 30_000), ((200, 2000), (1300, 2500)), ((40, 50, 60), 39):
+            ndimage.uniform_filter(pyconv.to_device(rng.random(shape).astype(dtype), "cuda"), size)
     for dtype in "f8", "f4":  # by FFT, with every round of its guard
         image = rng.standard_normal((500, 600)).astype(dtype)
         image[:150], image[300, 9], image[400, 9] = 0, np.nan, 1e20
+        image[450:, :50] = np.inf
         signal.fftconvolve(
             pyconv.to_device(image, "cuda"), rng.random((90, 90)).astype(dtype), "same"
         )
