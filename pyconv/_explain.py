@@ -63,7 +63,7 @@ def planned(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> calls
     try:
         function(*args, **(kwargs | {"stream": calls.Planned}))
     except calls.Planned as plan:
-        return plan
+        return plan.with_traceback(None)  # whose frames would keep the operands in a cycle
     raise AssertionError("the call ran")
 
 

@@ -1,5 +1,8 @@
 """algorithms, explain and the workspace cap."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -41,6 +44,18 @@ def test_explain_describes_the_forward_call(device, operands, op, shape):
     assert 0 <= plan.workspace_bytes <= 4096 * 2**20
     forced = function(*operands, stride=2, algorithm=plan.algorithm)
     assert_equal(function(*operands, stride=2), forced)
+
+
+def test_explain_keeps_no_operand_alive():
+    x = np.ones((2, 2, 5, 5))
+    watched = weakref.ref(x)
+    gc.disable()
+    try:
+        pyconv.explain(pyconv.conv, x, x)
+        del x
+        assert watched() is None
+    finally:
+        gc.enable()
 
 
 def test_explain_describes_each_gradient(device, operands):
