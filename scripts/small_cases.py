@@ -46,6 +46,7 @@ WINDOWS = [
     ((2, 16, 32, 32), 16, {"stride": 16}),
     ((1, 5, 4, 5, 6), 2, {"stride": 2}),
     ((3, 8, 14, 14), 14, {}),
+    ((1, 67, 5, 6), (2, 4), {"stride": 1}),  # packs within a pixel
     ((1, 2, 700), 130, {"stride": 1, "padding": 60}),
 ]
 # Short and long sets, few and many, with and without whole vectors.

@@ -98,6 +98,8 @@ KINDS = {
         pool((1, 8, 16, 32), 3, 2, 2, dilation=2),
         pool((1, 16, 4, 8, 16), (1, 3, 3), (1, 2, 2), (0, 1, 1)),
         pool((1, 8, 7, 16), 4, 2, "full"),
+        pool((1, 67, 9, 10), (4, 2), (1, 2), (2, 1)),
+        pool((2, 5, 12, 30, 9), (3, 7, 2), (1, 2, 3), (1, 3, 0), dilation=(2, 1, 1)),
     ],
 }
 
@@ -218,7 +220,7 @@ def test_every_algorithm_on_every_kind_of_problem(device):
                 for row, variant in itertools.product(rows, variants):
                     with failures.case(row.algorithm, mode, problem, *variant):
                         solved.check(device, *variant, run=row)
-    assert all(len(row.functions) >= 2 for row in rows)
+    assert all(row.functions for row in rows)
     assert len(rows[-1].functions) == 4
 
 

@@ -226,8 +226,36 @@ std::vector<StagedPool> stage_border(Plan& plan, pyconv_options options, Pooling
   return steps;
 }
 
+// Finds a maximum's indices first, in the scratch, if an earlier algorithm then takes its gradient.
+bool add_through_indices(Plan& plan, const pyconv_options& options, const Pooling& pool) {
+  const PoolProblem given = problem_of(plan, options, pool);
+  PoolProblem routed = given;
+  routed.has_indices = true;
+  const auto first_row = [&](const PoolProblem& problem) {
+    return std::ranges::find_if(plan.backend().pool_algorithms, [&](const PoolAlgorithm* row) {
+      return (!options.algorithm || std::strcmp(options.algorithm, row->name) == 0) &&
+             !row->refusal(problem);
+    });
+  };
+  if (first_row(routed) >= first_row(given)) return false;
+  const int64_t y_bytes = round_up(pool.dy.bytes(), kWorkspaceAlignment);
+  const size_t bytes = y_bytes * (1 + sizeof(int64_t) / size_of(given.dtype));
+  if (bytes > plan.scratch_limit()) return false;
+  PoolProblem forward = routed;
+  forward.op = PoolOp::kMax, forward.accumulate = false;
+  const Place indices{kScratchSlot, y_bytes};
+  add_launch(plan, forward, nullptr, {.x = pool.x, .y = {kScratchSlot}, .indices = indices}, bytes);
+  add_launch(plan, routed, options.algorithm, {.indices = indices, .dy = pool.dy, .dx = pool.dx},
+             bytes);
+  return true;
+}
+
 // False if only the generic kernel will do.
 bool add_kernels(Plan& plan, const pyconv_options& options, const Pooling& pool) {
+  if (pool.op == PoolOp::kMaxBackward && !pool.padding && is_in_place(plan, pool) &&
+      add_through_indices(plan, options, pool)) {
+    return true;
+  }
   std::vector<StagedPool> steps;
   const char* reader = nullptr;  // of the padding
   if (is_in_place(plan, pool) &&

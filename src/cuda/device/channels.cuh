@@ -4,7 +4,8 @@
 // Images are seen as (planes, pixels, inner): a plane is one channel and `inner` is 1 in
 // channels-first memory; a plane is one sample and `inner` is the channels in channels-last. A pack
 // is contiguous along `inner` where that is a whole number of aligned packs. Otherwise it takes one
-// element from each of several planes, and neighbouring threads keep the accesses coalesced.
+// element from each of several planes, or from each part of a pixel if the planes are few, and
+// neighbouring threads keep the accesses coalesced.
 #pragma once
 
 #include "cuda/device/index.h"
@@ -54,21 +55,28 @@ template <class P>
 struct Channels {
   using I = typename P::I;
   I planes, inner;
-  Divisor<I> packs;  // across one pixel
-  I groups;          // of planes that share packs
+  bool within_pixel;  // a pack's elements
+  Divisor<I> packs;   // across one pixel
+  I groups;           // of planes that share packs
 
   Channels(int64_t batch, int64_t channels, Order order)
       : planes(order == Order::kChannelsLast ? batch : batch * channels),
         inner(order == Order::kChannelsLast ? channels : 1),
-        packs(P::kContiguous ? inner / P::kSize : inner),
-        groups(P::kContiguous ? planes : ceil_div(planes, P::kSize)) {}
+        within_pixel(P::kContiguous || (inner >= 8 * P::kSize &&
+                                        4 * round_up(planes, P::kSize) > 5 * int64_t{planes})),
+        packs(within_pixel ? ceil_div(inner, P::kSize) : inner),
+        groups(within_pixel ? planes : ceil_div(planes, P::kSize)) {}
 
   template <class T>
   PYCONV_DEVICE Cursor<P, T> cursor(T* data, I pixels, I group, I pack) const {
-    const I plane = P::kContiguous ? group : group * P::kSize, plane_size = pixels * inner;
-    const I left = planes - plane;
-    return {data + (plane * plane_size + (P::kContiguous ? pack * P::kSize : pack)), inner,
-            plane_size, int(left < P::kSize ? left : P::kSize)};
+    const I plane_size = pixels * inner;
+    if constexpr (P::kContiguous) return {data + (group * plane_size + pack * P::kSize), inner};
+    // A pixel has at least as many packs as a pack has elements, so only the last can be missing.
+    const I plane = within_pixel ? group : group * P::kSize;
+    const I left =
+        within_pixel ? P::kSize - (pack + (P::kSize - 1) * packs >= inner) : planes - plane;
+    return {data + (plane * plane_size + pack), inner, within_pixel ? I(packs) : plane_size,
+            int(left < P::kSize ? left : P::kSize)};
   }
 };
 

@@ -219,10 +219,11 @@ Arguments<I> arguments(const Patches& p, bool to_columns, const void* image, con
   // With channels outermost in a patch, a pack of them would be scattered far and wide.
   const bool patchwise = p.columns.position != 1 && p.columns.channel != 1;
   const bool few_channels = p.channels < 4 * size && !whole(p.channels) && p.batch >= size;
-  const Along along = by_tap                                          ? Along::kTaps
-                      : by_channel && !(patchwise && p.batch >= size) ? Along::kChannels
-                      : channels_last || few_channels                 ? Along::kSamples
-                                                                      : Along::kChannels;
+  const bool few_samples = p.batch == 1 || (2 * p.batch <= size && p.channels >= 4 * size);
+  const Along along = by_tap                                            ? Along::kTaps
+                      : by_channel && !(patchwise && p.batch >= size)   ? Along::kChannels
+                      : (channels_last && !few_samples) || few_channels ? Along::kSamples
+                                                                        : Along::kChannels;
 
   Arguments<I> a{.image = {const_cast<void*>(image), I(p.image.outer), I(p.image.channel), 0,
                            I(p.image.position)},

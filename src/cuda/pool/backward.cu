@@ -8,31 +8,11 @@
 //          shared memory holds, they take turns.
 
 #include "cuda/deferred.h"
+#include "cuda/pool/tile.cuh"
 #include "cuda/pool/window.cuh"
 
 namespace pyconv::cuda {
 namespace {
-
-// A box of (group of planes, place, pack), or of such boxes.
-template <class I>
-struct Tile {
-  Divisor<I> packs;
-  Box<I> places;
-  I groups;
-
-  struct Position {
-    I pack;
-    Point<I> place;
-    I group;
-  };
-
-  PYCONV_INLINE I volume() const { return groups * places.volume() * packs; }
-  PYCONV_DEVICE Position split(I index) const {
-    const I pack = packs.take(index);
-    const Point<I> place = places.take(index);
-    return {pack, place, index};
-  }
-};
 
 template <class P>
 struct Backward : Pooling<P> {
@@ -43,20 +23,7 @@ struct Backward : Pooling<P> {
   Box<I> plane;
   DeferredError stray_index;
 
-  // Whether `index` is a pixel of the plane, and a tap of window o.
-  PYCONV_DEVICE bool holds(Point<I> o, int64_t index) const {
-    const auto is_tap = [](const FastAxis<I>& axis, I o, I i) {
-      I offset = i - axis.source(o, 0);
-      return offset >= 0 && offset < axis.span &&
-             (axis.dilation == 1 || axis.dilation.take(offset) == 0);
-    };
-    if (uint64_t(index) >= uint64_t(this->inputs)) return false;
-    const Point<I> i = plane.split(index);
-    const FastWindow<I>& window = this->window;
-    return is_tap(window.d, o.d, i.d) & is_tap(window.h, o.h, i.h) & is_tap(window.w, o.w, i.w);
-  }
-
-  // The same for filled padding, in which the constant has the index -1.
+  // As is_tap_of, for filled padding, in which the constant has the index -1.
   __device__ __noinline__ bool holds_with_padding(Point<int> o, int64_t index) const {
     if (index < -1 || index >= this->inputs) return false;
     const auto reads = [&](const FastAxis<int>& axis, const FilledAxis& filled, int o, int i) {
@@ -208,7 +175,7 @@ __global__ void __launch_bounds__(kPoolThreads, 3)
           bool are_valid = true;
 #pragma unroll
           for (int j = 0; j < kSize; ++j) {
-            bool is_valid = a.holds(o, indices[j]);
+            bool is_valid = is_tap_of(a.window, a.plane, o, indices[j]);
             if constexpr (kIsFilled<P>) is_valid = is_valid || a.holds_with_padding(o, indices[j]);
             best.winners[j].place = is_valid ? indices[j] : -1;
             are_valid &= is_valid;

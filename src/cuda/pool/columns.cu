@@ -99,6 +99,11 @@ const char* columns_refusal(const PoolProblem& p) {
   const auto& [d, h, w] = p.window.axes;
   if (p.op == PoolOp::kMaxBackward) return "it takes no maximum's gradient";
   if (h.kernel < 3 * h.stride) return "the window is under three strides high";
+  // `direct` shares a wide window among lanes.
+  const double threads =
+      1.0 * p.batch * p.channels * d.output * ceil_div(h.output, kLength) * w.output;
+  if (p.op != PoolOp::kAverageBackward && w.kernel >= 64 && threads < 64 * p.device.multiprocessors)
+    return "a few threads would each reduce wide windows";
   return std::max(h.kernel, w.kernel) > 1024 ? "the window has a side over 1024" : nullptr;
 }
 

@@ -23,6 +23,9 @@ void pool_in_columns(const PoolProblem&, const PoolData&, const Context&);
 const char* lines_refusal(const PoolProblem&);
 void pool_in_lines(const PoolProblem&, const PoolData&, const Context&);
 
+const char* scatter_refusal(const PoolProblem&);
+void pool_by_scattering(const PoolProblem&, const PoolData&, const Context&);
+
 void pool_any_forward(const PoolProblem&, const PoolData&, const Context&);
 void pool_any_backward(const PoolProblem&, const PoolData&, const Context&);
 

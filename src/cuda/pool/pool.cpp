@@ -140,9 +140,10 @@ std::span<const PoolAlgorithm* const> pool_algorithms() {
       kHalves = row<small_window_refusal<halves_refusal>, pool_in_halves>("halves", true),
       kStrips = row<small_window_refusal<strips_refusal>, pool_in_strips>("strips", true),
       kColumns = row<plain_window_refusal<columns_refusal>, pool_in_columns>("columns"),
+      kScatter = row<scatter_refusal, pool_by_scattering>("scatter"),
       kAny = row<any_refusal, pool_any>("direct", true);
-  static constexpr const PoolAlgorithm* kTable[] = {&kGlobal, &kLines,   &kHalves,
-                                                    &kStrips, &kColumns, &kAny};
+  static constexpr const PoolAlgorithm* kTable[] = {&kGlobal,  &kLines,   &kHalves, &kStrips,
+                                                    &kColumns, &kScatter, &kAny};
   return kTable;
 }
 

@@ -49,12 +49,13 @@ struct Pooling {
     if (!p.divisor && std::ranges::all_of(p.window.axes, always_whole))
       fixed_divisor = p.window.taps();
 
-    // Lanes help where windows are far apart: to coalesce, or to find enough threads.
+    // Lanes help to coalesce where windows are far apart, and to find enough threads.
     const Axis& w = p.window.width();
     const int64_t threads = int64_t{channels.groups} * channels.packs * outputs;
     const uint64_t useful = std::clamp<int64_t>(std::min(w.stride, w.kernel) / 5, 1, 32);
     lanes = channels.inner == 1 ? std::bit_floor(useful) : 1;
-    while (2 * lanes <= useful && threads * lanes < 1 << 17) lanes *= 2;
+    while (2 * lanes <= std::min<int64_t>(w.kernel / 5, 32) && threads * lanes < 1 << 17)
+      lanes *= 2;
     // They settle ties by the pixel's index, which padding would put out of order.
     if (p.is_filled() && (p.has_indices || p.op == PoolOp::kMaxBackward)) lanes = 1;
   }
