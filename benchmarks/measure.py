@@ -43,10 +43,8 @@ def set_up(settings: Settings) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=1)
-def _problem(
-    case: Case, dtype: torch.dtype, device: str, relu: bool
-) -> tuple[dict[str, Tensor], list[Tensor]]:
-    """Gaussian channels-first operands, and PyTorch's float64 results for them."""
+def _operands(case: Case, dtype: torch.dtype, device: str, relu: bool) -> dict[str, Tensor]:
+    """Gaussian and channels-first."""
     generator = torch.Generator(device).manual_seed(0)
     draw = partial(torch.randn, generator=generator, dtype=dtype, device=device)
     operands = {"x": draw(case.x)} | ({} if case.w is None else {"w": draw(case.w)})
@@ -55,8 +53,13 @@ def _problem(
     operands["dy"] = draw(sides.our_forward(case, operands)().shape)
     if case.op == "multiply_double_backward":
         operands |= {"ddx": draw(case.x), "ddw": draw(case.w)}
+    return operands
 
-    exact = {name: tensor.double() for name, tensor in operands.items()}
+
+@lru_cache(maxsize=1)
+def _reference(case: Case, dtype: torch.dtype, device: str, relu: bool) -> list[Tensor]:
+    """PyTorch's float64 results for those operands."""
+    exact = {name: t.double() for name, t in _operands(case, dtype, device, relu).items()}
     if case.alone_with_rows:
         exact["x"] = exact["x"][:, :, : case.alone_with_rows + exact["w"].shape[2] - 1]
     # Without cuDNN the reference needs no autotuning, and leaves nothing in the peer's plan cache.
@@ -65,7 +68,7 @@ def _problem(
         results = sides.peer(case, exact)["step" if case.step else "forward"]()
     finally:
         torch.backends.cudnn.enabled = True
-    return operands, sides.tensors_in(results)
+    return sides.tensors_in(results)
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
@@ -89,12 +92,12 @@ def _scratch_bytes(call: clocks.Call) -> int:
 
 
 class Trial:
-    """One case in one mode: its operands, both sides' passes and the right results."""
+    """One case in one mode: its operands, and both sides' passes."""
 
     def __init__(self, case: Case, mode: Mode, settings: Settings) -> None:
         self.case, self.mode, self.settings = case, mode, settings
         self.dtype, device = getattr(torch, DTYPE_NAMES[mode.arithmetic]), settings.device
-        self.operands, self.right = _problem(case, self.dtype, device, settings.relu)
+        self.operands = _operands(case, self.dtype, device, settings.relu)
         if mode.channels_last:
             self.operands = {name: _channels_last(t) for name, t in self.operands.items()}
         if case.misaligned:
@@ -114,7 +117,8 @@ class Trial:
         if self.settings.device == "cuda":
             # The allocator hands the same blocks out again: they must not hold right answers.
             torch._foreach_mul_(sides.tensors_in(call()), nan)
-        right = self.right[STEP_RESULTS[name]] if self.case.step else self.right
+        right = _reference(self.case, self.dtype, self.settings.device, self.settings.relu)
+        right = right[STEP_RESULTS[name]] if self.case.step else right
         errors = []
         for got, want in zip(sides.tensors_in(call()), right, strict=True):
             if self.case.alone_with_rows:
