@@ -21,6 +21,20 @@ inline bool has_fast_float64(const Device& device) {
   return device.architecture == 80 || device.architecture == 90 || device.architecture == 100;
 }
 
+// The bytes of memory that each multiprocessor can move in a cycle, with HBM or with GDDR.
+inline double memory_rate(const Device& device) { return has_fast_tensor_cores(device) ? 13 : 5; }
+
+// The multiply-adds of a multiprocessor in a cycle: on its tensor cores, of float16 numbers that
+// are added in float32, which is twice the rate of TF32; and of float32 or float64 numbers.
+inline double float16_rate(const Device& device) {
+  if (has_fast_tensor_cores(device)) return device.architecture == 80 ? 1024 : 2048;
+  return is_ampere_or_later(device) ? 256 : 512;
+}
+inline double float32_rate(const Device& device) { return device.architecture <= 80 ? 64 : 128; }
+inline double float64_rate(const Device& device) {
+  return has_fast_float64(device) ? float32_rate(device) : 2;
+}
+
 // How many blocks of this size a multiprocessor's shared memory holds.
 inline int blocks_that_fit(const Device& device, int shared_bytes) {
   const int reserved = is_ampere_or_later(device) ? 1024 : 0;  // for each block, by the system

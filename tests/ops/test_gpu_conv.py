@@ -44,6 +44,8 @@ LAYERS = {
     "few planes": conv((9, 40, 4, 30, 36), 24, 1),
     "split planes": conv((1, 4096, 8, 9), 64, 1),
     "one pixel": conv((256, 1152, 1, 1), 48, 1),
+    "long patch": conv((3, 1500, 8, 9), 8, 7, padding=1),
+    "long dilation": conv((2, 24, 40_000), 24, 11, padding=25, dilation=5),
     "long stride": transposed((8, 64, 2000), 48, 16, stride=8, padding=4),
 }
 
@@ -284,9 +286,3 @@ def test_a_weight_gradient_over_one_huge_layer_of_an_image_is_accurate(torch, de
     dw = pyconv.conv_backward(dy, x, (16, 16, 1, 1, 3), **keywords).w[:, :, 0, 0, 1]
     right = dy.flatten(0, 3).double().T @ x.flatten(0, 3).double()
     assert (dw - right).norm() <= {"full": 5e-6, "tf32": 1e-3}[precision] * right.norm()
-
-
-def test_a_long_patch_is_not_stacked_past_its_limit(torch, device):
-    x = in_order(torch.empty(32, 768, 64, 64, dtype=torch.float16, device=device), last=True)
-    plan = pyconv.explain(pyconv.conv, x, x.new_empty(3, 768, 7, 7), padding=3)
-    assert plan.algorithm.startswith("implicit")

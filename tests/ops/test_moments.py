@@ -89,7 +89,8 @@ def test_they_are_those_of_the_rounded_result(name, dtype, device):
     for kind in KINDS:
         y, moments = layer.run(kind, x, w, bias, residual)
         assert (len(moments) > 0) == is_hopper(device)
-        plain = function(x, w, bias, residual=residual, **layer.keywords)
+        same = "implicit_sm90" if len(moments) else None
+        plain = function(x, w, bias, residual=residual, algorithm=same, **layer.keywords)
         np.testing.assert_array_equal(host(y), host(plain))
         check(kind, y, moments)
         poisoned = Guarded.blank(moments.shape, device, FLOAT32)

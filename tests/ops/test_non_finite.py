@@ -26,6 +26,7 @@ PROBLEMS = [
     conv((2, 16, 19, 16), 16, 3, stride=2, padding=1, groups=16),
     conv((1, 16, 20, 21), 16, 7, padding=3, groups=16),
     conv((1, 1, 6, 20, 13), 1, (3, 10, 4), padding=(1, 5, 2)),
+    conv((3, 3, 11, 20), 40, (3, 12), stride=(1, 23), padding=(1, 2)),
     conv((2, 8, 70), 8, 4, padding=((3, 0),), groups=8),
     conv((1, 8, 12, 16), 8, 3, padding=1, groups=8, padding_mode="reflect"),
     transposed((2, 32, 9, 12), 32, 3, padding=1),

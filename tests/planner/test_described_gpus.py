@@ -199,10 +199,32 @@ def test_norms_launch_within_the_cards_limits(card):
 def test_3xtf32_is_chosen_only_where_tensor_cores_are_fast(card):
     """It alone packs channels-last weights, and beats cuBLAS on a 1 x 1 layer."""
     gpu, is_fast = pretend(CARDS[card]), card in ("A100", "H100")
-    x = Phantom(gpu, (8, 128, 32, 32), FLOAT32, True)
-    wide, point = (Phantom(gpu, (128, 128, size, size), FLOAT32, True) for size in (3, 1))
+    x = Phantom(gpu, (64, 256, 32, 32), FLOAT32, True)
+    wide, point = (Phantom(gpu, (256, 256, size, size), FLOAT32, True) for size in (3, 1))
     assert (pyconv.explain(pyconv.conv, x, wide).workspace_bytes > 0) == is_fast
     assert (pyconv.explain(pyconv.conv, x, point).algorithm != "gemm") == is_fast
+
+
+@each_card
+def test_cublas_is_not_given_thousands_of_tiny_products(card):
+    """In channels-first memory each sample is a product of its own."""
+    gpu = pretend(CARDS[card])
+    x, w = Phantom(gpu, (2000, 4096, 2), FLOAT16), Phantom(gpu, (128, 4096, 1), FLOAT16)
+    plan = pyconv.explain(pyconv.conv_backward, pyconv.conv(x, w), x, w)
+    assert plan.algorithm.w.startswith("implicit")
+
+
+def test_a_large_windows_maxima_are_found_first_if_the_cap_allows():
+    gpu = pretend(CARDS["H100"])
+    x, options = Phantom(gpu, (8, 4, 300, 300), FLOAT32), {"kernel_size": 25, "stride": 1}
+    dy = pyconv.max_pool(x, **options)
+    roomy, tight = (
+        pyconv.explain(pyconv.max_pool_backward, dy, x, workspace_mb=cap, **options)
+        for cap in (64, 1)
+    )
+    assert roomy.algorithm == "scatter"
+    assert 8 * 8 * 4 * 276**2 <= roomy.workspace_bytes <= 64 * 2**20
+    assert (tight.algorithm, tight.workspace_bytes) == ("direct", 0)
 
 
 def test_bfloat16_is_kept_from_cublas_on_turing():

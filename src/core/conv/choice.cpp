@@ -14,11 +14,22 @@ bool can_share_scratch(const ConvChoice& first, const ConvChoice& second) {
          a.window.outputs() > 1;
 }
 
+// Moves the axes of a single pixel to the front, so that the width is one that has work in it.
+void squeeze(Window& window) {
+  Window squeezed{window.rank};
+  for (int i = kMaxAxes, free = kMaxAxes; i-- > 0;) {
+    const Axis& a = window.axes[i];
+    if (a.input > 1 || a.output > 1 || a.kernel > 1 || a.before != 0) squeezed.axes[--free] = a;
+  }
+  window = squeezed;
+}
+
 }  // namespace
 
 ConvChoice consider(const ConvAlgorithm& algorithm, const ConvProblem& problem) {
   ConvChoice choice{&algorithm, problem};
   ConvProblem& p = choice.problem;
+  if (p.device.type != PYCONV_CPU) squeeze(p.window);
   if (p.pass == Pass::kBackwardData && p.window.outputs() == 1) {
     // A lone window is the same at any stride. At this one each input has a single tap to sum.
     for (Axis& axis : p.window.axes) {

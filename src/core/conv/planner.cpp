@@ -190,6 +190,25 @@ Convolution cropped(Convolution conv, const Block& block) {
   return conv;
 }
 
+// Leaves out one of four axes that has a single pixel and a single tap, if there is one.
+void drop_idle_axis(Convolution& conv) {
+  Axis* const axes = conv.geometry.axes;
+  const int idle =
+      std::find_if(axes, axes + kMaxSpatialAxes,
+                   [](const Axis& a) {
+                     return a.input == 1 && a.output == 1 && a.kernel == 1 && a.before == 0;
+                   }) -
+      axes;
+  if (idle == kMaxSpatialAxes) return;
+  std::copy(axes + idle + 1, axes + kMaxSpatialAxes, axes + idle);
+  axes[--conv.geometry.rank] = {};
+  for (Tensor* tensor : {&conv.x, &conv.y, &conv.w, &conv.residual}) {
+    if (tensor->rank() == 0) continue;
+    tensor->move_axis(2 + idle, tensor->rank() - 1);
+    tensor->append_unit_axes(-1);
+  }
+}
+
 // Adds the pass that makes the plan's output number `output`. `previous` is the choice of the step
 // before, if that was a single launch; and so is the result. A weight gradient may take on
 // `dbias`.
@@ -209,6 +228,7 @@ std::optional<ConvChoice> add_pass(Plan& plan, int output, Convolution conv,
     add_generic(plan, conv);
     return std::nullopt;
   };
+  if (!conv.geometry.fits_window()) drop_idle_axis(conv);
   if (would_stack_zeros(conv)) {
     constexpr int64_t kMostTaps = 256;  // as each adds steps to the plan
     if (conv.geometry.axes[0].kernel > kMostTaps) {

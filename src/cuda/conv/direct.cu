@@ -92,6 +92,42 @@ __global__ void __launch_bounds__(kThreads) repair_filter(const Repair a) {
   }
 }
 
+// A block takes a filter. A y that is not finite leaves it no finite weight.
+template <class T>
+__global__ void __launch_bounds__(kThreads) repair_gradient(const Repair a) {
+  const ConvProblem& p = a.problem;
+  const auto& [d, h, w] = p.window.axes;
+  const T *x = static_cast<const T*>(a.data.x), *y = static_cast<const T*>(a.data.y);
+  T* const weights = static_cast<T*>(a.data.w) + p.w_strides().at(blockIdx.x, 0, 0);
+  const auto any_y = [&](auto holds) {
+    bool is_found = false;
+    PYCONV_ROLLED for (int i = threadIdx.x; i < p.batch * p.window.outputs(); i += kThreads) {
+      const int n = i / int(p.window.outputs()), o = i % int(p.window.outputs());
+      is_found |= holds(widen(y[p.y_strides().at(n, blockIdx.x, o)]), o);
+    }
+    return __syncthreads_or(is_found);
+  };
+  if (isfinite(widen(*weights)) || !any_y([](auto value, int) { return !isfinite(value); })) return;
+
+  PYCONV_ROLLED for (int64_t tap = 0; tap < p.window.taps(); ++tap) {
+    const Point<int64_t> t = unflatten(tap, h.kernel, w.kernel);
+    const auto is_nan_term = [&](auto value, int o) {
+      const auto meets = [](const Axis& a, int o, int64_t t) {
+        return uint64_t(a.source(o, t)) < a.input;
+      };
+      const int line = o / int(w.output);
+      return isnan(value) && meets(w, o % int(w.output), t.w) &&
+             meets(h, line % int(h.output), t.h) && meets(d, line / int(h.output), t.d);
+    };
+    if (any_y(is_nan_term)) continue;
+    PYCONV_ROLLED for (int64_t c = threadIdx.x; c < p.group_channels(); c += kThreads) {
+      T& weight = weights[p.w_strides().at(0, c, tap)];
+      if (isnan(widen(weight)))
+        weight = narrow<T>(Wide<T>(backward_weight_element(p, x, y, blockIdx.x, c, tap)));
+    }
+  }
+}
+
 void run(const ConvProblem& p, const ConvData& data, const Context& context) {
   const bool weight = p.pass == Pass::kBackwardWeight;
   Arguments a = weight ? Arguments{p, data, p.w_order, p.group_channels(), p.window.taps()}
@@ -112,6 +148,12 @@ void repair_forward(const ConvProblem& p, const ConvData& data, const ForwardPar
                     const Context& context) {
   with_float_type(p.dtype, [&]<class T>() {
     launch(repair_filter<T>, {part.filters.size(), kThreads}, context, {p, data, part});
+  });
+}
+
+void repair_weights(const ConvProblem& p, const ConvData& data, const Context& context) {
+  with_float_type(p.dtype, [&]<class T>() {
+    launch(repair_gradient<T>, {p.filters, kThreads}, context, {p, data});
   });
 }
 

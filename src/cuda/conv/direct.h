@@ -14,4 +14,8 @@ struct ForwardPart {
 // Makes again those that are NaN and whose filter has a weight that is not finite.
 void repair_forward(const ConvProblem&, const ConvData&, const ForwardPart&, const Context&);
 
+// Makes again the weights that are NaN, of each filter whose y is not finite. They must not have
+// been accumulated.
+void repair_weights(const ConvProblem&, const ConvData&, const Context&);
+
 }  // namespace pyconv::cuda

@@ -13,6 +13,8 @@
 #include <span>
 
 #include "core/conv/problem.h"
+#include "cuda/conv/costs.h"
+#include "cuda/conv/work.h"
 #include "cuda/filter/fft/correlation.h"
 #include "cuda/kernels.h"
 
@@ -130,17 +132,9 @@ const char* refusal(const ConvProblem& p) {
   return p.window.taps() < 32 ? "the kernel has fewer than 32 taps" : nullptr;
 }
 
-// The other algorithms add up about 150 terms a nanosecond on each multiprocessor, and many more
-// where there are channels to fill a tensor core.
+// The search for a tile takes too long to be made for every small kernel.
 const char* reluctance(const ConvProblem& p) {
-  if (p.window.taps() < 256) return "the kernel is small";
-  const double terms =
-      1.0 * p.batch * p.window.outputs() * p.filters * p.group_channels() * p.window.taps();
-  const double rate = 150.0 * p.device.multiprocessors *
-                      std::min<int64_t>(p.group_channels() * p.group_filters(), 16);
-  return 1.5 * Lowering(p).correlation().cost() < terms / rate
-             ? nullptr
-             : "the transforms would cost about as much as they save";
+  return p.window.taps() < 128 ? "the kernel is small" : by_cost<kFft>(p);
 }
 
 ConvRun prepare(const ConvProblem& p) {
@@ -152,6 +146,12 @@ ConvRun prepare(const ConvProblem& p) {
 }
 
 }  // namespace
+
+Work fft_work(const ConvProblem& p) {
+  Work work{};
+  work[kFftTime] = Lowering(p).correlation().cost();
+  return work;
+}
 
 const ConvAlgorithm kFft{
     .name = "fft",

@@ -8,7 +8,8 @@
 // Layout   either order. A patch is ordered like a filter, so the weights are used in place.
 // Pieces   one product spans as much of the batch as the scratch limit allows, or part of a sample.
 // Limits   needs cuBLAS; the groups run one after another.
-// Wins     on 1 x 1 layers, whose columns are x itself, and it takes filters of any size.
+// Wins     on 1 x 1 layers, whose columns are x itself, and where the columns are small beside the
+//          weights or the other image. It takes filters of any size.
 #include <array>
 #include <utility>
 
@@ -16,6 +17,7 @@
 #include "cuda/conv/direct.h"
 #include "cuda/conv/pieces.h"
 #include "cuda/conv/split_k.h"
+#include "cuda/conv/work.h"
 #include "cuda/cublas.h"
 #include "cuda/device/run_length.h"
 #include "cuda/kernels.h"
@@ -110,17 +112,19 @@ struct Scratch {
       old = arena.take(largest.size(kSample) * largest.window.outputs() * p.group_filters() *
                        size_of(p.dtype));
     }
-    // An image takes a few runs, one on top of another; but a 16-bit one would be rounded each
+    // A result takes a few runs, one on top of another; but a 16-bit one would be rounded each
     // time.
     ProductSize product = product_size(p, largest);
     const bool weights = p.pass == Pass::kBackwardWeight;
-    if (weights || product.depth > longest_run(p) * (is_16_bit(p.dtype) ? 1 : 2 * kShortRun)) {
+    const bool is_short =
+        product.depth <= longest_run(p) * (is_16_bit(p.dtype) ? 1 : 2 * kShortRun);
+    if (weights || !is_short) {
       if (!weights) product.batch = 1;
       splits = Splits(p, product);
     }
     // One short product of all the pixels can be written straight to the weights.
-    if (weights && p.window.is_identity() && splits.count == 1 &&
-        product.depth == p.batch * p.window.outputs() && product.depth <= longest_run(p)) {
+    if (weights && is_short && splits.count == 1 && product.depth == p.batch * p.window.outputs() &&
+        !(overhangs(p.window) && p.epilogue.accumulate)) {
       splits = {};
     }
     if (splits.count > 0) {
@@ -305,6 +309,8 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
     pieces.for_each([&](const Piece& piece) { group.run(piece); });
     if (p.pass == Pass::kBackwardWeight && scratch.splits.count > 0) group.finish_weights();
   }
+  if (p.pass == Pass::kBackwardWeight && scratch.splits.count == 0 && overhangs(p.window))
+    repair_weights(p, data, context);
 }
 
 const char* refusal(const ConvProblem& p) {
@@ -312,7 +318,98 @@ const char* refusal(const ConvProblem& p) {
   return cublas_refusal(p.device, p.dtype);
 }
 
+// ---- The work, for the cost model ----
+
+// Multiply-adds in a cycle.
+double cublas_rate(const ConvProblem& p) {
+  if (p.dtype == DType::kFloat64) return float64_rate(p.device);
+  if (is_16_bit(p.dtype)) return float16_rate(p.device);
+  return p.allow_tf32 && is_ampere_or_later(p.device) ? float16_rate(p.device) / 2
+                                                      : float32_rate(p.device);
+}
+
+// Those of Group::add_splits.
+double calls_to_add(const Splits& splits, int64_t depth, int64_t batch) {
+  const int64_t whole = depth / splits.length, runs = ceil_div(depth, splits.length);
+  if (batch >= whole) return runs * ceil_div(batch, splits.count);
+  return batch * ceil_div(whole, splits.count) + (runs - whole) * ceil_div(batch, splits.count);
+}
+
+void count_products(Work& work, const ConvProblem& p, const Pieces& pieces) {
+  const Scratch scratch(p, pieces.largest());
+  const Splits& splits = scratch.splits;
+  const auto [rows, columns, depth, batch] = product_size(p, pieces.largest());
+  const bool weights = p.pass == Pass::kBackwardWeight;
+  const int64_t length = splits.count ? splits.length : std::min(depth, longest_run(p));
+  const double runs = ceil_div(depth, length), times = 1.0 * p.groups * pieces.count();
+  const double calls = !splits.count ? runs
+                       : weights     ? calls_to_add(splits, depth, batch)
+                                     : batch * calls_to_add(splits, depth, 1);
+  const double sums = !splits.count ? 0 : weights ? p.groups : times * batch;
+  const int size = size_of(p.dtype), wide = size_of(wide_type(p.dtype));
+  const int result_size = splits.count             ? wide
+                          : p.window.is_identity() ? size
+                                                   : size_of(scratch.column_type);
+  const double operands = 1.0 * depth * (batch * rows + (weights ? batch : 1) * columns);
+  const double moving =
+      traffic(p, times * (operands * size + (2 * runs - 1) * batch * rows * columns * result_size));
+  const double cycles = share(p, times * batch * round_up(rows, 64) *
+                                     round_up(columns, size == 2 ? 64 : 32) * round_up(depth, 16)) /
+                        cublas_rate(p);
+  const double tiles = share(p, runs * batch * ceil_div(rows, 128) * ceil_div(columns, 128));
+  const int64_t pitches =
+      p.w_strides().outer |
+      (p.x_order == Order::kChannelsLast ? p.group_filters() : p.window.outputs());
+  const bool has_tensor_cores = cublas_rate(p) > 128,
+             is_ragged = has_tensor_cores && pitches * size % 16 != 0;
+
+  work[kCublasCalls] = times * calls;
+  work[kSmallLaunches] += sums;
+  work[kMemory] += traffic(p, sums * rows * columns * splits.count * wide);
+  work[cycles < moving ? kMemory : kCublasCycles] += std::max(cycles, moving);
+  work[kCublasHidden] = std::min(cycles, moving);
+  work[kCublasRagged] = is_ragged * cycles;
+  work[kCublasRaggedBytes] = is_ragged * moving;
+  work[kCublasTiles] = times * tiles;
+  work[has_tensor_cores && !is_ragged ? kCublasChain : kCublasSlowChain] =
+      times * calls * length / (1 + tiles / calls / 2);
+}
+
+void count_columns(Work& work, const ConvProblem& p, const Pieces& pieces) {
+  const bool folds = p.pass == Pass::kBackwardData;
+  const double elements = 1.0 * p.batch * p.window.outputs() * p.channels * p.window.taps();
+  const int size = size_of(p.dtype), wide = size_of(wide_type(p.dtype));
+  work[kSmallLaunches] += p.groups * pieces.count() * (1 + (!folds && overhangs(p.window)));
+  if (!folds) {
+    const bool in_packs = p.x_order == Order::kChannelsLast && p.group_channels() * size % 16 == 0;
+    work[in_packs ? kColumnPacks : kColumnElements] =
+        traffic(p, elements * (in_packs ? size : wide));
+    work[kMemory] += traffic(p, touched_x_bytes(p));
+    return;
+  }
+  double steps = 0, readers = 1;  // of a pack of x
+  for (const Axis& a : p.window.axes) {
+    steps += readers * std::min<double>(1.0 * a.span() / a.stride, a.output);
+    readers *= std::min<double>(1.0 * a.kernel / a.stride, a.output);
+  }
+  work[kFolded] = traffic(p, elements * wide);
+  work[kFoldedResults] = share(p, x_bytes(p) / size);
+  work[kFoldSteps] = share(p, x_bytes(p) / 16 * steps);
+}
+
 }  // namespace
+
+Work gemm_work(const ConvProblem& p) {
+  const Pieces pieces = pieces_of(p);
+  Work work{};
+  count_products(work, p, pieces);
+  if (!p.window.is_identity()) count_columns(work, p, pieces);
+  if (p.epilogue.has_bias) {  // which is written first, and read again
+    work[kLaunches] = 1;
+    work[kMemory] += traffic(p, 2 * (p.pass == Pass::kForward ? y_bytes(p) : x_bytes(p)));
+  }
+  return work;
+}
 
 const ConvAlgorithm kGemm{
     .name = "gemm",

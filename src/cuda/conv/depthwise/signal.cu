@@ -9,6 +9,7 @@
 //          of its own would save few loads, and they would not coalesce.
 #include <numeric>
 
+#include "cuda/conv/costs.h"
 #include "cuda/conv/depthwise/padding_terms.cuh"
 #include "cuda/conv/epilogue.cuh"
 #include "cuda/conv/load.h"
@@ -220,13 +221,6 @@ const char* refusal(const ConvProblem& p) {
              : "the signal or the batch is too large";
 }
 
-const char* reluctance(const ConvProblem& p) {
-  if (p.group_channels() * p.group_filters() > 4)
-    return "tensor cores are faster on groups this wide";
-  const int64_t shortest = p.pass == Pass::kBackwardWeight ? 1024 : 256;
-  return p.window.outputs() < shortest ? "the signal is too short to fill its segments" : nullptr;
-}
-
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass != Pass::kBackwardWeight) return PaddingTerms(p).scratch_size;
   return PartialSums::bytes(p.dtype, p.filters * p.w_strides().outer, Segments(p).splits);
@@ -275,7 +269,7 @@ void run(const ConvProblem& given, const ConvData& data, const Context& context)
 
 const ConvAlgorithm kSignal{.name = "signal",
                             .refusal = refusal,
-                            .reluctance = reluctance,
+                            .reluctance = by_cost<kSignal>,
                             .scratch_size = scratch_size,
                             .run = run,
                             .mixes_orders = true,

@@ -9,7 +9,7 @@
 #include <array>
 
 #include "core/elementwise/map_reduce.h"
-#include "cuda/conv/depthwise/depthwise.h"
+#include "cuda/conv/costs.h"
 #include "cuda/conv/depthwise/masks.cuh"
 #include "cuda/conv/depthwise/padding_terms.cuh"
 #include "cuda/conv/depthwise/upright.h"
@@ -389,14 +389,6 @@ const char* refusal(const ConvProblem& p) {
   return Launch(p).thread_count < kIntLimit ? nullptr : "the batch is too large";
 }
 
-const char* reluctance(const ConvProblem& p) {
-  // A small layer is bound by launches, and this algorithm has the fewest.
-  const double products = 1.0 * p.batch * p.window.outputs() * weight_count(p);
-  return p.group_channels() * p.group_filters() > 4 && products > 1 << 20
-             ? "tensor cores are faster on groups this wide"
-             : reluctance_beside_tensor_cores(p);
-}
-
 bool fuses_input(const ConvProblem& p) {
   if (has_padding_terms(p)) return fuses_padding_terms(p, kStencil);
   return p.input.padding.mode != PaddingMode::kConstant && fuses_shallow_padding(p);
@@ -469,7 +461,7 @@ ConvRun prepare(const ConvProblem& given) {
 
 const ConvAlgorithm kStencil{.name = "stencil",
                              .refusal = refusal,
-                             .reluctance = reluctance,
+                             .reluctance = by_cost<kStencil>,
                              .scratch_size = scratch_size,
                              .mixes_orders = true,
                              .fuses_input = fuses_input,

@@ -2,10 +2,11 @@
 // each piece to a family of kernels. lowering.h has the overview.
 #include <utility>
 
+#include "cuda/conv/costs.h"
 #include "cuda/conv/implicit_gemm/destination.h"
 #include "cuda/conv/implicit_gemm/packing.h"
+#include "cuda/conv/implicit_gemm/work.h"
 #include "cuda/conv/pieces.h"
-#include "cuda/cublas.h"
 #include "cuda/kernels.h"
 
 namespace pyconv::cuda {
@@ -28,11 +29,27 @@ ConvProblem exchange(ConvProblem p) {
   return p;
 }
 
-// The forward pass of a 1 x 1 layer has no use for more than one axis.
-ConvProblem flattened(ConvProblem p) {
-  const int64_t pixels = p.window.inputs();
-  if (p.pass == Pass::kForward && p.window.is_identity())
-    p.window = {p.window.rank, {{}, {}, {pixels, pixels}}};
+// The same sums, through a window that the kernels like better.
+ConvProblem simplified(ConvProblem p) {
+  auto& [d, h, w] = p.window.axes;
+  if (!p.input.is_plain() || (p.window.is_identity() && p.pass != Pass::kForward)) return p;
+  // A lone window is the same at any stride. At that of its kernel, an input has a single tap to
+  // sum, and space-to-depth can make channels of the taps.
+  const bool is_narrow = p.groups == 1 && p.channels * size_of(p.dtype) < 32;
+  for (Axis& a : p.window.axes) {
+    if (a.output > 1 || a.kernel > kLongestStride) continue;
+    if (p.pass != Pass::kBackwardData) {
+      a.stride = is_narrow && a.dilation == 1 && (&a == &w || a.stride > 1) ? a.kernel : 1;
+    } else if (a.dilation == 1) {
+      a.stride = std::max(a.stride, a.kernel);
+    }
+  }
+  // The TMA reaches further on fewer axes.
+  const auto merged = [](const Axis& a, const Axis& b) {
+    return Axis{a.input * b.input, a.input * b.input};
+  };
+  if (d.is_identity() && h.is_identity()) h = merged(std::exchange(d, {}), h);
+  if (h.is_identity() && w.is_identity()) w = merged(h, w), h = std::exchange(d, {});
   return p;
 }
 
@@ -61,7 +78,9 @@ class Job {
   Job(const ConvProblem& p, const Family& family)
       : given_(p),
         exchanged_(is_better_exchanged(p, family)),
-        p_(exchanged_ ? exchange(p) : flattened(with_margins(p))),
+        p_(exchanged_       ? exchange(p)
+           : has_margins(p) ? with_margins(p)
+                            : simplified(p)),
         family_(family),
         lowering_(p_, family),
         whole_(lowering_.product(p_, p_.window, p_.batch)) {}
@@ -105,15 +124,56 @@ class Job {
            whole_.phases().volume() * columns.phases.volume();
   }
 
+  Work work() const {
+    const Pieces all = pieces();
+    const Piece largest = all.largest();
+    const Scratch layout = lay_out(largest);
+    const std::unique_ptr<Kernel> own = kernel(largest, layout.splits);
+    const double count = all.count(), size = size_of(p_.dtype);
+    const bool is_hopper = &family_ == &kSm90;
+    Work work{};
+    work[is_hopper ? kHopperLaunches : kLaunches] = count * (1 + (!weights_ && layout.splits > 1));
+    double bytes = w_bytes(p_) + (backward_ ? x_bytes(p_) : weights_ ? 0 : y_bytes(p_));
+    for (const bool x : {true, false}) {
+      if (x ? backward_ : p_.pass == Pass::kForward) continue;
+      const double packed = count * packed_count(largest, x) * size;
+      bytes += x ? packed * touched_x_bytes(p_) / x_bytes(p_) : packed;
+      if (x ? !packs_x() : !packs_y(layout.form)) continue;
+      work[kLaunches] += count;
+      work[packs_in_squares(x) ? kTransposed : kGathered] += traffic(p_, packed);
+    }
+    if (packs_weights()) {
+      work[kLaunches] += !(backward_ ? packs_y(layout.form) : packs_x());
+      work[kPackedWeights] = share(p_, packed_weight_count());
+    }
+    if (weights_ && !skips_partials(layout, count == 1 ? own.get() : nullptr)) {
+      work[kSmallLaunches] = 1;
+      work[kMemory] =
+          traffic(p_, PartialSums::bytes(p_.dtype, packed_weight_count(), layout.splits));
+      work[kUnpackedWeights] = lowering_.keeps_weights(p_) ? 0 : share(p_, w_bytes(p_) / size);
+    }
+    if (!weights_) count_stray_results(work, p_, lowering_, whole_, step(whole_).w);
+
+    // Multiplying and moving overlap, so the lesser of the two has a price of its own.
+    const double cycles =
+        is_hopper ? count * own->cost
+                  : count_portable_kernel(work, family_, product(largest), layout.splits, count);
+    const WorkKind kind = !is_hopper ? kPortableCycles
+                          : weights_ ? kHopperWeightCycles
+                                     : kHopperCycles;
+    const double moving = traffic(p_, bytes);
+    work[cycles < moving ? kMemory : kind] += std::max(cycles, moving);
+    work[kHidden] = std::min(cycles, moving);
+    return work;
+  }
+
   ConvRun prepare() const {
     const Pieces all = pieces();
     Scratch layout = lay_out(all.largest());
     layout.has_x = is_already_packed(true), layout.has_y = is_already_packed(false);
     const std::shared_ptr<const Kernel> only =
         all.count() == 1 ? kernel(all.largest(), layout.splits) : nullptr;
-    layout.skips_partials = weights_ && only && only->writes_weights && layout.splits == 1 &&
-                            !exchanged_ && !p_.epilogue.accumulate && p_.aligned &&
-                            lowering_.keeps_weights(p_);
+    layout.skips_partials = skips_partials(layout, only.get());
     const ImageTerms terms = weights_ ? ImageTerms{} : ImageTerms(p_);
     return [=, *this](const ConvData& given, const Context& context) {
       const Margins margins = margins_.at(given, context.scratch + layout.margins);
@@ -248,6 +308,18 @@ class Job {
       }
     }
     return scratch;
+  }
+
+  bool packs_in_squares(bool x) const {
+    const SpaceToDepth depth_map = lowering_.channels_of(x);
+    return (x ? p_.x_order : p_.y_order) == Order::kChannelsFirst &&
+           depth_map.phases.volume() == 1 && depth_map.channels == lowering_.packed_channels(x) &&
+           (x ? p_.window.inputs() : p_.window.outputs()) % lowering_.chunk == 0;
+  }
+
+  bool skips_partials(const Scratch& scratch, const Kernel* only) const {
+    return weights_ && only && only->writes_weights && scratch.splits == 1 && !exchanged_ &&
+           !p_.epilogue.accumulate && p_.aligned && lowering_.keeps_weights(p_);
   }
 
   // Whether the pass before left in the scratch just what packing x, or y, would put there.
@@ -392,8 +464,8 @@ class Job {
 
 const char* refusal(const ConvProblem& p, const Family& family) {
   if (const char* reason = refusal_for_size(p.window, p.channels, p.filters)) return reason;
-  const double phases =
-      1.0 * p.window.depth().stride * p.window.height().stride * p.window.width().stride;
+  double phases = 1;  // the most, once it is simplified
+  for (const Axis& a : p.window.axes) phases *= std::max(a.stride, a.output > 1 ? 1 : a.kernel);
   if (std::max<double>(phases, p.window.taps()) * std::max(p.channels, p.filters) >=
       kIntLimit / 16) {
     return "the filter or the stride is too large";
@@ -401,53 +473,11 @@ const char* refusal(const ConvProblem& p, const Family& family) {
   return Job(p, family).refusal();
 }
 
-// Whether only the much narrower operand of a channels-first 1 x 1 layer would be packed, and the
-// other is read or written in whole chunks.
-bool packs_little(const ConvProblem& p) {
-  const auto [narrow, wide] = std::minmax(p.channels, p.filters);
-  if (narrow < 32 || wide < 2 * narrow || !p.aligned || p.window.outputs() % 4 != 0) return false;
-  return p.pass == Pass::kBackwardWeight ||
-         narrow == (p.pass == Pass::kForward ? p.channels : p.filters);
-}
-
 bool takes_pitches(const ConvProblem& p) {
   return p.groups == 1 && p.input.is_plain() &&
          (p.x_pitch | p.y_pitch) * size_of(p.dtype) % 16 == 0 &&
          !refusal_for_size(p.window, std::max(p.channels, p.x_pitch),
                            std::max(p.filters, p.y_pitch));
-}
-
-// Whether a few tiles would each make a long sum over pixels that are mostly filled up with zeros.
-bool is_thin_and_long(const ConvProblem& p) {
-  return p.pass == Pass::kForward && p.groups == 1 && p.channels * size_of(p.dtype) <= 4 &&
-         p.window.width().stride == 1 && p.window.taps() >= 512 &&
-         p.batch * p.window.outputs() <= 32 * p.device.multiprocessors;
-}
-
-const char* reluctance(const ConvProblem& p) {
-  if (p.x_pitch || p.y_pitch || p.moment_samples) return nullptr;  // cuBLAS would need another pass
-  if (is_thin_and_long(p) && !cublas_refusal(p.device, p.dtype))
-    return "cuBLAS is faster on a few long patches of one or two channels";
-  // Another pass over a wide result may be less work than packing the source.
-  const auto [source, result] = p.pass == Pass::kForward ? std::pair{p.channels, p.filters}
-                                                         : std::pair{p.filters, p.channels};
-  const bool finishes_apart = !is_16_bit(p.dtype) && p.x_order == Order::kChannelsFirst &&
-                              p.y_order == Order::kChannelsFirst && 2 * result <= source;
-  const bool is_product = p.window.is_identity() && p.groups == 1 &&
-                          (finishes_apart || (p.epilogue.is_plain() && !p.epilogue.has_bias));
-  // cuBLAS has no 3xTF32, but a narrow layer is bound by memory anyway.
-  const bool gains_by_3xtf32 =
-      math_of(p) == Math::k3xTf32 && (p.x_order == Order::kChannelsLast ||
-                                      std::min(p.channels, p.filters) > 64 || packs_little(p));
-  // On many 16-bit pixels, it is several times slower if they are not whole chunks. Its weight
-  // gradient is no faster than Hopper's own, which takes less of the host's time.
-  const bool is_long = p.x_order == Order::kChannelsLast && is_16_bit(p.dtype) &&
-                       p.batch * p.window.outputs() > 4096;
-  const bool loses = is_long && ((p.channels | p.filters) % 8 != 0 ||
-                                 (p.pass == Pass::kBackwardWeight && p.device.architecture == 90));
-  return is_product && !gains_by_3xtf32 && !loses && !cublas_refusal(p.device, p.dtype)
-             ? "cuBLAS needs no packing for a 1 x 1 layer"
-             : nullptr;
 }
 
 // Hopper's wgmma has no float64.
@@ -460,7 +490,7 @@ template <const Family& (*kFamily)(const ConvProblem&), const ConvAlgorithm& kSe
 constexpr ConvAlgorithm algorithm(const char* name) {
   return {.name = name,
           .refusal = [](const ConvProblem& p) { return refusal(p, kFamily(p)); },
-          .reluctance = reluctance,
+          .reluctance = by_cost<kSelf>,
           .scratch_size = [](const ConvProblem& p) { return Job(p, kFamily(p)).scratch_size(); },
           .mixes_orders = true,
           .prefers_channels_last = true,
@@ -480,6 +510,11 @@ constexpr ConvAlgorithm algorithm(const char* name) {
 
 }  // namespace
 }  // namespace implicit
+
+Work implicit_sm90_work(const ConvProblem& p) {
+  return implicit::Job(p, implicit::for_sm90(p)).work();
+}
+Work implicit_sm80_work(const ConvProblem& p) { return implicit::Job(p, implicit::kSm80).work(); }
 
 const ConvAlgorithm kImplicitSm90 =
     implicit::algorithm<implicit::for_sm90, kImplicitSm90>("implicit_sm90");

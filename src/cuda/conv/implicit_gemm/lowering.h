@@ -7,7 +7,7 @@
 // Layout   patches come from a channels-last image. An image that is not one, or whose channels do
 //          not fill 16-byte chunks, is packed first. Results are written in either order.
 // Threads  see the two families of kernels: sm90/ for Hopper, and sm80/ for any card.
-// Limits   a sample has under 2^31 elements, and a patch at most 65536.
+// Limits   a sample has under 2^31 elements, and a patch at most 2^20.
 // Wins     wherever a group has more than a few channels on either side.
 //
 // This file rewrites a problem so that narrow layers still fill the tensor cores:

@@ -29,7 +29,7 @@ PYCONV_INLINE constexpr int parts(Math math) { return math == Math::k3xTf32 ? 2 
 PYCONV_INLINE constexpr int step_additions(Math math) { return math == Math::kFloat16 ? 2 : 1; }
 
 // Longer sums are left to cuBLAS.
-inline constexpr int64_t kLongestPatch = 1 << 16;
+inline constexpr int64_t kLongestPatch = 1 << 20;
 
 // A planar product takes a sample's pixels in runs of this many.
 inline constexpr int kPlanarPixels = 64;
@@ -152,7 +152,7 @@ struct Family {
 inline const char* refusal(const Family& family, const Product& p) {
   if (p.patch() * p.columns * p.groups >= kIntLimit / 4) return "there are too many weights";
   if (p.pass != Pass::kBackwardWeight && p.patch() > kLongestPatch)
-    return "a sum has more than 65536 terms";
+    return "a sum has more than 2^20 terms";
   if (p.by_phases() && p.phases().volume() / 64 * (p.rows() / p.batch) > p.window.inputs())
     return "the stride is far longer than the image";
   return family.refusal(p);

@@ -1,4 +1,5 @@
 #include "cuda/card.h"
+#include "cuda/conv/costs.h"
 #include "cuda/conv/depthwise/banded/arguments.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/device/run_length.h"
@@ -82,17 +83,6 @@ const char* refusal(const ConvProblem& p) {
              : "the image or the batch is too large";
 }
 
-const char* reluctance(const ConvProblem& p) {
-  if (!has_fast_tensor_cores(p.device)) return "this card's tensor cores would gain nothing";
-  // A step takes as long as this many terms do in `diagonal`, or in `halo`.
-  const Arguments a = describe(p);
-  const double terms = a.operands[0].in_packs ? 1e6 : 6.5e5;
-  return 1.0 * p.batch * p.channels * p.window.outputs() * p.window.taps() <
-                 terms * a.steps * a.tiles.volume() * a.channel_blocks
-             ? "the filter or the image is too small to fill its tiles"
-             : nullptr;
-}
-
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), parts(describe(p)));
@@ -131,7 +121,7 @@ ConvRun prepare(const ConvProblem& p) {
 
 const ConvAlgorithm kBanded{.name = "banded",
                             .refusal = banded::refusal,
-                            .reluctance = banded::reluctance,
+                            .reluctance = by_cost<kBanded>,
                             .scratch_size = banded::scratch_size,
                             .mixes_orders = true,
                             .fuses_input = banded::fuses_input,

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "cuda/card.h"
+#include "cuda/conv/costs.h"
 #include "cuda/conv/depthwise/diagonal/arguments.h"
 #include "cuda/conv/split_k.h"
 #include "cuda/kernels.h"
@@ -48,12 +49,6 @@ class Tiling {
   }
 
   int64_t tile_count() const { return tile_count(shape_); }
-  // The share of what is multiplied, diagonals aside, that is not padding.
-  double use() const {
-    return 1.0 * p_.batch * window_.outputs() / (tile_count() * kStrips * 2.0 * shape_.rows) *
-           window_.taps() / (patches_.volume() * patch_rows_ * patch_columns_) * p_.channels /
-           (channel_blocks_ * 8 * kSlices);
-  }
 
   // Whether every strip of every tile lies within y.
   bool is_exact() const {
@@ -184,12 +179,6 @@ const char* refusal(const ConvProblem& p) {
              : "the image or the batch is too large";
 }
 
-const char* reluctance(const ConvProblem& p) {
-  if (!has_fast_tensor_cores(p.device)) return "this card's tensor cores would gain nothing";
-  if (p.window.taps() <= 9) return "the filter is too small to gain from tensor cores";
-  return Tiling(p).use() < 0.25 ? "its tiles would be mostly padding" : nullptr;
-}
-
 size_t scratch_size(const ConvProblem& p) {
   if (p.pass != Pass::kBackwardWeight) return Margins(p).scratch_size();
   return PartialSums::bytes(p.dtype, p.channels * p.window.taps(), Tiling(p).walkers());
@@ -208,7 +197,7 @@ bool fuses_input(const ConvProblem& p) {
 
 const ConvAlgorithm kDiagonal{.name = "diagonal",
                               .refusal = diagonal::refusal,
-                              .reluctance = diagonal::reluctance,
+                              .reluctance = by_cost<kDiagonal>,
                               .scratch_size = diagonal::scratch_size,
                               .mixes_orders = true,
                               .fuses_input = diagonal::fuses_input,

@@ -1,7 +1,7 @@
 // The halo algorithm on the host: which problems it takes, and the search for a tile.
 #include <algorithm>
 
-#include "cuda/conv/depthwise/depthwise.h"
+#include "cuda/conv/costs.h"
 #include "cuda/conv/depthwise/halo/arguments.h"
 #include "cuda/conv/depthwise/upright.h"
 #include "cuda/conv/split_k.h"
@@ -202,7 +202,7 @@ ConvRun prepare(const ConvProblem& p) {
 
 const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,
-                          .reluctance = reluctance_beside_tensor_cores,
+                          .reluctance = by_cost<kHalo>,
                           .scratch_size = scratch_size,
                           .mixes_orders = true,
                           .takes_complex = true,

@@ -17,7 +17,7 @@ namespace pyconv::cuda::implicit {
 inline constexpr int kWgmmaM = 64;     // the M of wgmma
 inline constexpr int kStepBytes = 32;  // its K
 inline constexpr int kSharedBytes = 227 << 10, kBarrierBytes = 1024, kMostStages = 12;
-inline constexpr int kMostExtraPixels = 48;  // see LineReuse
+inline constexpr int kMostExtraPixels = 64;  // see LineReuse
 inline constexpr int kMostRetries = 1536;    // see retry.cuh
 // A planar stage is boxes of 64 channels, each a row of pixels.
 inline constexpr int kPlanarBoxBytes = 64 * 128;

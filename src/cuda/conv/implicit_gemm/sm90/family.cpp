@@ -8,6 +8,8 @@
 namespace pyconv::cuda::implicit {
 namespace {
 
+constexpr int64_t kMostMarks = 1 << 16;  // that a sum can tell apart (marks.cuh)
+
 // The lowest place that any phase's first pixel reads.
 int corner(const Product& p, const Axis& a) {
   return p.by_phases() ? -floor_div(a.span() - 1 - a.before, a.stride) : -a.before;
@@ -136,7 +138,8 @@ class ImageKernel final : public Kernel {
         .pixel_matrix = MatrixDescriptor::of(t.pixel_pipeline.offset, kPlanarBoxBytes, t.row_bytes),
         .weight_matrix = MatrixDescriptor::of(t.weight_pipeline.offset, 0, t.weight_row_bytes),
         .trusts_nan = !p.has_added_zeros && splits == 1,
-        .retries = p.has_added_zeros && splits == 1 && ceil_div(tiles, blocks) <= kMostRetries,
+        .retries = p.has_added_zeros && splits == 1 && ceil_div(tiles, blocks) <= kMostRetries &&
+                   p.patch() <= kMostMarks,
         .splits = splits,
         .column_tiles = t.column_tiles,
         .groups = p.groups,
