@@ -4,7 +4,7 @@
 //          coefficients stay in its registers.
 // Threads  a team of blocks takes a strip, and they exchange their sums between the two sweeps.
 // Limits   a strip has at most 256 channels, and x fewer than kIntLimit elements. per_channel.cu
-//          takes the rest, and frozen statistics.
+//          takes the rest, frozen statistics, and float64, which is not worth its size here.
 #include "cuda/norm/strip_walk.cuh"
 
 namespace pyconv::cuda::norm {
@@ -170,8 +170,8 @@ __global__ void __launch_bounds__(kThreads, 2) backward(const __grid_constant__ 
 }
 
 bool is_used(const NormProblem& p, const StripTiling& tiling, size_t limit) {
-  return !p.frozen && tiling.fits() && tiling.scratch_size() <= limit &&
-         tiling.is_faster_than_two_reads();
+  return !p.frozen && p.dtype != DType::kFloat64 && tiling.fits() &&
+         tiling.scratch_size() <= limit && tiling.is_faster_than_two_reads();
 }
 
 // A cooperative launch can be refused, and the three kernels then need their least scratch.
@@ -192,8 +192,10 @@ void run(const NormProblem& p, const NormData& data, size_t scratch_size, const 
     if (a.summed[2] && data.dresidual && is_exact && tiling.pack_size() > 1)
       a.again[1] = data.dresidual, a.again[2] = nullptr;
     with_pack(p.dtype, tiling.pack_size(), [&]<class T, int kSize>() {
-      has_run =
-          launch_strips(p.backward ? backward<T, kSize> : forward<T, kSize>, p, tiling, a, context);
+      if constexpr (sizeof(T) < 8) {
+        has_run = launch_strips(p.backward ? backward<T, kSize> : forward<T, kSize>, p, tiling, a,
+                                context);
+      }
     });
   }
   if (!has_run) kPerChannel.run(p, data, scratch_size, context);
