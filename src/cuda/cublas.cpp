@@ -155,10 +155,10 @@ Cublas::~Cublas() {
 }
 
 void Cublas::multiply(const Matrices& a, const Matrices& b, const Matrices& c, ProductSize size,
-                      bool accumulate) const {
+                      float c_factor) const {
   if (ColumnMajor(c, size.rows, size.columns).transposed) {
     std::swap(size.rows, size.columns);
-    return multiply(transposed(b), transposed(a), transposed(c), size, accumulate);
+    return multiply(transposed(b), transposed(a), transposed(c), size, c_factor);
   }
   // Some of cuBLAS's kernels index with 32 bits, in the 64-bit interface too. So the longest side
   // is cut until no operand spans more, at a power of two to keep its alignment.
@@ -174,17 +174,17 @@ void Cublas::multiply(const Matrices& a, const Matrices& b, const Matrices& c, P
                                           : &ProductSize::depth;
     ProductSize first = size, start{};
     size.*side -= start.*side = first.*side = std::bit_floor(uint64_t(size.*side - 1));
-    multiply(a, b, c, first, accumulate);
+    multiply(a, b, c, first, c_factor);
     return multiply(shifted(a, start.rows, start.depth, start.batch),
                     shifted(b, start.depth, start.columns, start.batch),
                     shifted(c, start.rows, start.columns, start.batch), size,
-                    accumulate || start.depth > 0);
+                    start.depth > 0 ? 1 : c_factor);
   }
   if (!handle_) return;
   const ColumnMajor av(a, size.rows, size.depth), bv(b, size.depth, size.columns);
   const bool wide = a.dtype == DType::kFloat64;
-  const double doubles[] = {1, double(accumulate)};
-  const float floats[] = {1, float(accumulate)};
+  const double doubles[] = {1, c_factor};
+  const float floats[] = {1, c_factor};
   const void* alpha = wide ? static_cast<const void*>(doubles) : floats;
   const void* beta = wide ? static_cast<const void*>(doubles + 1) : floats + 1;
   // The environment can lower the default type for float32 data, as NVIDIA_TF32_OVERRIDE does. The

@@ -42,9 +42,10 @@ class Cublas {
   ~Cublas();
   Cublas(const Cublas&) = delete;
 
-  // c = a b, or c += a b; 16-bit types accumulate in float32.
+  // c = a b + c_factor c; 16-bit types accumulate in float32. With a factor of 1, some of cuBLAS's
+  // kernels round a b to 16 bits before they add it.
   void multiply(const Matrices& a, const Matrices& b, const Matrices& c, ProductSize size,
-                bool accumulate) const;
+                float c_factor) const;
 
  private:
   int device_;

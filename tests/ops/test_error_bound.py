@@ -1,5 +1,6 @@
 """Each result's error is small beside the terms of its own window, whatever the data."""
 
+import contextlib
 from itertools import cycle
 
 import numpy as np
@@ -7,13 +8,17 @@ import pytest
 
 import pyconv
 from support import (
+    BFLOAT16,
     COMPLEX_DTYPES,
     FIRST,
     FLOAT32,
     FLOAT64,
     LAST,
+    assert_equal,
     host,
+    integers,
     put,
+    reference,
 )
 from support.conv_checks import Variant, check_all, each_algorithm, precisions
 from support.conv_problems import conv, transposed
@@ -144,3 +149,30 @@ def test_the_checker_notices(x, wrong):
     assert_within_bound(np.full((1, 1, 1), 2 * x, FLOAT32), expected)
     with pytest.raises(AssertionError, match="beyond the bound"):
         assert_within_bound(np.full((1, 1, 1), wrong, FLOAT32), expected)
+
+
+@each_algorithm
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_a_sum_is_not_rounded_before_it_joins_a_bias_or_an_old_value(
+    device, algorithm, channels_last, rng
+):
+    def place(values, is_image=True):
+        moved = np.moveaxis(values, 1, -1) if is_image and channels_last else values
+        return put(np.ascontiguousarray(moved), device, BFLOAT16)
+
+    def check(got, want, is_image=True):
+        assert_equal(got, np.moveaxis(want, 1, -1) if is_image and channels_last else want)
+
+    options = {"algorithm": algorithm, "channels_last": channels_last}
+    for size, kernel in (8, 1), (40, 1), (8, 2):
+        x, dy = (integers(rng, (2, 64, n, n), limit=30) for n in (size, size - kernel + 1))
+        w, bias = integers(rng, (64, 64, kernel, kernel), limit=30), integers(rng, 64, limit=99)
+        dx, dw, _ = reference.conv_backward(dy, x, w)
+        weights, out = (place(w, False), place(bias, False)), (place(x), place(w, False), None)
+        with contextlib.suppress(pyconv.UnsupportedError):
+            check(pyconv.conv(place(x), *weights, **options), reference.conv(x, w, bias))
+            check(pyconv.conv_transpose(place(dy), *weights, **options), dx + bias[:, None, None])
+            operands = place(dy), place(x), weights[0]
+            pyconv.conv_backward(*operands, out=out, accumulate=True, **options)
+            check(out[0], dx + x)
+            check(out[1], dw + w, False)

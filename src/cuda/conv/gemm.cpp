@@ -90,12 +90,19 @@ bool repairs_forward(const ConvProblem& p) {
   return p.pass == Pass::kForward && overhangs(p.window);
 }
 
+// Whether cuBLAS does, and not col2im.
+bool writes_result(const ConvProblem& p) {
+  return p.pass != Pass::kBackwardData || p.window.is_identity();
+}
+
 struct Scratch {
   std::span<std::byte> for_cublas;
   void *columns = nullptr, *partials = nullptr, *old = nullptr;
   DType column_type;
   Splits splits;  // none, unless the pass needs split-K
   size_t size;
+  // The result starts as the bias times this. cuBLAS rounds only once if it has to subtract that.
+  float bias_sign = 1;
 
   Scratch(const ConvProblem& p, const Piece& largest, std::byte* base = nullptr)
       : column_type(p.pass == Pass::kBackwardData ? wide_type(p.dtype) : p.dtype) {
@@ -113,10 +120,12 @@ struct Scratch {
                        size_of(p.dtype));
     }
     // A result takes a few runs, one on top of another; but a 16-bit one would be rounded each
-    // time.
+    // time, and so it would be if it were added to.
     ProductSize product = product_size(p, largest);
     const bool weights = p.pass == Pass::kBackwardWeight;
+    const bool adds_to_halves = is_16_bit(p.dtype) && p.epilogue.accumulate && writes_result(p);
     const bool is_short =
+        !adds_to_halves &&
         product.depth <= longest_run(p) * (is_16_bit(p.dtype) ? 1 : 2 * kShortRun);
     if (weights || !is_short) {
       if (!weights) product.batch = 1;
@@ -132,6 +141,7 @@ struct Scratch {
           arena.take(PartialSums::bytes(p.dtype, product.rows * product.columns, splits.count + 1));
     }
     size = arena.size();
+    if (is_16_bit(p.dtype) && p.epilogue.has_bias && splits.count == 0) bias_sign = -1;
   }
 };
 
@@ -234,7 +244,10 @@ class Group {
       const int64_t depth = size.depth, run = longest_run(p_);
       for (int64_t done = 0; done < depth; done += run) {
         size.depth = std::min(run, depth - done);
-        cublas_.multiply(shifted(a, 0, done), shifted(b, done, 0), c, size, accumulate || done > 0);
+        cublas_.multiply(shifted(a, 0, done), shifted(b, done, 0), c, size,
+                         done > 0     ? 1
+                         : accumulate ? scratch_.bias_sign
+                                      : 0);
       }
       return;
     }
@@ -285,14 +298,16 @@ class Group {
 };
 
 // Where cuBLAS writes the result itself, it adds to the bias.
-void start_from_bias(const ConvProblem& p, const ConvData& data, const Context& context) {
+void start_from_bias(const ConvProblem& p, const ConvData& data, float sign,
+                     const Context& context) {
   const bool forward = p.pass == Pass::kForward;
   const Layout result = Layout::dense(
       p.dtype, {p.batch, forward ? p.filters : p.channels, p.window.outputs()}, p.x_order);
   const Layout bias = Layout::dense(p.dtype, {result.shape[1], 1});
-  MapReduce copy = make_map_reduce(Functor::named("copy"), p.dtype, p.device, result.shape,
+  MapReduce copy = make_map_reduce(Functor::named("scale"), p.dtype, p.device, result.shape,
                                    std::array{&bias, &result});
   copy.accumulate = p.epilogue.accumulate;
+  copy.constants[0] = sign;
   map_reduce(copy,
              std::array{const_cast<void*>(data.epilogue.bias), forward ? data.y : data.x}.data(), 0,
              context);
@@ -302,8 +317,7 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
   const Pieces pieces = pieces_of(p);
   const Scratch scratch(p, pieces.largest(), context.scratch);
   const Cublas cublas(p.device, context.stream, scratch.for_cublas, p.allow_tf32);
-  if (p.epilogue.has_bias && (p.pass == Pass::kForward || p.window.is_identity()))
-    start_from_bias(p, data, context);
+  if (p.epilogue.has_bias && writes_result(p)) start_from_bias(p, data, scratch.bias_sign, context);
   for (int64_t index = 0; index < p.groups; ++index) {
     Group group(p, data, scratch, cublas, context, index);
     pieces.for_each([&](const Piece& piece) { group.run(piece); });
