@@ -20,10 +20,13 @@ class Retries {
   // One warp calls this before the block synchronises.
   PYCONV_DEVICE void initialize() {
     const int lane = threadIdx.x % 32;
-    if (lane == 0) ptx::initialize_barrier(barrier(), 2 * ptx::kWarpgroup);
+    if (lane == 0) {
+      ptx::initialize_barrier(barrier(), 2 * ptx::kWarpgroup);
+      is_empty = true;
+      met_huge = false;
+    }
 #pragma unroll
     for (int i = 0; i < kMostRetries / 16; i += 32) words_[i + lane] = 0;
-    is_empty = true, met_huge = false;
   }
 
   // `tile` counts the block's own. Cooperative consumers have a half of it each.

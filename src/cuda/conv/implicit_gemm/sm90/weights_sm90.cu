@@ -145,8 +145,14 @@ class Block {
       stage_.wait(PipelineState::kFull);
       float largest = 0;
       if (kMath == Math::k3xTf32 && a_.channels_first) {
-        largest = add_low_parts<ceil_div(kFilters * 8, 32 * kTransformWarps)>(y, kFilters * 128,
-                                                                              kFilters * 128);
+        constexpr int kBytes = kFilters * 128,
+                      kBatch = ceil_div(kFilters * 8, 32 * kTransformWarps);
+        // The first attempt has a copy of its own, which spends nothing on finding the largest.
+        if (cleans_) [[unlikely]] {
+          largest = add_low_parts<1>(y, kBytes, kBytes);
+        } else {
+          add_low_parts<kBatch>(y, kBytes, kBytes);
+        }
       } else if (converts()) {
         PYCONV_ROLLED for (; panel < kPanels; panel += kTransformWarps) largest =
             fmaxf(largest, transpose(y + panel * kPanelBytes));
@@ -281,6 +287,10 @@ class Block {
         held = stage_.barrier(PipelineState::kEmpty);
       } else {
         add_floats(sums[0], patches[0], y);
+        PYCONV_ROLLED for (int i = 0; kMath == Math::k3xTf32 && cleans_ && i < 16; i += 2) {
+          const auto pair = pair_of(patches[0], i);
+          largest_ = fmaxf(largest_, fmaxf(fabsf(pair[0]), fabsf(pair[1])));
+        }
         if (ptx::elect()) ptx::arrive(stage_.barrier(PipelineState::kEmpty));
       }
     });
@@ -481,6 +491,13 @@ class Block {
     ptx::wgmma_wait<1>();
   }
 
+  // Floats i and i + 1 of the sixteen that a thread multiplies in a step.
+  PYCONV_DEVICE Pack<float, 2> pair_of(Patches patches, int i) const {
+    const int row_bytes = a_.patches.row_bytes;
+    const int offset = patches.offset + (patches.row(i / 4) + i % 4 * 2) * row_bytes;
+    return Pack<float, 2>::load(ptx::shared_memory() + (offset ^ (offset >> 3 & (row_bytes - 16))));
+  }
+
   // Tensor cores truncate as they add, so in 3xTF32 they add only one step, and the small
   // products first.
   PYCONV_DEVICE void add_floats(float (&sums)[kFilters / 2], Patches patches, MatrixDescriptor y) {
@@ -492,10 +509,7 @@ class Block {
       uint32_t high[kBatch][4], low[kBatch][4];
 #pragma unroll
       for (int i = 0; i < 4 * kBatch; i += 2) {
-        const int row_bytes = a_.patches.row_bytes;
-        const int offset = patches.offset + (patches.row(first + i / 4) + i % 4 * 2) * row_bytes;
-        const auto pair = Pack<float, 2>::load(ptx::shared_memory() +
-                                               (offset ^ (offset >> 3 & (row_bytes - 16))));
+        const auto pair = pair_of(patches, 4 * first + i);
 #pragma unroll
         for (int j = 0; j < 2; ++j) {
           // A NaN may round to zero, but then its low part is a NaN.
@@ -504,11 +518,6 @@ class Block {
           high[i / 4][i % 4 + j] = __float_as_uint(rounded);
           low[i / 4][i % 4 + j] = __float_as_uint(pair[j] - rounded);
         }
-      }
-      if (k3xTf32 && cleans_) [[unlikely]] {
-#pragma unroll
-        for (int i = 0; i < 4 * kBatch; ++i)
-          largest_ = fmaxf(largest_, fabsf(__uint_as_float(high[i / 4][i % 4])));
       }
       if (first == 0 && transforms()) stage_.wait(PipelineState::kTransformed);
       float products[kFilters / 2];
