@@ -34,6 +34,6 @@ def test_algorithm_accepts_a_medium_problem(device, algorithm):
     """Otherwise the tests that walk the algorithms would pass without ever running this one."""
     if algorithm == "implicit_sm90" and architecture() != 90:
         pytest.skip("needs a Hopper GPU")
-    if algorithm == "diagonal" and architecture() < 80:
+    if algorithm in ("diagonal", "banded") and architecture() < 80:
         pytest.skip("needs sm_80 or later")
     assert any(calls(*case, device, algorithm) for case in sweep(MEDIUM, device))
