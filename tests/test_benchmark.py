@@ -55,7 +55,7 @@ def test_the_filter_benchmark_runs():
 
 def test_the_search_runs():
     table = run_python(BENCHMARKS / "search.py", "--device=cpu", "--count=3")
-    assert "\n3 steps: geometric mean" in table
+    assert "3 of 3 steps\ngeometric mean" in table
 
 
 def test_the_cost_model_can_be_refitted(tmp_path):

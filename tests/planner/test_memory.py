@@ -104,7 +104,8 @@ for cap in 0, 0.25, 1, 4, 16, 64:
         function(*operands, workspace_mb=cap, **keywords)
         reported = max(reported, plan.tile_bytes)
     taken = address_space() - start
-    assert reported / 2 <= taken <= reported + 2**18, (cap, taken, reported)
+    assert taken <= reported + 2**18, (cap, taken, reported)
+    assert cap < 16 or taken >= reported / 2  # smaller tiles can fit in holes of the heap
 """
 
 HOST_EXHAUSTION = """

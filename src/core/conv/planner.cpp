@@ -205,7 +205,7 @@ void drop_idle_axis(Convolution& conv) {
   for (Tensor* tensor : {&conv.x, &conv.y, &conv.w, &conv.residual}) {
     if (tensor->rank() == 0) continue;
     tensor->move_axis(2 + idle, tensor->rank() - 1);
-    tensor->append_unit_axes(-1);
+    --tensor->shape.rank;
   }
 }
 
