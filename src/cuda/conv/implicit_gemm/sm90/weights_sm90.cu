@@ -137,28 +137,24 @@ class Block {
   }
 
   // The transform warps take the panels of y in turn.
+  // These warps can hold up the consumers, so the first attempt has a copy with no cleaning in it.
+  template <bool kCleans>
   PYCONV_DEVICE void transform(int worker) {
+    constexpr int kBytes = kFilters * 128;
+    constexpr int kBatch = kCleans ? 4 : ceil_div(kFilters * 8, 32 * kTransformWarps);
     PYCONV_ROLLED for (int i = 0, panel = worker; i < steps_; ++i, stage_.advance()) {
       std::byte* const y = stage_.data();
-      if (cleans_) [[unlikely]]
-        clean_border(worker, split_ * a_.split_steps + i);
+      if constexpr (kCleans) clean_border(worker, split_ * a_.split_steps + i);
       stage_.wait(PipelineState::kFull);
       float largest = 0;
       if (kMath == Math::k3xTf32 && a_.channels_first) {
-        constexpr int kBytes = kFilters * 128,
-                      kBatch = ceil_div(kFilters * 8, 32 * kTransformWarps);
-        // The first attempt has a copy of its own, which spends nothing on finding the largest.
-        if (cleans_) [[unlikely]] {
-          largest = add_low_parts<1>(y, kBytes, kBytes);
-        } else {
-          add_low_parts<kBatch>(y, kBytes, kBytes);
-        }
+        largest = add_low_parts<kBatch>(y, kBytes, kBytes);
       } else if (converts()) {
         PYCONV_ROLLED for (; panel < kPanels; panel += kTransformWarps) largest =
             fmaxf(largest, transpose(y + panel * kPanelBytes));
         panel -= kPanels;
       }
-      if (cleans_ && largest >= kHuge) doubts() = true;
+      if (kCleans && kMath == Math::k3xTf32 && largest >= kHuge) doubts() = true;
       stage_.finish_transform();
     }
   }
@@ -286,11 +282,11 @@ class Block {
         ptx::arrive_once(held);
         held = stage_.barrier(PipelineState::kEmpty);
       } else {
-        add_floats(sums[0], patches[0], y);
         PYCONV_ROLLED for (int i = 0; kMath == Math::k3xTf32 && cleans_ && i < 16; i += 2) {
           const auto pair = pair_of(patches[0], i);
           largest_ = fmaxf(largest_, fmaxf(fabsf(pair[0]), fabsf(pair[1])));
         }
+        add_floats(sums[0], patches[0], y);
         if (ptx::elect()) ptx::arrive(stage_.barrier(PipelineState::kEmpty));
       }
     });
@@ -432,8 +428,8 @@ class Block {
 
   // A warp transposes 32 by 32 floats in place. Each lane takes two squares of 4 by 4, on diagonals
   // that keep both its loads and its stores free of bank conflicts. Returns their largest
-  // magnitude, in a 3xTF32 attempt that cleans.
-  PYCONV_DEVICE float transpose(std::byte* panel) const {
+  // magnitude.
+  PYCONV_DEVICE static float transpose(std::byte* panel) {
     const auto at = [&](int row, int chunk) { return panel + row * 128 + (chunk ^ row % 8) * 16; };
     const int filters = threadIdx.x % 8, pixels = filters ^ threadIdx.x % 32 / 8 * 2;
     Pack<float> rows[2][4];
@@ -449,10 +445,8 @@ class Block {
       if constexpr (kMath == Math::k3xTf32) low_parts(column).store(target + kFilters * 128);
     }
     float largest = 0;
-    if (kMath == Math::k3xTf32 && cleans_) [[unlikely]] {
 #pragma unroll
-      for (int i = 0; i < 32; ++i) largest = fmaxf(largest, fabsf(rows[i / 16][i / 4 % 4][i % 4]));
-    }
+    for (int i = 0; i < 32; ++i) largest = fmaxf(largest, fabsf(rows[i / 16][i / 4 % 4][i % 4]));
     return largest;
   }
 
@@ -662,8 +656,10 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
       Block<kMath, kFilters> block(a, cleans);
       if (warp == 0) {
         block.produce();
-      } else if (block.transforms()) {
-        block.transform(warp - 1);
+      } else if (cleans) {
+        block.template transform<true>(warp - 1);
+      } else if (block.converts()) {
+        block.template transform<false>(warp - 1);
       } else if constexpr (element_size(kMath) == 2) {
         if (block.gathers()) {
           block.gather(warp - 1);
