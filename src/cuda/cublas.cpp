@@ -167,7 +167,7 @@ void Cublas::multiply(const Matrices& a, const Matrices& b, const Matrices& c, P
   const int64_t deep = (size.depth - 1) * std::max(a.column, b.row);
   const int64_t along = (size.batch - 1) * std::max({a.batch, b.batch, c.batch});
   if (down + across + deep + along >= INT32_MAX) {
-    const int64_t longest = std::max({down, across, deep, along});
+    const int64_t longest = std::max({down, across, along, deep < kLongestSumSpan ? 0 : deep});
     const auto side = longest == along    ? &ProductSize::batch
                       : longest == down   ? &ProductSize::rows
                       : longest == across ? &ProductSize::columns

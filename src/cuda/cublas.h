@@ -35,6 +35,9 @@ struct ProductSize {
   int64_t rows, columns, depth, batch;
 };
 
+// A sum whose terms span this many elements of an operand is made in parts, one on top of another.
+constexpr int64_t kLongestSumSpan = 1 << 30;
+
 class Cublas {
  public:
   // cuBLAS takes no memory but `workspace`.

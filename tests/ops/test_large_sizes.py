@@ -171,6 +171,18 @@ def test_col2im_sums_a_long_overlap_in_blocks(torch, device, kernel):
 
 
 @on_gpu
+def test_a_sum_that_spans_2_to_the_31_elements_is_rounded_once(torch, device):
+    """float16 has 2,050, but would round 2,049 to 2,048 on the way there."""
+    x = torch.zeros(1, 4096, 2**19 + 1024, dtype=torch.float16, device=device)
+    x[:, 0], x[:, 1], x[:, -1] = 2048, 1, 1
+    w = x.new_ones(8, 4096, 1)
+    assert (pyconv.conv(x, w) == 2050).all()
+    assert (pyconv.conv_transpose(x, w.transpose(0, 1).contiguous()) == 2050).all()
+    del x
+    torch.cuda.empty_cache()
+
+
+@on_gpu
 def test_tensors_of_over_2_to_the_31_elements(torch, device):
     """All in one test, so that one process holds the 25 GiB or so."""
     names, took = algorithm_names(device), set()

@@ -95,6 +95,15 @@ bool writes_result(const ConvProblem& p) {
   return p.pass != Pass::kBackwardData || p.window.is_identity();
 }
 
+// The most elements between two terms of a sum, in either operand.
+int64_t term_spacing(const ConvProblem& p) {
+  const Strides x = p.x_strides(), y = p.y_strides();
+  const int64_t patch = p.w_strides().outer;
+  return p.pass == Pass::kForward        ? (p.window.is_identity() ? x.channel : 1)
+         : p.pass == Pass::kBackwardData ? std::max(y.channel, patch)
+                                         : std::max({x.position, y.position, patch});
+}
+
 struct Scratch {
   std::span<std::byte> for_cublas;
   void *columns = nullptr, *partials = nullptr, *old = nullptr;
@@ -123,7 +132,9 @@ struct Scratch {
     // time, and so it would be if it were added to.
     ProductSize product = product_size(p, largest);
     const bool weights = p.pass == Pass::kBackwardWeight;
-    const bool adds_to_halves = is_16_bit(p.dtype) && p.epilogue.accumulate && writes_result(p);
+    const bool is_cut = 1.0 * product.depth * term_spacing(p) >= kLongestSumSpan;
+    const bool adds_to_halves =
+        is_16_bit(p.dtype) && (p.epilogue.accumulate || is_cut) && writes_result(p);
     const bool is_short =
         !adds_to_halves &&
         product.depth <= longest_run(p) * (is_16_bit(p.dtype) ? 1 : 2 * kShortRun);
@@ -418,7 +429,7 @@ Work gemm_work(const ConvProblem& p) {
   Work work{};
   count_products(work, p, pieces);
   if (!p.window.is_identity()) count_columns(work, p, pieces);
-  if (p.epilogue.has_bias) {  // which is written first, and read again
+  if (p.epilogue.has_bias && writes_result(p)) {  // which is written first, and read again
     work[kLaunches] = 1;
     work[kMemory] += traffic(p, 2 * (p.pass == Pass::kForward ? y_bytes(p) : x_bytes(p)));
   }
