@@ -33,6 +33,7 @@ cdef extern from "core/api/internal.h" nogil:
     const char* pyconv_internal_op_name(pyconv_op)
     const char* pyconv_internal_input_name(pyconv_op, int32_t index)
     uint32_t pyconv_internal_shapes_allowed(pyconv_op)
+    uint32_t pyconv_internal_storages_allowed(pyconv_op)
     bint pyconv_internal_plan_padding(const pyconv_plan*, int32_t, int64_t* before, int64_t* after)
     size_t pyconv_internal_plan_tile_bytes(const pyconv_plan*)
     pyconv_status pyconv_internal_plan_functor(

@@ -92,14 +92,6 @@ cdef bint is_arithmetic(pyconv_op op) noexcept:
     return c.PYCONV_ADD <= op <= c.PYCONV_MULTIPLY_DOUBLE_BACKWARD
 
 
-cdef unsigned storages_allowed(pyconv_op op) noexcept:
-    if op == c.PYCONV_FILTER:
-        return 0
-    if op == FUNCTOR or is_arithmetic(op):
-        return c.PYCONV_STORED_SWAPPED | c.PYCONV_STORED_UNALIGNED
-    return ~0u
-
-
 cdef int default_key(pyconv_op op, tuple arguments) except -1:
     """The type for a call with no array in it."""
     for numbers in arguments:
@@ -162,7 +154,7 @@ cdef class Call:
                 argument = arguments[index]
                 if argument is None:
                     continue
-                operand = array_operand(argument, storages_allowed(self.op))
+                operand = array_operand(argument, c.pyconv_internal_storages_allowed(self.op))
                 if operand is not None and self.is_indices(index):
                     self.hold(index, indices_operand(operand))
                 elif operand is not None and self.is_host_kernel(index, argument):
@@ -251,7 +243,7 @@ cdef class Call:
     cdef int set_output(self, int index, object array, unsigned wanted) except -1:
         if not wanted >> index & 1:
             raise ValueError(f"has an array at position {index}, which `needs` does not ask for")
-        operand = array_operand(array, storages_allowed(self.op))
+        operand = array_operand(array, c.pyconv_internal_storages_allowed(self.op))
         if operand is None:
             raise TypeError(f"is a {type(array).__name__}; give an array")
         check_writable(operand)

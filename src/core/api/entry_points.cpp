@@ -15,6 +15,7 @@ using namespace pyconv;
 namespace {
 
 constexpr pyconv_op kFunctor = 0;
+constexpr unsigned kSigns = PYCONV_STORED_NEGATED | PYCONV_STORED_CONJUGATED;
 
 // Indexed by pyconv_op.
 constexpr Operation kOperations[] = {
@@ -22,7 +23,8 @@ constexpr Operation kOperations[] = {
      .inputs = {"input 0", "input 1", "input 2", "input 3", "input 4", "input 5", "input 6",
                 "input 7"},
      .outputs = {"out[0]", "out[1]", "out[2]", "out[3]", "out[4]", "out[5]", "out[6]"},
-     .aliases_allowed = ~0u},
+     .aliases_allowed = ~0u,
+     .storages_refused = kSigns},
     {"conv",
      {"x", "w", "bias", "scale", "residual"},
      {"out", "out[1]", "out[2]"},
@@ -53,15 +55,22 @@ constexpr Operation kOperations[] = {
     {"max_pool_backward", {"dy", "x", "indices"}, {"out"}, 0b10, 0, plan_max_pool_backward},
     {"avg_pool", {"x"}, {"out"}, 0, 0, plan_avg_pool},
     {"avg_pool_backward", {"dy", "x"}, {"out"}, 0b10, 0, plan_avg_pool_backward},
-    {"add", {"x", "y"}, {"out"}, 0, 0b11, plan_add},
-    {"multiply", {"x", "y"}, {"out"}, 0, 0b11, plan_multiply},
-    {"multiply_backward", {"dz", "x", "y"}, {"out[0]", "out[1]"}, 0b110, 0, plan_multiply_backward},
+    {"add", {"x", "y"}, {"out"}, 0, 0b11, plan_add, kSigns},
+    {"multiply", {"x", "y"}, {"out"}, 0, 0b11, plan_multiply, kSigns},
+    {"multiply_backward",
+     {"dz", "x", "y"},
+     {"out[0]", "out[1]"},
+     0b110,
+     0,
+     plan_multiply_backward,
+     kSigns},
     {"multiply_double_backward",
      {"dz", "x", "y", "ddx", "ddy"},
      {"out[0]", "out[1]", "out[2]"},
      0b110,
      0,
-     plan_multiply_double_backward},
+     plan_multiply_double_backward,
+     kSigns},
     {"norm",
      {"x", "weight", "bias", "residual", "running_mean", "running_var", "moments"},
      {"out", "out[1]", "out[2]", "running_mean", "running_var"},
@@ -74,7 +83,7 @@ constexpr Operation kOperations[] = {
      0,
      0b1,
      plan_norm_backward},
-    {"filter", {"x", "w"}, {"out"}, 0, 0, plan_filter, true, 0b10},
+    {"filter", {"x", "w"}, {"out"}, 0, 0, plan_filter, ~0u, true, 0b10},
 };
 
 bool is_public(pyconv_op op) { return op > kFunctor && op < pyconv_op(std::size(kOperations)); }
@@ -235,6 +244,10 @@ const char* pyconv_internal_input_name(pyconv_op op, int32_t index) {
 }
 
 uint32_t pyconv_internal_shapes_allowed(pyconv_op op) { return kOperations[op].shapes_allowed; }
+
+uint32_t pyconv_internal_storages_allowed(pyconv_op op) {
+  return ~kOperations[op].storages_refused;
+}
 
 size_t pyconv_internal_plan_tile_bytes(const pyconv_plan* plan) {
   return bytes_of_tiles(plan->device(), pyconv_get_num_threads());

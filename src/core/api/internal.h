@@ -13,6 +13,8 @@ PYCONV_API const char* pyconv_internal_op_name(pyconv_op op);
 PYCONV_API const char* pyconv_internal_input_name(pyconv_op op, int32_t index);
 /* Bit i: input i may be given as a shape. */
 PYCONV_API uint32_t pyconv_internal_shapes_allowed(pyconv_op op);
+/* The PYCONV_STORED_* bits that it may take. */
+PYCONV_API uint32_t pyconv_internal_storages_allowed(pyconv_op op);
 
 /* The padding that a plan worked out for a spatial axis. Returns 0 if it has no such axis. */
 PYCONV_API int32_t pyconv_internal_plan_padding(const pyconv_plan* plan, int32_t axis,

@@ -14,12 +14,11 @@ bool can_share_scratch(const ConvChoice& first, const ConvChoice& second) {
          a.window.outputs() > 1;
 }
 
-// Moves the axes of a single pixel to the front, so that the width is one that has work in it.
+// Moves the idle axes to the front, so that the width is one that has work in it.
 void squeeze(Window& window) {
   Window squeezed{window.rank};
   for (int i = kMaxAxes, free = kMaxAxes; i-- > 0;) {
-    const Axis& a = window.axes[i];
-    if (a.input > 1 || a.output > 1 || a.kernel > 1 || a.before != 0) squeezed.axes[--free] = a;
+    if (!is_idle(window.axes[i])) squeezed.axes[--free] = window.axes[i];
   }
   window = squeezed;
 }

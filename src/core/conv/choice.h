@@ -8,6 +8,11 @@
 
 namespace pyconv {
 
+// Whether the axis has a single pixel and a single tap, and so could be left out.
+inline bool is_idle(const Axis& a) {
+  return a.input == 1 && a.output == 1 && a.kernel == 1 && a.before == 0;
+}
+
 // An algorithm, with the problem as it will see it.
 struct ConvChoice {
   const ConvAlgorithm* algorithm;

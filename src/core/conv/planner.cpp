@@ -190,15 +190,10 @@ Convolution cropped(Convolution conv, const Block& block) {
   return conv;
 }
 
-// Leaves out one of four axes that has a single pixel and a single tap, if there is one.
+// Leaves out one of four axes, if one is idle.
 void drop_idle_axis(Convolution& conv) {
   Axis* const axes = conv.geometry.axes;
-  const int idle =
-      std::find_if(axes, axes + kMaxSpatialAxes,
-                   [](const Axis& a) {
-                     return a.input == 1 && a.output == 1 && a.kernel == 1 && a.before == 0;
-                   }) -
-      axes;
+  const int idle = std::find_if(axes, axes + kMaxSpatialAxes, is_idle) - axes;
   if (idle == kMaxSpatialAxes) return;
   std::copy(axes + idle + 1, axes + kMaxSpatialAxes, axes + idle);
   axes[--conv.geometry.rank] = {};

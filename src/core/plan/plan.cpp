@@ -13,14 +13,6 @@ bool is_aligned(const void* address, size_t power_of_two) {
   return (reinterpret_cast<uintptr_t>(address) & (power_of_two - 1)) == 0;
 }
 
-// Those that are staged do. The others have no scratch for a copy.
-bool takes_signs(const Operation& operation) {
-  const auto planner = operation.planner;
-  return planner && planner != plan_add && planner != plan_multiply &&
-         planner != plan_multiply_backward && planner != plan_multiply_double_backward &&
-         planner != plan_filter;
-}
-
 }  // namespace
 
 Plan::Plan(const Operation& operation, const pyconv_options& options,
@@ -62,13 +54,14 @@ Storage Plan::checked_storage(int slot, const pyconv_tensor& tensor, uint8_t bit
           "; use constants such as PYCONV_STORED_SWAPPED");
   require(!storage.is_unaligned || tensor.strides || tensor.ndim == 0, name_of(slot),
           " is said to have strides in bytes, but has none");
-  const bool is_misplaced = storage.is_swapped || storage.is_unaligned;
-  if (is_misplaced && (tensor.device.type == PYCONV_CUDA || operation_.planner == plan_filter)) {
+  const bool is_misplaced = storage.is_swapped || storage.is_unaligned,
+             is_refused = bits & operation_.storages_refused;
+  if (is_misplaced && (tensor.device.type == PYCONV_CUDA || (is_refused && !storage.has_signs()))) {
     fail(PYCONV_ERROR_TYPE, name_of(slot),
          " is byte-swapped or unaligned, which neither a GPU nor a filter takes; give a copy");
   }
   const DType dtype = operands_[slot].tensor.dtype;
-  if (storage.has_signs() && (!takes_signs(operation_) || slot >= input_count_ || is_misplaced ||
+  if (storage.has_signs() && (is_refused || slot >= input_count_ || is_misplaced ||
                               is_integer(dtype) || (storage.is_conjugated && !is_complex(dtype)))) {
     fail(PYCONV_ERROR_TYPE, name_of(slot), " cannot be stored negated or conjugated; give a copy");
   }

@@ -27,6 +27,7 @@ struct Operation {
   unsigned shapes_allowed;   // bit i: input i may be given as a shape
   unsigned aliases_allowed;  // bit i: an output may be input i's exact alias
   void (*planner)(Plan&, const pyconv_options&);
+  unsigned storages_refused;  // PYCONV_STORED_* bits; signs take a copy, which needs staging
   bool takes_every_type;
   unsigned hosts_allowed;  // bit i: input i may be in host memory, beside arrays on a GPU
 };
