@@ -1,11 +1,13 @@
 """Runs a small case of every GPU kernel, quickly enough for compute-sanitizer to watch.
 
-Any arguments name convolution algorithms to leave out.
+The sanitizer's tools are slow, so several processes can each take a share of the cases.
 """
 
+import argparse
 import contextlib
 import itertools
-import sys
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -53,8 +55,53 @@ WINDOWS = [
 NORMS = [(2, 6, 7), (3, 64, 8, 8), (2, 4, 40_000), (700, 24, 2), (2, 1030, 3), (33, 4096, 1)]
 FACTORS = [(2, 8, 9, 16), (8, 1, 1), (2, 1, 9, 16), (16,), ()]
 
+Array = Callable[..., Any]  # makes one of a shape
 
-def run_norms(x: Any, weight: Any) -> None:
+
+def draw(dtype: str, channels_last: bool, shape: tuple[int, ...], nan: bool = False) -> Any:
+    values = np.random.default_rng(0).standard_normal(shape).astype(dtype)
+    if nan:
+        values.flat[0] = np.nan
+    if channels_last and len(shape) > 2:
+        values = np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)
+    return pyconv.to_device(values, "cuda")
+
+
+def run_convolution(array: Array, *shapes: tuple[int, ...], **keywords: Any) -> None:
+    x, w = map(array, shapes)
+    with contextlib.suppress(pyconv.UnsupportedError):
+        y = pyconv.conv(x, w, array(w.shape[:1]), **keywords)
+        for activation in (None,) if x.dtype.kind == "c" else ("relu", "gelu"):
+            pyconv.conv(x, w, residual=y, activation=activation, **keywords)
+        pyconv.conv_backward(y, x, w, needs=("x", "w", "bias"), **keywords)
+        if x.size < 10_000 and w.size < 100_000:  # for the repairs
+            x, w = array(x.shape, nan=True), array(w.shape, nan=True)
+            pyconv.conv_backward(pyconv.conv(x, w, **keywords), x, w, **keywords)
+
+
+def run_long_convolution(array: Array) -> None:
+    """Hopper's kernel, with more tiles than multiprocessors."""
+    with contextlib.suppress(pyconv.UnsupportedError):
+        pyconv.conv(*map(array, LONG), algorithm="implicit_sm90")
+
+
+def run_windows(array: Array, shape: tuple[int, ...], size: Any, **keywords: Any) -> None:
+    x = array(shape)
+    y, indices = pyconv.max_pool(x, size, return_indices=True, **keywords)
+    pyconv.max_pool_backward(y, shape, size, indices=indices, **keywords)
+    pyconv.max_pool_backward(pyconv.max_pool(x, size, **keywords), x, size, **keywords)
+    pyconv.avg_pool_backward(pyconv.avg_pool(x, size, **keywords), x, size, **keywords)
+    pyconv.col2im(pyconv.im2col(x, size, **keywords), shape[2:], size, **keywords)
+
+
+def run_products(array: Array) -> None:
+    for shape in FACTORS:
+        x, y = array(FACTORS[0]), array(shape)
+        pyconv.multiply_double_backward(x * y, x, y, *pyconv.multiply_backward(x, x, y))
+
+
+def run_norms(array: Array, shape: tuple[int, ...]) -> None:
+    x, weight = array(shape), array(shape[1:2])
     running = {"running_mean": weight * 0, "running_var": weight * weight}
     frozen = {"training": False}
     kinds: list[tuple[str, dict[str, Any], dict[str, Any]]] = [
@@ -71,7 +118,8 @@ def run_norms(x: Any, weight: Any) -> None:
         backward(y, x, mean, rstd, needs=("x", "weight", "residual"), **keywords)
 
 
-def run_filters(rng: np.random.Generator) -> None:
+def run_filters() -> None:
+    rng = np.random.default_rng(0)
     for dtype, mode in itertools.product(("f8", "f4", "u1"), ("constant", "reflect")):
         for shape, size in ((70, 200), 17), ((20, 30, 3), (4, 3, 1)), ((9000,), 40):
             x = pyconv.to_device((rng.random(shape) * 200).astype(dtype), "cuda")
@@ -92,55 +140,37 @@ def run_filters(rng: np.random.Generator) -> None:
         )
 
 
-def main() -> None:
-    rng = np.random.default_rng(0)
-    algorithms = [name for name in pyconv.algorithms("conv", "cuda") if name not in sys.argv]
+def cases(algorithms: list[str]) -> Iterator[partial[None]]:
     for dtype, channels_last in itertools.product(("f8", "f4", "f2", "c8"), (False, True)):
-
-        def array(shape, nan=False, dtype=dtype, channels_last=channels_last):
-            values = rng.standard_normal(shape).astype(dtype)
-            if nan:
-                values.flat[0] = np.nan
-            if channels_last and len(shape) > 2:
-                values = np.moveaxis(np.moveaxis(values, 1, -1).copy(), -1, 1)
-            return pyconv.to_device(values, "cuda")
-
+        array = partial(draw, dtype, channels_last)
         precisions = ("full", "tf32") if dtype == "f4" else ("full",)
-        for (x, w, keywords), algorithm, precision in itertools.product(
-            CONVOLUTIONS, algorithms, precisions
-        ):
-            x, w = array(x), array(w)
-            keywords = keywords | {"algorithm": algorithm, "precision": precision}
-            with contextlib.suppress(pyconv.UnsupportedError):
-                y = pyconv.conv(x, w, array(w.shape[:1]), **keywords)
-                for activation in ("relu", "gelu") if dtype != "c8" else (None,):
-                    pyconv.conv(x, w, residual=y, activation=activation, **keywords)
-                pyconv.conv_backward(y, x, w, needs=("x", "w", "bias"), **keywords)
-                if x.size < 10_000 and w.size < 100_000:  # for the repairs
-                    x, w = array(x.shape, nan=True), array(w.shape, nan=True)
-                    pyconv.conv_backward(pyconv.conv(x, w, **keywords), x, w, **keywords)
+        # Only `halo` has complex kernels. The others run real ones, on copies that are made alike.
+        names = ["halo", "implicit_sm80"] if dtype == "c8" else algorithms
+        for (x, w, keywords), name, precision in itertools.product(CONVOLUTIONS, names, precisions):
+            yield partial(
+                run_convolution, array, x, w, algorithm=name, precision=precision, **keywords
+            )
+        yield partial(run_products, array)
+        if dtype == "c8":
+            continue
+        for shape, size, keywords in WINDOWS:
+            yield partial(run_windows, array, shape, size, **keywords)
+        for shape in NORMS:
+            yield partial(run_norms, array, shape)
+    for dtype in "f4", "f2":
+        yield partial(run_long_convolution, partial(draw, dtype, False))
+    yield partial(run_filters)
 
-        for shape, size, keywords in WINDOWS if dtype != "c8" else []:
-            x = array(shape)
-            y, indices = pyconv.max_pool(x, size, return_indices=True, **keywords)
-            pyconv.max_pool_backward(y, shape, size, indices=indices, **keywords)
-            pyconv.max_pool_backward(pyconv.max_pool(x, size, **keywords), x, size, **keywords)
-            pyconv.avg_pool_backward(pyconv.avg_pool(x, size, **keywords), x, size, **keywords)
-            pyconv.col2im(pyconv.im2col(x, size, **keywords), shape[2:], size, **keywords)
 
-        for shape in NORMS if dtype != "c8" else []:
-            run_norms(array(shape), array(shape[1:2]))
-
-        for shape in FACTORS:
-            x, y = array(FACTORS[0]), array(shape)
-            pyconv.multiply_double_backward(x * y, x, y, *pyconv.multiply_backward(x, x, y))
-
-    if "implicit_sm90" in algorithms:  # more tiles than multiprocessors
-        for dtype in "f4", "f2":
-            x, w = (pyconv.to_device(np.ones(shape, dtype), "cuda") for shape in LONG)
-            with contextlib.suppress(pyconv.UnsupportedError):
-                pyconv.conv(x, w, algorithm="implicit_sm90")
-    run_filters(rng)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--without", metavar="ALGORITHM", help="one of convolution's")
+    parser.add_argument("--shares", type=int, default=1)
+    parser.add_argument("--share", type=int, default=0, help="which of them, from 0")
+    arguments = parser.parse_args()
+    algorithms = [name for name in pyconv.algorithms("conv", "cuda") if name != arguments.without]
+    for case in itertools.islice(cases(algorithms), arguments.share, None, arguments.shares):
+        case()
     pyconv.cuda.synchronize()
 
 
