@@ -18,13 +18,13 @@ foreach(source ${modules})
   endif()
   add_custom_command(
     OUTPUT ${module}.c
-    COMMAND Python::Interpreter -m cython -X binding=${binding}
+    COMMAND Python::Interpreter -m cython -X binding=${binding},auto_pickle=False
       -I "${PROJECT_SOURCE_DIR}" "${source}" -o ${module}.c
     DEPENDS "${source}" ${declarations} VERBATIM)
   python_add_library(${module} MODULE USE_SABI 3.11 WITH_SOABI ${module}.c)
   target_include_directories(${module} SYSTEM PRIVATE "${tvm_ffi}/include" ${Python_NumPy_INCLUDE_DIRS})
   target_compile_definitions(${module} PRIVATE NPY_NO_DEPRECATED_API=NPY_2_0_API_VERSION)
-  if(module MATCHES "^(arrays|calls|dispatcher|frameworks|memo)$")  # which every call goes through
+  if(module MATCHES "^(arrays|calls|dispatcher|frameworks)$")  # which every call goes through
     target_compile_options(${module} PRIVATE -O2 -fno-plt)
   else()
     target_compile_options(${module} PRIVATE -Os -fno-plt)

@@ -1,11 +1,11 @@
 """A description of a filter, which `pyconv.ndimage` and `pyconv.signal` hand to the core."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pyconv._bindings import arrays, calls
+from pyconv._bindings import arrays, filters
 from pyconv.functional import Array
 
 
@@ -55,4 +55,18 @@ def apply(
         x = apply(COPY, x, arrays.describe_array(x)[1])
     if out is not None and weights is not None and arrays.may_overlap(weights, out):
         weights = apply(COPY, weights, arrays.describe_array(weights)[1])
-    return calls.filter(f, x, weights, out, dtype, algorithm, stream)
+    return filters.filter(f, x, weights, out, dtype, algorithm, stream)
+
+
+class Job(NamedTuple):
+    """The call of `apply` that ends a `repeatable` function, which has still to be made."""
+
+    f: Filter
+    x: Array
+    weights: Array | None
+    dtype: np.dtype[Any]
+    out: Array | None = None
+    is_repeatable: bool = True  # It is not if it came with a warning.
+
+    def run(self) -> Array:
+        return apply(self.f, self.x, self.dtype, self.out, weights=self.weights)

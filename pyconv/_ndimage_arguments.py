@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pyconv._filter import Filter, Job
 from pyconv._scipy_arguments import COMPLEX64, DType, Operand, operand, promoted, supported
 from pyconv.functional import Array
 
@@ -20,6 +21,12 @@ _MODES = {
 class Output(NamedTuple):
     dtype: DType
     array: Array | None = None
+    is_promoted: bool = False
+
+    def job(self, f: Filter, x: Array, weights: Array | None = None) -> Job:
+        """By default the weights are the filter's own."""
+        weights = f.weights if weights is None else weights
+        return Job(f, x, weights, self.dtype, self.array, not self.is_promoted)
 
 
 def image(given: Any) -> Operand:
@@ -43,7 +50,7 @@ def output_for(x: Operand, given: Any, is_complex: bool, may_promote: bool = Fal
         if not may_promote:
             raise RuntimeError(f"output must have complex dtype, not {output.dtype}")
         warnings.warn("promoting specified output dtype to complex", stacklevel=4)
-        return Output(promoted(output.dtype, COMPLEX64))
+        return Output(promoted(output.dtype, COMPLEX64), is_promoted=True)
     return output
 
 

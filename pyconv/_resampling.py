@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyconv import _filter
-from pyconv._filter import COPY, Filter
+from pyconv._filter import COPY, Filter, Job
 from pyconv._scipy_arguments import (
     COMPLEX64,
     FLOAT32,
@@ -38,7 +38,7 @@ STATISTICS: dict[str, Callable[..., Any]] = {
 def resample(
     x: Operand, taps: NDArray[Any], up: int, down: int, axis: int, delay: int, length: int,
     mode: str, cval: complex = 0,
-) -> Array:  # fmt: skip
+) -> Job:  # fmt: skip
     """Output o is element ``o * down + delay`` of the upsampled x's convolution with the taps."""
     modes = [*_CORE_MODES, *_ODD_MODES, *_SLOPED_MODES]
     if mode not in modes:
@@ -56,7 +56,7 @@ def resample(
         "correlate", (axis,), (len(taps),), (before,), (_CORE_MODES.get(mode, "zeros"),),
         along(axis, rank, taps), cval, (length,), flip=True, up=up, down=down,
     )  # fmt: skip
-    return _filter.apply(f, able_to_pad_with(cval, x), dtype)
+    return Job(f, able_to_pad_with(cval, x), f.weights, dtype)
 
 
 def resample_about(
@@ -72,7 +72,7 @@ def resample_about(
     if not takes_numpy_functions:
         level = like(x.array, level, axis % len(x.shape))
     rest = operand(_filter.apply(COPY, x.array, dtype) + level * -1)
-    return resample(rest, taps, up, down, axis, delay, length, "constant") + level
+    return resample(rest, taps, up, down, axis, delay, length, "constant").run() + level
 
 
 def able_to_pad_with(value: complex, x: Operand) -> Array:

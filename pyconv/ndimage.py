@@ -23,9 +23,9 @@ from numpy.lib.array_utils import normalize_axis_index
 from numpy.typing import NDArray
 
 from pyconv import _filter
-from pyconv._bindings import arrays, calls
-from pyconv._bindings.memo import remembered
-from pyconv._filter import COPY, Filter
+from pyconv._bindings import arrays
+from pyconv._bindings.filters import remembered, repeatable
+from pyconv._filter import COPY, Filter, Job
 from pyconv._ndimage_arguments import (
     Output,
     dense_window,
@@ -39,7 +39,6 @@ from pyconv._ndimage_arguments import (
 )
 from pyconv._scipy_arguments import (
     MAX_FILTERED_AXES,
-    NATIVE_TYPES,
     DType,
     Operand,
     check_axis_count,
@@ -64,25 +63,18 @@ _Taps: TypeAlias = tuple[float, ...]  # of one pass, as a correlation
 _NO_SIGMA = 1e-15  # an axis with no more is left alone
 
 
-def _in_turn(filters: Sequence[Filter], x: Operand, y: Output) -> Array:
+def _in_turn(filters: Sequence[Filter], x: Operand, y: Output) -> Job:
     array = x.array
     for f in filters[:-1]:
         array = _filter.apply(f, array, y.dtype)
-    return _filter.apply(filters[-1] if filters else COPY, array, y.dtype, y.array)
+    return y.job(filters[-1] if filters else COPY, array)
 
 
-def _run(
-    describe: Callable[..., list[Filter]], input: Array, output: Any, *options: Any,
-    may_promote: bool = False,
-) -> Array:  # fmt: skip
+@repeatable
+def _run(input: Array, output: Any, describe: Callable[..., list[Filter]], *options: Any) -> Job:
     """Applies the filters `describe(rank, the input's type, the result's type, *options)`."""
-    # A small image takes less time than reading the operands in full.
-    if output is None and type(input) is np.ndarray and (dtype := input.dtype) in NATIVE_TYPES:
-        filters = describe(input.ndim, dtype, dtype, *options)
-        if len(filters) == 1:
-            return calls.filter(filters[0], input, filters[0].weights, None, dtype, None, None)
     x = image(input)
-    y = output_for(x, output, x.dtype.kind == "c", may_promote)
+    y = output_for(x, output, x.dtype.kind == "c", may_promote=describe is _boxes)
     return _in_turn(describe(len(x.shape), x.dtype, y.dtype, *options), x, y)
 
 
@@ -94,7 +86,7 @@ def correlate(
     origin: _PerAxis[int] = 0, *, axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """Correlates with `weights`, conjugated. A zero weight is no term, so it hides a NaN."""
-    return _dense(input, weights, output, mode, cval, origin, axes, flip=False)
+    return _dense(input, weights, output, mode, cval, origin, axes, False)
 
 
 def convolve(
@@ -102,7 +94,7 @@ def convolve(
     origin: _PerAxis[int] = 0, *, axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """Convolves with `weights`. A zero weight is no term, so it hides a NaN."""
-    return _dense(input, weights, output, mode, cval, origin, axes, flip=True)
+    return _dense(input, weights, output, mode, cval, origin, axes, True)
 
 
 def correlate1d(
@@ -110,7 +102,7 @@ def correlate1d(
     cval: complex = 0.0, origin: int = 0,
 ) -> Array:  # fmt: skip
     """Correlates each line along `axis` with the 1-D `weights`, conjugated."""
-    return _along_axis(input, weights, axis, output, mode, cval, origin, flip=False)
+    return _along_axis(input, weights, axis, output, mode, cval, origin, False)
 
 
 def convolve1d(
@@ -118,7 +110,7 @@ def convolve1d(
     cval: complex = 0.0, origin: int = 0,
 ) -> Array:  # fmt: skip
     """Convolves each line along `axis` with the 1-D `weights`."""
-    return _along_axis(input, weights, axis, output, mode, cval, origin, flip=True)
+    return _along_axis(input, weights, axis, output, mode, cval, origin, True)
 
 
 def laplace(
@@ -126,7 +118,7 @@ def laplace(
     axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """The sum of the second differences, ``[1, -2, 1]``, along each axis."""
-    return _run(_laplace, input, output, mode, cval, axes)
+    return _run(input, output, _laplace, mode, cval, axes)
 
 
 @remembered
@@ -164,25 +156,27 @@ def _host_kernel(weights: Array, x: Operand, cval: complex) -> tuple[NDArray[Any
     return kernel, is_complex or x.dtype.kind == "c"
 
 
+@repeatable
 def _dense(
     input: Array, weights: Array, output: Any, mode: str, cval: complex, origin: _PerAxis[int],
     axes: _Axes, flip: bool,
-) -> Array:  # fmt: skip
+) -> Job:  # fmt: skip
     x = image(input)
     options = len(x.shape), x.dtype, mode, cval, origin, axes, flip
     if axes is None and _is_ready_on_gpu(weights, x):
         y = output_for(x, output, x.dtype.kind == "c", may_promote=True)
         f = _window("weights", tuple(weights.shape), *options)[1]
-        return _filter.apply(f, x.array, y.dtype, y.array, weights=weights)
+        return y.job(f, x.array, weights)
     kernel, is_complex = _host_kernel(weights, x, cval)
     y = output_for(x, output, is_complex, may_promote=True)
-    return _filter.apply(_correlation(kernel, y.dtype, True, *options), x.array, y.dtype, y.array)
+    return y.job(_correlation(kernel, y.dtype, True, *options), x.array)
 
 
+@repeatable
 def _along_axis(
     input: Array, weights: Array, axis: int, output: Any, mode: str, cval: complex, origin: int,
     flip: bool,
-) -> Array:  # fmt: skip
+) -> Job:  # fmt: skip
     x = image(input)
     taps, is_complex = _host_kernel(weights, x, cval)
     y = output_for(x, output, is_complex, may_promote=True)
@@ -191,7 +185,7 @@ def _along_axis(
     rank = len(x.shape)
     axis = normalize_axis_index(axis, rank)
     f = _correlation(taps, y.dtype, False, rank, x.dtype, mode, cval, (origin,), axis, flip)
-    return _filter.apply(f, x.array, y.dtype, y.array)
+    return y.job(f, x.array)
 
 
 @remembered
@@ -235,7 +229,7 @@ def gaussian_filter(
     The kernel reaches `radius` elements each way, by default `truncate` standard deviations. An
     axis whose `sigma` is 0 is left alone.
     """
-    return _run(_blur, input, output, sigma, order, mode, cval, truncate, radius, axes)
+    return _run(input, output, _blur, sigma, order, mode, cval, truncate, radius, axes)
 
 
 @remembered
@@ -255,7 +249,7 @@ def gaussian_filter1d(
 ) -> Array:  # fmt: skip
     """`gaussian_filter` along one axis. `sigma` cannot be 0."""
     taps = _gaussian_line(sigma, order, truncate, radius)
-    return _along_axis(input, taps, axis, output, mode, cval, 0, flip=False)
+    return _along_axis(input, taps, axis, output, mode, cval, 0, False)
 
 
 @remembered
@@ -268,12 +262,7 @@ def gaussian_laplace(
     cval: complex = 0.0, *, axes: _Axes = None, **kwargs: Any,
 ) -> Array:  # fmt: skip
     """The sum of the Gaussian second derivatives. `kwargs` are `truncate` and `radius`."""
-    x = image(input)
-    axes = filtered_axes(axes, len(x.shape))
-    sigmas = per_axis("sigma", sigma, len(axes))
-    if len(axes) < len(x.shape):
-        sigmas = [sigmas[axes.index(axis)] if axis in axes else 0 for axis in range(len(x.shape))]
-    return _gaussian_derivatives(x, sigmas, 2, output, mode, cval, axes, kwargs)
+    return _gaussian_derivatives(input, output, sigma, 2, mode, cval, axes, kwargs)
 
 
 def gaussian_gradient_magnitude(
@@ -284,9 +273,7 @@ def gaussian_gradient_magnitude(
 
     As in SciPy, `axes` picks the derivatives, while `sigma` is for all the input's axes.
     """
-    x = image(input)
-    axes = filtered_axes(axes, len(x.shape))
-    return _gaussian_derivatives(x, sigma, 1, output, mode, cval, axes, kwargs)
+    return _gaussian_derivatives(input, output, sigma, 1, mode, cval, axes, kwargs)
 
 
 def sobel(
@@ -305,15 +292,16 @@ def prewitt(
     return _edges(input, axis, (1.0, 1.0, 1.0), output, mode, cval)
 
 
+@repeatable
 def _edges(
     input: Array, axis: int, smoothing: _Taps, output: Any, mode: _PerAxis[str], cval: complex
-) -> Array:
+) -> Job:
     x = image(input)
     axis = normalize_axis_index(axis, len(x.shape))
     y = output_for(x, output, x.dtype.kind == "c")
     if y.dtype.kind == "b":  # as in SciPy, the sums are bytes, so that rises and falls cancel
         sums = _edges(input, axis, smoothing, np.uint8, mode, cval)
-        return _filter.apply(COPY, sums, y.dtype, y.array)
+        return y.job(COPY, sums)
     return _in_turn(_difference(len(x.shape), x.dtype, y.dtype, axis, smoothing, mode, cval), x, y)
 
 
@@ -354,21 +342,28 @@ def _gaussian_passes(
     }
 
 
+@repeatable
 def _gaussian_derivatives(
-    x: Operand, sigma: Any, order: int, output: Any, mode: _PerAxis[str], cval: complex,
-    axes: Sequence[int], kwargs: dict[str, Any],
-) -> Array:  # fmt: skip
+    input: Array, output: Any, sigma: Any, order: int, mode: _PerAxis[str], cval: complex,
+    axes: _Axes, kwargs: dict[str, Any],
+) -> Job:  # fmt: skip
     """Combines a term for each of `axes`. As in SciPy, a mode is for all the passes of one term."""
-    is_complex, is_magnitude = x.dtype.kind == "c", order == 1
-    y = output_for(x, output, is_complex)
+    x = image(input)
+    rank, is_magnitude = len(x.shape), order == 1
+    axes = filtered_axes(axes, rank)
+    if not is_magnitude:
+        sigma = per_axis("sigma", sigma, len(axes))
+    if not is_magnitude and len(axes) < rank:
+        sigma = [sigma[axes.index(axis)] if axis in axes else 0 for axis in range(rank)]
+    y = output_for(x, output, x.dtype.kind == "c")
     if not axes:
-        return _filter.apply(COPY, x.array, *y)
-    terms = _derivatives(len(x.shape), x.dtype, y.dtype, sigma, order, mode, cval, axes, kwargs)
+        return y.job(COPY, x.array)
+    terms = _derivatives(rank, x.dtype, y.dtype, sigma, order, mode, cval, axes, kwargs)
     if isinstance(terms, Filter):
-        return _filter.apply(terms, x.array, *y)
-    results = (_in_turn(term, x, Output(y.dtype)) for term in terms)
+        return y.job(terms, x.array)
+    results = (_in_turn(term, x, Output(y.dtype)).run() for term in terms)
     total = reduce(operator.add, (r * r for r in results) if is_magnitude else results)
-    return _filter.apply(COPY, _root(total) if is_magnitude else total, *y)
+    return y.job(COPY, _root(total) if is_magnitude else total)
 
 
 @remembered
@@ -431,7 +426,7 @@ def uniform_filter(
     cval: complex = 0.0, origin: _PerAxis[int] = 0, *, axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """The mean over a box of this `size`."""
-    return _run(_boxes, input, output, "mean", size, mode, cval, origin, axes, may_promote=True)
+    return _run(input, output, _boxes, "mean", size, mode, cval, origin, axes)
 
 
 def maximum_filter(
@@ -458,7 +453,7 @@ def uniform_filter1d(
 ) -> Array:  # fmt: skip
     """The mean of `size` neighbours along `axis`."""
     _check_line(size, axis, mode, origin)
-    return _run(_boxes, input, output, "mean", size, mode, cval, origin, axis, may_promote=True)
+    return _run(input, output, _boxes, "mean", size, mode, cval, origin, axis)
 
 
 def maximum_filter1d(
@@ -499,7 +494,7 @@ def _box_extreme(
 ) -> Array:  # fmt: skip
     if output is not None:
         _check_order(image(input).dtype)  # before any complaint about the output
-    return _run(_boxes, input, output, kind, size, mode, cval, origin, axes)
+    return _run(input, output, _boxes, kind, size, mode, cval, origin, axes)
 
 
 @remembered
@@ -536,6 +531,14 @@ def _extreme(
         return _box_extreme(kind, input, size, output, mode, cval, origin, axes)
     if size is not None:
         warnings.warn("ignoring size because footprint is set", stacklevel=3)
+    return _extreme_in_footprint(input, footprint, kind, output, mode, cval, origin, axes)
+
+
+@repeatable
+def _extreme_in_footprint(
+    input: Array, footprint: Array, kind: _Box, output: Any, mode: Any, cval: float,
+    origin: _PerAxis[int], axes: _Axes,
+) -> Array | Job:  # fmt: skip
     mask = on_host(footprint).astype(bool)
     if not mask.any():
         raise ValueError("the footprint is all zeros; it needs at least one true element")
@@ -548,4 +551,4 @@ def _extreme(
         "footprint", mask.shape, len(x.shape), x.dtype, mode, cval, origin, axes, False
     )
     f = replace(f, kind=kind, weights=mask.reshape(shape), conjugate=False)
-    return _filter.apply(f, x.array, *y)
+    return y.job(f, x.array)

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 
 from pyconv import _filter, _resampling
 from pyconv._bindings import arrays
-from pyconv._bindings.memo import remembered
-from pyconv._filter import COPY, Filter
+from pyconv._bindings.filters import remembered, repeatable
+from pyconv._filter import COPY, Filter, Job
 from pyconv._scipy_arguments import (
     FLOAT32,
     FLOAT64,
@@ -53,18 +53,23 @@ _Spans = dict[int, tuple[int, int]]
 
 def convolve(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
     """Convolves two arrays with equally many axes. Integer results are exact, and wrap."""
-    return _over_all_axes(in1, in2, mode, method, flip=True)
+    return _over_all_axes(in1, in2, mode, method, True)
 
 
 def correlate(in1: Array, in2: Array, mode: str = "full", method: str = "auto") -> Array:
     """Convolves `in1` with `in2` reversed and conjugated."""
-    return _over_all_axes(in1, in2, mode, method, flip=False)
+    return _over_all_axes(in1, in2, mode, method, False)
 
 
 def fftconvolve(
     in1: Array, in2: Array, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> Array:
     """Convolves along `axes`, by default all, and broadcasts along the rest. It returns floats."""
+    return _over_some_axes(in1, in2, mode, axes)
+
+
+@repeatable
+def _over_some_axes(in1: Array, in2: Array, mode: str, axes: Any) -> Array | Job:
     a, b = _operands(in1, in2)
     for empty in (a, b):
         if 0 in empty.shape:
@@ -77,21 +82,21 @@ def oaconvolve(
     in1: Array, in2: Array, mode: str = "full", axes: int | Sequence[int] | None = None
 ) -> Array:
     """The same as `fftconvolve`, since the core cuts long signals into blocks by itself."""
-    return fftconvolve(in1, in2, mode, axes)
+    return _over_some_axes(in1, in2, mode, axes)
 
 
 def convolve2d(
     in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: complex = 0
 ) -> Array:
     """Convolves two 2-D arrays. `boundary` extends `in1`: "fill", "wrap" or "symm"."""
-    return _in_two_axes(in1, in2, mode, boundary, fillvalue, flip=True)
+    return _in_two_axes(in1, in2, mode, boundary, fillvalue, True)
 
 
 def correlate2d(
     in1: Array, in2: Array, mode: str = "full", boundary: str = "fill", fillvalue: complex = 0
 ) -> Array:
     """`convolve2d`, with `in2` reversed and conjugated."""
-    return _in_two_axes(in1, in2, mode, boundary, fillvalue, flip=False)
+    return _in_two_axes(in1, in2, mode, boundary, fillvalue, False)
 
 
 def upfirdn(
@@ -104,6 +109,11 @@ def upfirdn(
     is kept. `mode` extends x: "constant", with `cval`, "edge", "wrap", "symmetric", "reflect",
     "antisymmetric", "antireflect", "smooth" or "line".
     """
+    return _upfirdn(x, h, up, down, axis, mode, cval)
+
+
+@repeatable
+def _upfirdn(x: Array, h: Array, up: int, down: int, axis: int, mode: str, cval: complex) -> Job:
     signal, taps = operand(x), _taps("h", h)
     up, down = int(up), int(down)
     _check_rates(up, down)
@@ -121,6 +131,13 @@ def resample_poly(
     names the window that shapes the filter, or is a list or array of the filter's taps. `padtype`
     is one of `upfirdn`'s modes, or "mean", "median", "minimum" or "maximum".
     """
+    return _resample_poly(x, window, up, down, axis, padtype, cval)
+
+
+@repeatable
+def _resample_poly(
+    x: Array, window: Any, up: int, down: int, axis: int, padtype: str, cval: complex | None
+) -> Array | Job:
     signal = operand(x)
     if up != int(up) or down != int(down):
         raise ValueError(f"up and down are {up} and {down}; they must be integers")
@@ -224,7 +241,8 @@ def _broadcast_spans(
     return _spans(a, b, mode, sorted(axes + single)), dtype
 
 
-def _over_all_axes(in1: Array, in2: Array, mode: str, method: str, flip: bool) -> Array:
+@repeatable
+def _over_all_axes(in1: Array, in2: Array, mode: str, method: str, flip: bool) -> Array | Job:
     a, b = _operands(in1, in2)
     spans = _all_spans(a.shape, b.shape, mode)
     if method not in ("auto", "direct", "fft"):
@@ -232,9 +250,10 @@ def _over_all_axes(in1: Array, in2: Array, mode: str, method: str, flip: bool) -
     return _convolution(a, b, spans, promoted(a.dtype, b.dtype), flip)
 
 
+@repeatable
 def _in_two_axes(
     in1: Array, in2: Array, mode: str, boundary: str, fillvalue: Any, flip: bool
-) -> Array:
+) -> Array | Job:
     a, b = operand(in1), operand(in2)
     if not len(a.shape) == len(b.shape) == 2:
         raise ValueError(f"in1 and in2 have shapes {a.shape} and {b.shape}; both must be 2-D")
@@ -250,7 +269,11 @@ def _in_two_axes(
     result = _convolution(a, b, spans, dtype, flip)
     # SciPy swaps the operands here too, but leaves the conjugate on the wrong one.
     is_conjugated = not flip and dtype.kind == "c" and math.prod(b.shape) > math.prod(a.shape)
-    return _conjugate(result) if is_conjugated else result
+    return _conjugate(_finished(result)) if is_conjugated else result
+
+
+def _finished(result: Array | Job) -> Array:
+    return result.run() if isinstance(result, Job) else result
 
 
 def _fill(fillvalue: Any, dtype: DType) -> complex:
@@ -267,20 +290,23 @@ def _fill(fillvalue: Any, dtype: DType) -> complex:
 def _convolution(
     a: Operand, b: Operand, spans: _Spans, dtype: DType, flip: bool, padding: str = "zeros",
     fill: complex = 0,
-) -> Array:  # fmt: skip
+) -> Array | Job:  # fmt: skip
     """Convolves, or without `flip` correlates."""
     if 0 in a.shape or 0 in b.shape:
         raise ValueError(f"in1 and in2 have shapes {a.shape} and {b.shape}; neither can be empty")
     if padding != "zeros" or fill != 0 or not _should_swap(a, b, spans, flip):
-        result = _filtered(a, b, spans, dtype, flip, padding, fill)
-        return result[()] if type(result) is np.ndarray and not a.shape else result
+        job = _filtered(a, b, spans, dtype, flip, padding, fill)
+        if a.shape:
+            return job
+        result = job.run()
+        return result[()] if type(result) is np.ndarray else result
     if flip:
         return _filtered(b, a, spans, dtype, flip)
     mirrored = {
         axis: (a.shape[axis] + b.shape[axis] - 1 - start - length, length)
         for axis, (start, length) in spans.items()
     }
-    result = _reversed(_filtered(b, a, mirrored, dtype, flip))
+    result = _reversed(_filtered(b, a, mirrored, dtype, flip).run())
     return _conjugate(result) if dtype.kind == "c" else result
 
 
@@ -300,10 +326,10 @@ def _should_swap(a: Operand, b: Operand, spans: _Spans, flip: bool) -> bool:
 def _filtered(
     x: Operand, kernel: Operand, spans: _Spans, dtype: DType, flip: bool, padding: str = "zeros",
     fill: complex = 0,
-) -> Array:  # fmt: skip
+) -> Job:  # fmt: skip
     f = _window(x.shape, kernel.shape, spans, flip, padding, fill)
     weights = _weights(x, kernel, dtype, fill)
-    return _filter.apply(f, _resampling.able_to_pad_with(fill, x), dtype, weights=weights)
+    return Job(f, _resampling.able_to_pad_with(fill, x), weights, dtype)
 
 
 @remembered
@@ -338,7 +364,7 @@ def _weights(x: Operand, kernel: Operand, dtype: DType, fill: complex) -> Array:
     weights = given.astype(FLOAT64)
     limit = 2.0**51 / max(float(np.abs(weights).sum()), 1)
     if max(largest_whole(x.dtype), abs(fill), 1) > limit:
-        return given
+        return given.view()  # not the argument itself, as this choice depends on its values
     return weights.astype(weights_type([weights], x.dtype, dtype, fill), copy=False)
 
 

@@ -26,18 +26,20 @@ cdef class Operand:
 
 cdef class Library:
     cdef bint shows_stream  # else a call waits for its own work
-    cdef bint lends_scratch  # through `temporary`; else the core allocates it
-    cdef bint is_immutable, has_int32_indices
+    cdef bint lends_scratch  # through `reserve`; else the core allocates it
+    cdef bint hands_over  # results are arrays of its own only after `hand_over`
+    cdef bint has_int32_indices
     cdef int made_key  # the type of the last new ndarray, as a key and as a dtype
     cdef object made_dtype
 
     cdef int view(self, Operand operand) except -1
     cdef object empty(self, Operand model, const pyconv_tensor* layout)
-    cdef object temporary(self, Operand model, const pyconv_tensor* layout)
+    cdef object reserve(self, Operand model, const pyconv_tensor* layout, bint is_temporary)
     cdef void* address_of(self, object array) except? NULL
     cdef int note_write(self, object array) except -1
     cdef void* current_stream(self, int device) except? NULL
-    cdef object hand_over(self, Operand model, object array, bint are_indices)
+    cdef object hand_over(self, Operand model, object array, const pyconv_tensor* layout,
+                          bint are_indices)
     cdef object widened(self, object indices)
 
 
@@ -45,9 +47,11 @@ cdef class DLPackProducer(Library):
     pass
 
 
-cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, object dtype, tuple shape,
+cdef int key_on_gpu(object dtype) except -1
+cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, int key, tuple shape,
                          tuple strides) except -1
 cdef Operand array_operand(object array, unsigned storages_allowed=*)
+cdef Operand familiar_operand(object array)
 cdef int check_writable(Operand operand) except -1
 cdef int check_copied_output(Operand output, Operand last, int count) except -1
 cdef Operand indices_operand(Operand given)

@@ -75,12 +75,12 @@ cdef class Library:
             self.made_dtype, self.made_key = _dtypes.numpy_type(key_of(layout)), key_of(layout)
         return new_ndarray(<cnp.dtype>self.made_dtype, layout, NULL)
 
-    cdef object temporary(self, Operand model, const pyconv_tensor* layout):
-        """The same, for a GPU array that lasts only as long as the call."""
+    cdef object reserve(self, Operand model, const pyconv_tensor* layout, bint is_temporary):
+        """The memory for such an array, which on a GPU may last only as long as the call."""
         return self.empty(model, layout)
 
     cdef void* address_of(self, object array) except? NULL:
-        """The first element of an array that `empty` made."""
+        """The first element of what `reserve` made."""
         if type(array) is DeviceArray:
             return cnp.PyArray_DATA((<DeviceArray>array).phantom)
         return cnp.PyArray_DATA(<cnp.ndarray>array)
@@ -93,8 +93,9 @@ cdef class Library:
         """The stream in whose order this library's arrays are ready, and are freed."""
         return NULL
 
-    cdef object hand_over(self, Operand model, object array, bint are_indices):
-        """If `is_immutable`: the library's own array over a finished one that `empty` made."""
+    cdef object hand_over(self, Operand model, object array, const pyconv_tensor* layout,
+                          bint are_indices):
+        """If `hands_over`: the library's own array over what `reserve` made."""
         raise NotImplementedError
 
     cdef object widened(self, object indices):
@@ -187,16 +188,24 @@ cdef class DLPackProducer(Library):
         return operand.adopt(<pyconv_tensor*>&managed.dl_tensor)
 
 
-cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, object dtype, tuple shape,
+cdef int key_on_gpu(object dtype) except -1:
+    if not dtype.isnative:
+        raise TypeError("is byte-swapped, which a GPU array cannot be")
+    return _dtypes.key_of(dtype)
+
+
+cdef int view_gpu_memory(Operand operand, uintptr_t address, int device, int key, tuple shape,
                          tuple strides) except -1:
     """`strides` are in bytes, or empty for a row-major array."""
     cdef int64_t[MAX_RANK] sizes, steps
-    cdef int axis, key = _dtypes.key_of(dtype), size = (key & 255) // 8
+    cdef int64_t step
+    cdef int axis, size = (key & 255) // 8
     check_rank(max(len(shape), len(strides)))
-    if not dtype.isnative or any([step % size for step in strides]):
-        raise TypeError("is byte-swapped or unaligned, which a GPU array cannot be")
     for axis in range(len(shape)):
-        sizes[axis], steps[axis] = shape[axis], strides[axis] // size if strides else 0
+        step = strides[axis] if strides else 0
+        if step % size:
+            raise TypeError("is unaligned, which a GPU array cannot be")
+        sizes[axis], steps[axis] = shape[axis], step // size
     cdef pyconv_tensor tensor = pyconv_tensor(
         <void*>address, c.pyconv_device(c.PYCONV_CUDA, device), len(shape), dtype_of(key),
         &sizes[0], &steps[0], 0)
@@ -219,8 +228,8 @@ cdef class CudaInterfaceProducer(Library):
             check(c.pyconv_internal_gpu_join(device, NULL, <void*><uintptr_t>interface["stream"]))
         operand.writable = not read_only
         return view_gpu_memory(
-            operand, address, device, np.dtype(interface["typestr"]), tuple(interface["shape"]),
-            tuple(interface.get("strides") or ()))
+            operand, address, device, key_on_gpu(np.dtype(interface["typestr"])),
+            tuple(interface["shape"]), tuple(interface.get("strides") or ()))
 
 
 cdef Library HOST = Host(), OWN = Own()
@@ -277,6 +286,20 @@ cdef Operand array_operand(object array, unsigned storages_allowed=0):
     operand.array, operand.library, operand.storages_allowed = array, library, storages_allowed
     library.view(operand)
     return operand
+
+
+cdef Operand familiar_operand(object array):
+    """None unless it is of a kind that has been met, and the core can read it as it is."""
+    found = HOST if cnp.PyArray_CheckExact(array) else LIBRARIES.get(type(array))
+    if found is None:
+        return None
+    cdef Operand operand = Operand.__new__(Operand)
+    operand.array, operand.library, operand.storages_allowed = array, <Library>found, ~0u
+    try:
+        operand.library.view(operand)
+    except (TypeError, ValueError):
+        return None
+    return None if operand.storage else operand
 
 
 cdef bint can_write(Operand operand) except -1:
@@ -338,7 +361,10 @@ cdef Operand numbers_on_gpu(cnp.ndarray values, int key, Operand model):
     cdef int device = model.tensor.device.id
     view_ndarray(dense, values, key)
     dense.tensor.device = model.tensor.device
-    operand = array_operand(model.library.temporary(model, &dense.tensor))
+    memory = model.library.reserve(model, &dense.tensor, True)
+    if model.library.hands_over and model.library.lends_scratch:
+        memory = model.library.hand_over(model, memory, &dense.tensor, False)
+    operand = array_operand(memory)
     check(c.pyconv_internal_gpu_write(
         device, operand.library.current_stream(device), operand.tensor.data, dense.tensor.data,
         cnp.PyArray_NBYTES(values)))

@@ -94,9 +94,6 @@ def norm_backward(
     frozen: bool = False,
     /,
 ) -> tuple[Any, ...]: ...
-def filter(
-    f: Any, x: Any, w: Any, out: Any, dtype: object, algorithm: str | None, stream: object, /
-) -> Any: ...
 def functor(
     name: str,
     inputs: tuple[Any, ...],

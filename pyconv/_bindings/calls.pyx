@@ -8,7 +8,7 @@ asks for output i; the others are None.
 cimport cython
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_New
-from libc.stdint cimport INT32_MAX, INT64_MAX, int64_t, uintptr_t
+from libc.stdint cimport INT32_MAX, int64_t, uintptr_t
 
 from pyconv._bindings cimport c
 from pyconv._bindings.arrays cimport (
@@ -18,7 +18,7 @@ from pyconv._bindings.arrays cimport (
 from pyconv._bindings.c cimport check, pyconv_op, pyconv_options, pyconv_plan, pyconv_tensor
 from pyconv._bindings.device cimport DeviceArray, key_of, shape_of
 from pyconv._bindings.options cimport (
-    integer, real, set_activation, set_adjacent_axes, set_algorithm, set_axes, set_by_name,
+    integer, real, set_activation, set_adjacent_axes, set_algorithm, set_axes,
     set_padding_mode, set_precision, set_window, set_workspace_limit, text
 )
 from pyconv._bindings.threads cimport run_on_cpu
@@ -330,7 +330,7 @@ cdef class Call:
             slot = self.input_count + index
             if self.tensors[slot] == &UNDECIDED:
                 check(c.pyconv_plan_output(self.plan, index, &layout))
-                array = self.model.library.empty(self.model, &layout)
+                array = self.model.library.reserve(self.model, &layout, False)
                 addresses[slot] = self.model.library.address_of(array)
             else:
                 array = self.out[index] if self.tensors[slot] else None
@@ -349,13 +349,19 @@ cdef class Call:
 
         if self.out is not None:
             self.copy_back()
-        return self.handed_over(results) if self.model.library.is_immutable else results
+        return self.handed_over(results) if self.model.library.hands_over else results
 
     cdef tuple handed_over(self, tuple results):
-        return tuple([
-            self.model.library.hand_over(self.model, array, self.is_indices(slot))
-            if self.tensors[slot] == &UNDECIDED else array
-            for slot, array in enumerate(results, self.input_count)])
+        cdef pyconv_tensor layout
+        cdef int index, slot
+        cdef list arrays = list(results)
+        for index in range(self.output_count):
+            slot = self.input_count + index
+            if self.tensors[slot] == &UNDECIDED:
+                check(c.pyconv_plan_output(self.plan, index, &layout))
+                arrays[index] = self.model.library.hand_over(
+                    self.model, arrays[index], &layout, self.is_indices(slot))
+        return tuple(arrays)
 
     cdef int copy_back(self) except -1:
         """Fills the outputs for which a copy stood in, and tells each library of the writing."""
@@ -389,7 +395,7 @@ cdef class Call:
         if size and library.lends_scratch:
             layout = pyconv_tensor(
                 NULL, self.model.tensor.device, 1, c.pyconv_dtype(1, 8, 1), &size, &step, 0)
-            workspace = library.temporary(self.model, &layout)
+            workspace = library.reserve(self.model, &layout, True)
             execution.workspace, execution.workspace_size = library.address_of(workspace), size
         if execution.stream == own and library.shows_stream and not self.mixes_libraries:
             return self.launch(addresses, execution)
@@ -567,46 +573,23 @@ def norm_backward(
                         activation, workspace_mb, 0, 0)
 
 
-cdef dict FILTER_KINDS = {"correlate": 0, "separable": 1, "mean": 2, "max": 3, "min": 4}
-
-
-def filter(f, x, w, out, dtype, algorithm, stream, /):
-    """`f` is a `Filter`, and `w` stands for its weights."""
+cdef object perform_filter(const pyconv_options* options, x, w, out, stream):
     cdef Call call = new_call(c.PYCONV_FILTER)
-    cdef pyconv_options* options = &call.options
-    cdef int key = _dtypes.key_of(dtype)
-    cdef bint is_done = False
-    options.filter = FILTER_KINDS[f.kind]
-    options.filter_flags = (<bint>f.flip | <bint>f.conjugate << 1 | <bint>f.skip_zeros << 2
-                            | <bint>f.magnitude << 3)
-    options.result_type = c.pyconv_dtype(key >> 8, key & 255, 1)
-    options.has_workspace_limit, options.workspace_limit = True, INT64_MAX
-    options.has_padding_value = True
-    value, up = f.padding_value, f.up
-    options.padding_value, options.padding_value_imag = value.real, value.imag
-    try:
-        if f.axes:
-            set_axes(&options.filter_axes, "axes", f.axes)
-            set_axes(&options.kernel_size, "size", f.sizes)
-            set_axes(&options.padding_before, "origin", f.before)
-            set_axes(&options.output_size, "output_size", f.output_size)
-            modes = []
-            for mode in f.modes:
-                set_by_name(options, "padding_mode", mode)
-                modes.append(options.padding_mode)
-            set_axes(&options.padding_modes, "mode", modes)
-            set_axes(&options.stride, "down", f.down)
-        options.upsampling = min(integer("up", up), INT32_MAX)
-        if options.upsampling != up:
-            raise ValueError(f"up is {up}; the limit is {INT32_MAX}")
-        set_algorithm(options, algorithm)
-        is_done = True
-    finally:
-        if not is_done:
-            raise_prefixed(call.op, "")
-    if type(w) is np.ndarray and not w.flags.forc:
-        w = w.copy()  # or a GPU would be sent the gaps too
+    call.options = options[0]
     return call.perform((x, w), 1, 1, out, False, stream)[0]
+
+
+cdef object run_filter(pyconv_plan* plan, Operand x, Operand w):
+    """Into a new array. The plan was made for these layouts."""
+    cdef Call call = new_call(c.PYCONV_FILTER)
+    call.plan, call.input_count, call.output_count = plan, 2, 1
+    call.hold(0, x)
+    if w is not None and w.tensor.device.type == c.PYCONV_CUDA:
+        call.hold(1, w)
+    elif w is not None:
+        call.tensors[1] = &w.tensor
+    call.tensors[2] = &UNDECIDED
+    return call.run(None)[0]
 
 
 def functor(str name, tuple inputs, tuple out=(None,), tuple constants=(), unsigned accumulate=0):

@@ -7,7 +7,9 @@ from libc.stdint cimport int64_t, uint64_t, uintptr_t
 from libc.string cimport memcmp
 
 from pyconv._bindings cimport c
-from pyconv._bindings.arrays cimport DLPackProducer, Library, Operand, view_gpu_memory
+from pyconv._bindings.arrays cimport (
+    DLPackProducer, Library, Operand, key_on_gpu, view_gpu_memory
+)
 from pyconv._bindings.c cimport pyconv_tensor
 from pyconv._bindings.device cimport (
     aligned_ndarray, byte_strides_of, key_of, shape_of, size_in_bytes
@@ -151,42 +153,57 @@ cdef class Torch(Library):
         return stream
 
 
+@cython.final
 cdef class CuPy(Library):
-    """CuPy arrays, through their attributes: their DLPack export garbles negative strides."""
+    """CuPy arrays, through their attributes: their DLPack export garbles negative strides.
 
-    cdef object cuda, ndarray
+    A result is bare memory until its kernels are launched, so the GPU does not wait for its array.
+    """
+
+    cdef object cuda, ndarray, alloc, get_device_id, get_current_stream
+    cdef object seen_dtype  # the type of the last array viewed, as a dtype and as a key
+    cdef int seen_key
 
     def __cinit__(self, cupy):
-        self.cuda, self.ndarray = cupy.cuda, cupy.ndarray
-        self.shows_stream = self.lends_scratch = True
+        self.cuda, self.ndarray, self.alloc = cupy.cuda, cupy.ndarray, cupy.cuda.alloc
+        self.get_device_id = cupy.cuda.get_device_id
+        self.get_current_stream = cupy.cuda.get_current_stream
+        self.shows_stream = self.lends_scratch = self.hands_over = True
 
     cdef int view(self, Operand operand) except -1:
         array = operand.array
+        memory, dtype = array.data, array.dtype
+        if dtype is not self.seen_dtype:
+            self.seen_key, self.seen_dtype = key_on_gpu(dtype), dtype
         operand.writable = True
+        cdef int key = self.seen_key
         return view_gpu_memory(
-            operand, array.data.ptr, array.data.device_id, array.dtype, array.shape, array.strides)
+            operand, memory.ptr, memory.device_id, key, array.shape, array.strides)
 
-    cdef object new_array(self, object allocate, const pyconv_tensor* layout):
-        if layout.device.id != self.cuda.get_device_id():
+    cdef object reserve(self, Operand model, const pyconv_tensor* layout, bint is_temporary):
+        """A graph must own a temporary, or a replay would write to memory that was lent again."""
+        if layout.device.id != <int>self.get_device_id():
             with self.cuda.Device(layout.device.id):
-                return self.new_array(allocate, layout)
-        dtype, memory = _dtypes.numpy_type(key_of(layout)), allocate(size_in_bytes(layout))
+                return self.reserve(model, layout, is_temporary)
+        if is_temporary:
+            stream = self.get_current_stream(layout.device.id)
+            if stream.ptr and stream.is_capturing():
+                return self.cuda.malloc_async(size_in_bytes(layout))
+        return self.alloc(size_in_bytes(layout))
+
+    cdef object hand_over(self, Operand model, object memory, const pyconv_tensor* layout,
+                          bint are_indices):
+        dtype = _dtypes.numpy_type(key_of(layout))
         return self.ndarray(shape_of(layout), dtype, memory, byte_strides_of(layout))
 
     cdef object empty(self, Operand model, const pyconv_tensor* layout):
-        return self.new_array(self.cuda.alloc, layout)
+        return self.hand_over(model, self.reserve(model, layout, False), layout, False)
 
-    cdef object temporary(self, Operand model, const pyconv_tensor* layout):
-        """A graph must own it, or a replay would write to memory that the pool had lent again."""
-        stream = self.cuda.get_current_stream(layout.device.id)
-        in_graph = stream.ptr and stream.is_capturing()
-        return self.new_array(self.cuda.malloc_async if in_graph else self.cuda.alloc, layout)
-
-    cdef void* address_of(self, object array) except? NULL:
-        return <void*><uintptr_t>array.data.ptr
+    cdef void* address_of(self, object memory) except? NULL:
+        return <void*><uintptr_t>memory.ptr
 
     cdef void* current_stream(self, int device) except? NULL:
-        return <void*><uintptr_t>self.cuda.get_current_stream(device).ptr
+        return <void*><uintptr_t>self.get_current_stream(device).ptr
 
 
 cdef class Jax(DLPackProducer):
@@ -200,7 +217,7 @@ cdef class Jax(DLPackProducer):
     def __cinit__(self, jax):
         if not hasattr(jax, "enable_x64"):
             raise TypeError(f"is from JAX {jax.__version__}; pyconv needs 0.8 or later")
-        self.jax, self.is_immutable, self.has_int32_indices = jax, True, True
+        self.jax, self.hands_over, self.has_int32_indices = jax, True, True
 
     cdef int view(self, Operand operand) except -1:
         if isinstance(operand.array, self.jax.core.Tracer):
@@ -217,7 +234,8 @@ cdef class Jax(DLPackProducer):
             return Library.empty(self, model, layout)
         return aligned_ndarray(_dtypes.numpy_type(key_of(layout)), layout)  # or JAX would copy it
 
-    cdef object hand_over(self, Operand model, object array, bint are_indices):
+    cdef object hand_over(self, Operand model, object array, const pyconv_tensor* layout,
+                          bint are_indices):
         (device,) = model.array.devices()
         with self.jax.enable_x64(True):
             if array.size == 0:  # whose address means nothing

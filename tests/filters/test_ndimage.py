@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import scipy.ndimage
 
-from pyconv import _filter, ndimage
+from pyconv import ndimage
+from pyconv._ndimage_arguments import Output
 from support import BFLOAT16, FLOAT16, Failures, assert_close, assert_equal, host, put, seeded
 from support.against_scipy import (
     FLOAT_TYPES,
@@ -266,7 +267,7 @@ def test_integer_results_are_exact_where_scipys_are(dtype, rng, device):
 def test_the_arithmetic_is_the_narrowest_that_will_do(
     dtype, weights, output, arithmetic, monkeypatch
 ):
-    monkeypatch.setattr(_filter, "apply", lambda f, *_: f.weights.dtype)
+    monkeypatch.setattr(Output, "job", lambda _, f, x: f.weights.dtype)
     assert ndimage.correlate1d(np.ones(3, dtype), weights, output=output) == arithmetic
 
 

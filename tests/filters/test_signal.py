@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.signal
 
-from pyconv import _filter, _windows, signal
+from pyconv import _windows, signal
 from support import BFLOAT16, Failures, assert_close, assert_equal, host, put
 from support.against_scipy import (
     FLOAT_TYPES,
@@ -102,7 +102,7 @@ def test_integer_results_are_exact_and_wrap(bits, rng, device):
 
 
 def test_only_wide_integers_ask_for_integer_arithmetic(monkeypatch):
-    monkeypatch.setattr(_filter, "apply", lambda *_, weights: weights.dtype)
+    monkeypatch.setattr(signal, "Job", lambda f, x, weights, dtype: weights.dtype)
     assert signal.convolve(np.ones(3, "uint8"), np.ones(2, "uint8")) == "float32"
     assert signal.convolve(np.ones(3, "int32"), [1, 1]) == "float64"
     assert signal.convolve([-(2**51), 0], [1, 1]) == "int64"
