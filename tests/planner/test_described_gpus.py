@@ -105,6 +105,14 @@ def cases(*names):
 
 
 @each_card
+def test_padding_that_no_window_reads_leaves_no_margins_to_fold(card):
+    gpu = pretend(CARDS[card])
+    x, w = Phantom(gpu, (2, 192, 1), FLOAT64, True), Phantom(gpu, (192, 64, 1), FLOAT64)
+    options = {"stride": 3, "padding": [(0, 1)], "padding_mode": "reflect", "groups": 3}
+    assert pyconv.conv_backward(pyconv.conv(x, w, **options), x, w, **options).x.shape == x.shape
+
+
+@each_card
 def test_filters_launch_within_the_cards_limits(card):
     gpu = pretend(CARDS[card])
     volume = Phantom(gpu, (1500, 1500, 1500), FLOAT32)

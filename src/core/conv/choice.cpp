@@ -29,6 +29,9 @@ ConvChoice consider(const ConvAlgorithm& algorithm, const ConvProblem& problem) 
   ConvChoice choice{&algorithm, problem};
   ConvProblem& p = choice.problem;
   if (p.device.type != PYCONV_CPU) squeeze(p.window);
+  // Padding that no window reads may have gone with an idle axis.
+  if (std::ranges::none_of(p.window.axes, [](const Axis& a) { return a.before || a.after; }))
+    p.input = {};
   if (p.pass == Pass::kBackwardData && p.window.outputs() == 1) {
     // A lone window is the same at any stride. At this one each input has a single tap to sum.
     for (Axis& axis : p.window.axes) {
