@@ -171,8 +171,8 @@ PYCONV_DEVICE Offsets<kCount> output_rows(const Arguments& a, int first) {
           [&](int o) { return min(unsigned(wrapped(o, length)), length - 1u); }};
 }
 
-// `value`, in a form that seems to vary with the plane. A rare path starts from such numbers, or
-// else the compiler would do its arithmetic before the loop, and hold the results in registers.
+// `value`, in a form that seems to vary with the plane. Arithmetic that is rare or cheap starts
+// from such numbers, or else the compiler would do it before the loop, and run out of registers.
 PYCONV_DEVICE int in_loop(int value, int plane) { return value + (plane >> 31); }
 
 template <class T>
@@ -293,10 +293,10 @@ __global__ void __launch_bounds__(kThreads, S::kResident) spread_means(const Arg
       !(a.padding.h.is_inner(top) && a.padding.h.is_inner(top + S::kLength * S::kStride - 1));
   const unsigned in_width = a.in_width.of(i.w);
 
-  // If all the strip's windows exist and are whole, its columns take all of the divisor.
-  const bool is_whole = (~rows.inside & (1u << kWindows) - 1) == 0 &&
-                        a.divisor.taps(1, H, oh) == S::kTaps &&
-                        a.divisor.taps(1, H, oh + kWindows - 1) == S::kTaps;
+  W row_scales[kWindows];
+#pragma unroll
+  for (int r = 0; r < kWindows; ++r)
+    row_scales[r] = reciprocal(a.divisor.of<W>(a.divisor.taps(1, H, oh + r)));
 
 #pragma unroll 1
   for (int plane = planes.begin; plane < planes.end; ++plane) {
@@ -308,23 +308,19 @@ __global__ void __launch_bounds__(kThreads, S::kResident) spread_means(const Arg
       for (int ow = across.begin; ow < across.end; ++ow) {
         typename S::Values packs[kWindows];
         load_column(packs, a.data.dy, dy + a.columns.source(ow * a.inner, intercept), rows);
-        const int taps =
-            a.divisor.taps(0, D, od) * (is_whole ? S::kTaps : 1) * a.divisor.taps(2, X, ow);
-        const W scale = reciprocal(a.divisor.of<W>(taps)) *
+        // The rows take all of a divisor that is overridden.
+        const int taps = a.divisor.taps(0, D, od) * a.divisor.taps(2, X, ow);
+        const W scale = reciprocal<W>(a.divisor.is_overridden() ? 1 : taps) *
                         (1 + ExtraReads::at(in_width, i.w + X.before - ow * S::kStride));
 #pragma unroll
         for (int k = 0; k < kWindows * S::kSize; ++k)
           sums[k / S::kSize][k % S::kSize] += packs[k / S::kSize][k % S::kSize] * scale;
       }
     }
-    if (!is_whole) {
 #pragma unroll
-      for (int r = 0; r < kWindows; ++r) {
-        const int taps = a.divisor.taps(1, H, in_loop(oh, plane) + r);
-        const W scale = reciprocal<W>(a.divisor.is_overridden() ? 1 : max(taps, 1));
+    for (int r = 0; r < kWindows; ++r) {
 #pragma unroll
-        for (W& sum : sums[r]) sum = (rows.has(r) ? sum : 0) * scale;
-      }
+      for (W& sum : sums[r]) sum = rows.has(r) ? sum * row_scales[r] : 0;
     }
     T* dx = plane_of<T>(
         a.data.dx, plane * a.input_plane + a.window.input_index(i.d, top, i.w) * a.inner + element);
@@ -388,7 +384,6 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
   const bool meets_value =
       a.padding.has_value && (taps.size() < S::kTaps || top < 0 || top + kRows > H.input);
   const Offsets<S::kStride> columns(left, X.input, a.inner);
-  const auto outputs = output_rows<kWindows>(a, oh);
   const unsigned targets = inside_bits<kOwn>(top + kFirstOwn, H.input);
 
 #pragma unroll 1
@@ -397,10 +392,6 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
     const int input = plane * a.input_plane + a.window.input_index(o.d, 0, 0) * a.inner + element;
     Share own[kOwn] = {};
     if (plane < planes.end && (ow < X.output || a.padding.w.wraps)) {
-      const int dy = plane * a.output_plane +
-                     a.window.output_index(o.d, 0, wrapped(ow, X.output)) * a.inner + element;
-      typename S::Values gradients[kWindows];
-      load_column(gradients, a.data.dy, dy, outputs);
       Winner<W> best[kRows];
 #pragma unroll
       for (auto& row : best) row = {-INFINITY, a.columns.source(taps.begin * a.inner, intercept)};
@@ -419,6 +410,7 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
         return winner;
       };
       // The constant takes the gradient if it is larger, or equal and at an earlier tap.
+      unsigned taken = 0;  // a bit for each window
       if (meets_value) [[unlikely]] {
         const int column = in_loop(left, plane);
 #pragma unroll
@@ -430,14 +422,19 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
               (row < 0) | (column < 0) | (is_right & (winner.place != rows.at[first]));
           const W value = a.padding.value;
           if (is_earlier ? value >= winner.value : (is_right | is_below) & (value > winner.value))
-            gradients[i] = {};
+            taken |= 1 << i;
         }
       }
+      const int dy = plane * a.output_plane +
+                     a.window.output_index(o.d, 0, wrapped(ow, X.output)) * a.inner + element;
+      const auto outputs = output_rows<kWindows>(a, in_loop(oh, plane));
+      typename S::Values gradients[kWindows];
+      load_column(gradients, a.data.dy, dy, outputs);
 #pragma unroll
       for (int i = 0; i < kWindows; ++i) {
         const int first = i * S::kStride;
         const Winner<W> winner = winner_from(first);
-        const W gradient = outputs.has(i) ? gradients[i][0] : 0;
+        const W gradient = (outputs.inside & ~taken) >> i & 1 ? gradients[i][0] : 0;
 #pragma unroll
         for (int r = 0; r < kOwn; ++r) {
           const int row = kFirstOwn + r;
@@ -464,7 +461,8 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
 #pragma unroll
         for (int back = 1; back * S::kStride + t < S::kTaps; ++back) {
           const Share share = shares[r][threadIdx.x - back * a.lanes];
-          if (share.column == columns.at[t] && back <= o.w) sum += share.gradient;
+          if (share.column == (back <= in_loop(o.w, plane) ? columns.at[t] : INT_MIN))
+            sum += share.gradient;
         }
       };
       a.accumulate ? store_column<S>(a, dx, targets, true, make)

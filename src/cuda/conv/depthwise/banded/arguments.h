@@ -2,9 +2,8 @@
 // matrix with its taps along the diagonals, and rows of the image are multiplied by that. A weight
 // gradient is the same correlation, with y for the filter.
 //
-// Layout   either order. A tile is 32 x 32 results of eight channels. Each step stages a patch of
-// up
-//          to 32 x 32 taps and the pixels that it meets, with a plane for each channel.
+// Layout   either order. A tile is 32 x 32 results of eight channels. Each step stages up to
+//          32 x 32 taps and the pixels that they meet, with a plane for each channel.
 // Threads  a warp takes a channel. Its even and its odd rows are two matrices, which meet the same
 //          pixels one row of taps apart, so those are loaded once for both.
 // Limits   16-bit types, and no stride or dilation.
