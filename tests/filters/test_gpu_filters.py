@@ -106,6 +106,13 @@ def test_very_long_boxes(kind, dtype, device):
         np.testing.assert_allclose(found, apply(f, x, x.dtype), 1e-13, rounding, err_msg=str(f))
 
 
+def test_a_very_long_box_outside_more_axes_than_a_tile_has(device, rng):
+    whole = rng.integers(-3, 4, (1000, 3, 3, 3, 3)).cumsum(0).astype("f4")
+    f, crop = Filter("max", (0,), (500,), (250,), ("symmetric",)), np.s_[:, :2, :2, :2, :2]
+    found = host(apply(f, put(whole, device)[crop], whole.dtype, algorithm="scans"))
+    np.testing.assert_array_equal(found, apply(f, whole[crop], whole.dtype))
+
+
 @pytest.mark.parametrize(
     ("kind", "dtype", "shape", "sizes", "algorithm"),
     [

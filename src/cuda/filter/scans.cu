@@ -220,7 +220,8 @@ BoxTotals totals_of(const FilterProblem& p) {
   const int along = p.passes[0].axis;
   int64_t planes = 1, columns = 1;
   for (int i = 0; i < p.rank; ++i) {
-    if (i != along) (i < along ? planes : columns) *= p.axes[i].output;
+    // A TileGrid puts only the innermost few before the filtered axis.
+    if (i != along) (i < along || i <= p.rank - kTileRank ? planes : columns) *= p.axes[i].output;
   }
   return {p.axes[along], kChunk, planes, columns};
 }
