@@ -62,6 +62,10 @@ def _lower_product(
 ) -> Any:
     if makes == Y:
         return Call.of(layer.name, a, b, **layer.keywords).emit(gpu)
+    if a.dtype != b.dtype and a.dtype.itemsize > 1 and b.dtype.itemsize == 2:
+        # A 16-bit type would round the image's integers, or overflow.
+        (dw,) = _lower_product(gpu, a, widened(b), layer.but(algorithm=None), makes, results)
+        return [dw.astype(b.dtype)]
     # The core conjugates the other factor, and JAX's gradients do not. x may hold integers.
     other, shape = jnp.conj(a).astype(b.dtype), results[0].shape
     x, w = (shape, other) if makes == X else (other, shape)

@@ -345,6 +345,15 @@ def test_an_image_of_integers(rng):
     assert np.array_equal(pooled, reference.max_pool(x, 2)[0])
 
 
+@pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16], ids=str)
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+def test_an_image_of_integers_is_not_rounded_for_the_gradient_of_16_bit_weights(name, dtype):
+    x, dy = np.array([[[65535, 65532]]], np.uint16), np.array([[[1, -1]]], dtype)
+    _, adjoint = jax.vjp(partial(getattr(ours, name), x), np.full((1, 1, 1), 0.5, dtype))
+    (dw,) = adjoint(jnp.asarray(dy))
+    assert (dw.dtype, float(dw[0, 0, 0])) == (dtype, 3)
+
+
 @pytest.mark.parametrize("is_x64", [False, True])
 def test_indices_and_ties(rng, is_x64):
     x = integers(rng, (3, 2, 2, 7, 6), 1).astype(np.float32)
