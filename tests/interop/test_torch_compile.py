@@ -6,106 +6,23 @@ would get.
 
 import copy
 import tomllib
-from collections import Counter
 from functools import partial
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func
 from torch import nn
-from torch._dynamo.utils import ReinplaceCounters
-from torch._inductor import compile_fx
 from torch.nn import functional as fn
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import pyconv.torch
-from pyconv._compile import (
-    blocks,
-    compile_graph,
-    fusion,
-    launches,
-    moments,
-    nodes,
-    operators,
-)
+from pyconv._compile import blocks, compile_graph, fusion, launches, moments, operators
+from support.compiled import IMAGE, SOUND, VOLUME, Net, chain, check, conv, has, step, unit
 
-
-@pytest.fixture(autouse=True)
-def _fresh_compiler(torch):
-    torch.compiler.reset()
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Counts the operators in the graphs that Inductor would get, and runs those as they are."""
-    counts = Counter()
-
-    def interpret(module, *_, **__):
-        for node in module.graph.nodes:
-            name = getattr(node.target, "__name__", "").split(".")[0]
-            counts[nodes.operator_of(node) or name] += 1
-        module.recompile()
-        return make_boxed_func(module)
-
-    interpreting = partial(compile_fx.compile_fx, inner_compile=interpret)
-    monkeypatch.setattr(compile_fx, "compile_fx", interpreting)
-    return counts
-
-
-class Net(nn.Module):
-    """`function(x, *layers)`, with no parameter or statistic left at 0 or 1."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-        for name, tensor in self.state_dict().items():
-            if tensor.dim() == 1:
-                tensor.uniform_(0.5, 1.5).sub_(name.endswith(("bias", "mean")) * 1)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
-def chain(*layers):
-    return Net(lambda x, body: body(x), nn.Sequential(*layers))
-
-
-def conv(a=4, b=4, k=3, **keywords):
-    return nn.Conv2d(a, b, k, **{"padding": k // 2} | keywords)
-
-
-def step(model, x, *, records=True):
-    """The results, then every gradient, then the buffers and x as the call left them."""
-    x = x.clone().requires_grad_(records)
-    given = x.clone()
-    with torch.set_grad_enabled(records):
-        results = tree_leaves(model(given))
-    gradients = ()
-    if records:
-        loss = sum((y * torch.arange(y.numel()).view(y.shape).to(y).cos()).sum() for y in results)
-        operands = [x, *(p for p in model.parameters() if p.requires_grad)]
-        gradients = torch.autograd.grad(loss, operands, materialize_grads=True)
-    return results, gradients, [b.clone() for b in model.buffers()], given
-
-
-def check(model, x, *, records=True, **keywords):
-    model, x = model.to(x.device, torch.float64), x.double()
-    compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, **keywords)
-    actual, expected = step(compiled, x, records=records), step(model, x, records=records)
-    # On a GPU, PyTorch's own float64 hardswish and weight norm are only as good as float32.
-    tolerance = 1e-6 if x.is_cuda else 1e-9
-    assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-    assert_close(actual[0], expected[0], check_stride=True)
-
-
-def has(calls, expected):
-    return {name: calls[name] for name in expected} == expected
+pytestmark = pytest.mark.usefixtures("_fresh_compiler")
 
 
 def basic_block(x, a, norm_a, b, norm_b):
@@ -133,7 +50,6 @@ def skip_connection(x, a, up, b):
     return b(torch.cat([up(a(x)), x], 1))
 
 
-IMAGE, SOUND, VOLUME = (2, 4, 6, 6), (2, 4, 9), (2, 4, 3, 4, 5)
 # Each has a model, its input's shape, and how often some operators must appear in a training step.
 FUSED = {
     "batch-norm": (
@@ -254,107 +170,6 @@ def test_inference_folds_batch_norm_and_any_activation_into_the_convolution(call
     assert has(calls, {"block": 3, "relu": 0, "sigmoid": 0, "exp": 0}), calls
 
 
-@pytest.fixture
-def _as_on_a_gpu(monkeypatch):
-    """The rewrites that pay only there, or only for large images, are made for any."""
-    monkeypatch.setattr(moments, "_pays", lambda _: True)
-    monkeypatch.setattr(moments, "_SHARE", 1 << 30)
-
-
-def unit(a=4, b=4, norm=nn.BatchNorm2d, **keywords):
-    return nn.Sequential(conv(a, b, **keywords), norm(b), nn.ReLU())
-
-
-def u_net(x, first, down, up, merge):
-    skip = first(x)
-    return merge(torch.cat([up(down(skip)), skip], 1))
-
-
-def inception(x, a, b, c, last):
-    return last(torch.cat([a(x), fn.max_pool2d(x, 3, 1, 1), b(x), c(x).sin()], 1))
-
-
-def dense_block(x, first, *layers):
-    features = [first(x)]
-    for layer in layers[:-1]:
-        features.append(layer(torch.cat(features, 1)))
-    return layers[-1](torch.cat(features, 1))
-
-
-def growing(x, first, *layers):
-    x = first(x)
-    for layer in layers:
-        x = torch.cat([x, fn.leaky_relu(layer(x))], 1)
-    return x
-
-
-def awkward_parts(x, a, b, c):
-    y, z = a(x), b(x)
-    twice, other = torch.cat([y, y, z], 1), torch.cat([c(x), z], 1)
-    return twice.view(2, -1), other, z, fn.max_pool2d(y, 2)
-
-
-def dense_layer(channels):
-    return nn.Sequential(nn.BatchNorm2d(channels), nn.ReLU(), conv(channels, 2))
-
-
-def u_net_3d():
-    def unit(a, b, stride=1):
-        norm = nn.InstanceNorm3d(b, affine=True)
-        return nn.Sequential(nn.Conv3d(a, b, 3, stride, 1), norm, nn.LeakyReLU())
-
-    return Net(u_net, unit(4, 4), unit(4, 6, 2), nn.ConvTranspose3d(6, 2, 2, 2), unit(6, 4))
-
-
-JOINED = {
-    "u-net": (u_net_3d, (2, 4, 4, 6, 4), {"room": 1, "norm_into": 1, "block_into": 1, "cat": 0}),
-    "inception": (
-        lambda: Net(inception, unit(k=1), unit(4, 2), conv(), conv(14)),
-        IMAGE,
-        {"room": 1, "norm_into": 2, "copy_into": 2, "cat": 0},
-    ),
-    "dense": (
-        lambda: Net(dense_block, conv(), *map(dense_layer, (4, 6, 8, 10))),
-        IMAGE,
-        {"room": 1, "block_into": 4, "copy_into": 0, "cat": 0, "clone": 3},  # x, y and dy
-    ),
-    "growing": (
-        lambda: Net(growing, *(nn.Conv1d(a, 4, 3, padding=1) for a in (4, 4, 8))),
-        SOUND,
-        {"block_backward": 3},
-    ),
-    "awkward": (lambda: Net(awkward_parts, conv(), unit(), conv()), IMAGE, {"block_into": 1}),
-}
-
-
-@pytest.mark.usefixtures("_as_on_a_gpu")
-@pytest.mark.parametrize("case", JOINED)
-def test_parts_are_written_into_their_concatenation(case, calls, device):
-    build, shape, expected = JOINED[case]
-    check(build(), torch.randn(shape, device=device), fullgraph=True)
-    assert has(calls, expected), calls
-
-
-@pytest.mark.usefixtures("_as_on_a_gpu")
-def test_a_concatenation_takes_other_sizes_without_compiling_again(calls, device):
-    model = Net(u_net, conv(), unit(), conv(), unit(8)).to(device, torch.float64)
-    compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, dynamic=True)
-    for i, shape in enumerate([(3, 4, 10, 14), (2, 4, 9, 7)]):
-        x = torch.randn(shape, device=device, dtype=torch.float64)
-        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
-            assert_close(step(compiled, x), step(model, x))
-    assert has(calls, {"block_into": 2, "block_with_moments": 2, "cat": 0}), calls
-
-
-@pytest.mark.usefixtures("_as_on_a_gpu")
-@pytest.mark.parametrize("case", ["inception", "dense"])
-def test_inductor_makes_every_write_in_place(case, device):
-    build, shape, _ = JOINED[case]
-    ReinplaceCounters.clear()
-    check(build(), torch.randn(shape, device=device), fullgraph=True)
-    assert ReinplaceCounters.get_total_missed_bytes() == 0
-
-
 @pytest.mark.usefixtures("_as_on_a_gpu")
 @pytest.mark.parametrize(
     ("case", "count"), [("batch-norm", 2), ("stem", 1), ("checkpoint", 2), ("layer-norm", 0)]
@@ -393,24 +208,6 @@ def test_moments_do_not_raise_the_peak_of_memory(calls, monkeypatch):
     norm = partial(nn.GroupNorm, 2)
     check(chain(unit(norm=norm), unit(4, 16, norm), conv(16)), torch.randn(IMAGE), records=False)
     assert has(calls, {"block_with_moments": 1, "block": 2}), calls
-
-
-def test_a_wide_u_net_is_as_accurate_as_eager(device, monkeypatch):
-    if device == "cpu":
-        pytest.skip("needs a GPU")
-    monkeypatch.setattr(moments, "_LEAST_BYTES", 0)
-    layers = unit(64, 64), unit(64, 64, stride=2), nn.ConvTranspose2d(64, 64, 2, 2), unit(128, 64)
-    model = chain(Net(u_net, *layers), nn.MaxPool2d(2), conv(64)).to(device)
-    compiled, x = torch.compile(model, backend=compile_graph), torch.randn(4, 64, 60, 60).cuda()
-
-    def errors(model):
-        with torch.autocast(device, torch.bfloat16):
-            (y,), gradients, _, _ = step(model, x)
-        pairs = zip([y, *gradients[:2]], [exact[0][0], *exact[1][:2]], strict=True)
-        return torch.stack([(a - b).norm() / b.norm() for a, b in pairs])
-
-    exact = step(copy.deepcopy(model).double(), x.double())
-    assert (errors(compiled) <= 1.05 * errors(model)).all()
 
 
 def test_a_cpu_reads_mirrored_padding_in_place(calls):
@@ -693,46 +490,6 @@ def test_pools_have_the_types_that_autocast_gives_them(calls, device):
 def test_a_channels_last_model_gives_channels_last_results(calls, device):
     model = FUSED["batch-norm"][0]().to(memory_format=torch.channels_last)
     check(model, torch.randn(IMAGE, device=device).to(memory_format=torch.channels_last))
-
-
-def resizes(x, a):
-    y = a(x)
-    return (
-        fn.interpolate(y, scale_factor=2, mode="bilinear"),
-        fn.interpolate(y, scale_factor=(2.9, 0.6), mode="bilinear"),
-        fn.interpolate(y, scale_factor=1.7, mode="bilinear", recompute_scale_factor=True),
-        fn.interpolate(y, (37, 4), mode="bilinear", align_corners=True),
-        fn.interpolate(y.mean((2, 3), keepdim=True), x.shape[2:], mode="bilinear"),
-        fn.interpolate(y.unsqueeze(1), (9, 1, 13), mode="trilinear", align_corners=True),
-        fn.interpolate(y.flatten(2), scale_factor=2.5, mode="nearest-exact"),
-        fn.interpolate(y, (5, 17)),
-    )
-
-
-def test_the_gradient_of_interpolation_needs_no_atomics(calls, device):
-    check(Net(resizes, conv()), torch.randn(IMAGE, device=device), fullgraph=True)
-    assert has(calls, {"_unsafe_index_put": 0, "index_put": 0}), calls
-
-
-def decodes(x, a):
-    return fn.interpolate(a(x), x.shape[2:], mode="bilinear") + x
-
-
-def test_inductor_compiles_the_gradient_of_interpolation(device):
-    check(Net(decodes, conv(stride=2)), torch.randn(3, 4, 20, 13, device=device))
-
-
-def test_the_gradient_of_interpolation_takes_other_sizes_without_compiling_again(calls, device):
-    def resizes_twice(x, a):
-        return decodes(x, a) + fn.interpolate(a(x), x.shape[2:])
-
-    model = Net(resizes_twice, conv(stride=2)).to(device, torch.float64)
-    compiled = torch.compile(copy.deepcopy(model), backend=compile_graph, dynamic=True)
-    for i, shape in enumerate([(3, 4, 20, 14), (2, 4, 19, 17)]):
-        x = torch.randn(shape, device=device, dtype=torch.float64)
-        with torch.compiler.set_stance("fail_on_recompile" if i else "default"):
-            assert_close(step(compiled, x), step(model, x))
-    assert has(calls, {"interpolate_backward": 2, "_unsafe_index_put": 0}), calls
 
 
 def small_network():
