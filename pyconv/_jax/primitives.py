@@ -151,8 +151,10 @@ def _unfused(
 ) -> list[Array]:  # fmt: skip
     (sums,), factors = results, {X: x, W: w}
     if "scale" in extras and w.dtype == jnp.float16:
-        # The sums may be beyond float16 until they are scaled. TF32 holds any float16 exactly.
-        layer, sums = layer.but(precision="tf32", algorithm=None), sums.update(dtype=jnp.float32)
+        # The sums may be beyond float16 until they are scaled.
+        layer, sums = layer.but(algorithm=None), sums.update(dtype=jnp.float32)
+        if x.dtype.itemsize == 1 or x.dtype == w.dtype:  # which TF32 holds exactly
+            layer = layer.but(precision="tf32")
         factors = {role: factor.astype(jnp.float32) for role, factor in factors.items()}
     y = widened(product(layer, Y, sums, factors))
     per_channel = [-1 if axis == layer.channel_axis % y.ndim else 1 for axis in range(y.ndim)]

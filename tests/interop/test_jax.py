@@ -396,6 +396,13 @@ def test_float16_sums_may_overflow_until_they_are_scaled():
     assert [result.ravel()[0] for result in results] == [2048, 0.5, 1, 32768]
 
 
+@pytest.mark.parametrize(("image", "fits"), [(FLOAT16, True), ("uint8", True), ("uint16", False)])
+def test_such_sums_use_tf32_only_if_it_holds_the_image(image, fits):
+    x, w = np.ones((1, 4, 1), image), np.ones((1, 4, 1), FLOAT16)
+    gradient = jax.grad(lambda w: ours.conv(x, w, scale=[0.5]).sum())
+    assert ("tf32" in str(jax.make_jaxpr(gradient)(w))) == fits
+
+
 @pytest.mark.parametrize("dtype", [BFLOAT16, COMPLEX64], ids=str)
 def test_numbers_and_lists_take_the_arrays_type(dtype):
     x = np.array([[[1, 2], [3, 4]]], dtype)
