@@ -15,18 +15,16 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
-  build:
+  check:
     name: ${{ matrix.name }}
-    runs-on: ${{ matrix.runner }}
+    runs-on: ubuntu-24.04
     timeout-minutes: 90
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { name: tests, runner: ubuntu-24.04, cuda: 1, command: .ci/run }
-          - { name: pytorch-versions, runner: ubuntu-24.04, cuda: 0, command: make test-torch }
-          - { name: wheel-x86_64, runner: ubuntu-24.04, cuda: 1, command: make wheel }
-          - { name: wheel-aarch64, runner: ubuntu-24.04-arm, cuda: 0, command: make wheel }
+          - { name: tests, cuda: 1, command: .ci/run }
+          - { name: pytorch-versions, cuda: 0, command: make test-torch }
     env:
       PYCONV_CUDA: ${{ matrix.cuda }}
       # PyTorch without its gigabytes of CUDA libraries.
@@ -37,9 +35,26 @@ jobs:
         with:
           python-version: "3.11"
       - run: ${{ matrix.command }}
+
+  wheel:
+    name: wheel-${{ matrix.machine }}
+    runs-on: ${{ matrix.runner }}
+    # Debian 12. A wheel built on the runner itself would need glibc 2.38, which Ubuntu 22.04 lacks.
+    container: python:3.11-bookworm
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { machine: x86_64, runner: ubuntu-24.04, cuda: 1 }
+          - { machine: aarch64, runner: ubuntu-24.04-arm, cuda: 0 }
+    env:
+      PYCONV_CUDA: ${{ matrix.cuda }}
+    steps:
+      - uses: actions/checkout@v5
+      - run: make wheel
       - uses: actions/upload-artifact@v4
-        if: startsWith(matrix.name, 'wheel')
         with:
-          name: ${{ matrix.name }}
+          name: wheel-${{ matrix.machine }}
           path: dist/
           if-no-files-found: error
