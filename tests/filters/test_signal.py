@@ -190,19 +190,22 @@ def test_resample_poly(padtype, rng, device):
 def test_every_window(rng):
     parameters = {"gauss": [9], "gss": [9], "tuk": [0.3]}
     parameters |= {"general_gauss": [1.5, 20], "ggs": [1.5, 20], "general_hamming": [0.7]}
-    parameters |= {"kaiser": [8], "ksr": [2.5]}
+    parameters |= {"kaiser": [8], "ksr": [2.5], "cheb": [80], "dpss": [3]}
     windows = [
         (name, *next((values for key, values in parameters.items() if name.startswith(key)), []))
         for name in _windows._WINDOWS
     ]
     windows += ["hann", "tukey", ("tukey", 0), ("tukey", 2), 6.5, ("general hamming", 0.6)]
+    windows += [("dpss", 25), ("taylor", 7, 60), ("exponential", None, 9)]
+    windows += [(f"{w[0]}_periodic", *w[1:]) for w in windows if isinstance(w, tuple)]
+    windows += [("exponential_periodic", 20, 9), "hann_symmetric"]
     x = picture(rng, 40, float)
     with Failures() as failures:
         for window in windows:
             with failures.case(window):
                 assert_like_scipy(signal.resample_poly, x, 3, 2, window=window, cval=4)
-    with pytest.raises(ValueError, match="give an array of taps"):
-        signal.resample_poly(x, 3, 2, window=("chebwin", 80))
+    for window in ("kbd", 4), ("dpss", 31), "dpss", ("exponential", 20, 9), ("hann", 1):
+        assert_raises_like_scipy(signal.resample_poly, x, 3, 2, window=window)
 
 
 def test_a_single_sample_is_extended(device):
