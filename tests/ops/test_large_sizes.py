@@ -191,6 +191,7 @@ def test_tensors_of_over_2_to_the_31_elements(torch, device):
         (convolutions, samples, torch.bfloat16, False, names),
         (convolutions, samples, torch.bfloat16, True, names[:-1]),
         (convolutions, samples, torch.float32, False, [None]),
+        (convolutions, ((3, 64, 240), 0), torch.bfloat16, False, ["signal"]),
         (convolutions, one_sample, torch.bfloat16, False, [None]),
         (other_operations, samples, torch.bfloat16, False, [None]),
         (other_operations, samples, torch.bfloat16, True, [None]),
@@ -207,4 +208,4 @@ def test_tensors_of_over_2_to_the_31_elements(torch, device):
                 with failures.case(calls[-1], dtype, f"{last=}"):
                     took |= repeated.check(calls, dtype, last, forced)
             torch.cuda.empty_cache()
-    assert took == {None, *names}
+    assert took == {None, *names} - {"fft"}  # which needs a larger kernel
