@@ -11,6 +11,9 @@ BUILD := --config-settings=build-dir=build/package
 # cuBLAS is a 400 MB download, so only a machine that can use it gets it.
 CARDS := $(shell PYTHONPATH=cmake $(PYTHON) -Bc "import gpu_build; print(*gpu_build.usable_cards())")
 GPU_EXTRA := $(if $(filter 0,$(PYCONV_CUDA)),,$(and $(CARDS),cuda13))
+# Another setting, or other cards, make another build.
+CHOICE := $(strip $(PYCONV_CUDA) $(PYCONV_GPU_CODE) $(CARDS))
+CHOSEN := $(and $(CHOICE),$(VENV)/chosen-$(firstword $(shell echo "$(CHOICE)" | cksum)))
 
 .PHONY: demo test quick test-minimums test-torch test-aarch64 fuzz bench docs lint wheel \
 	check-turing check-install clean
@@ -81,9 +84,13 @@ $(VENV)/created:
 	$(BIN)/pip install --quiet "pip>=25.1"
 	touch $@
 
+$(CHOSEN): | $(VENV)/created
+	rm -f $(VENV)/chosen-*
+	touch $@
+
 # An editable install with one extra, so that changes to Python files need no build. If nvcc must come
 # from PyPI it is kept, since pip's own copy would move, and have every kernel compiled each time.
-$(VENV)/with-%: $(SOURCES) | $(VENV)/created
+$(VENV)/with-%: $(SOURCES) $(CHOSEN) | $(VENV)/created
 	@echo "Compiling pyconv. The first time takes a few minutes, and longer with CUDA."
 	@$(BIN)/python cmake/gpu_build.py | xargs -r $(BIN)/pip install --quiet --target $(VENV)/nvcc
 	$(BIN)/pip install --quiet $(BUILD) --editable ".[$*$(GPU_EXTRA:%=,%)]"
