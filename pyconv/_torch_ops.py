@@ -274,7 +274,11 @@ def _no_gradient(*_: Any) -> Any:
 
 
 def _conv_gradient(needs: Any, grads: Any, x: Tensor, w: Tensor, _: None, *settings: Any) -> Any:
-    return _chosen(needs[:3], ops.conv_backward(grads[0], x, w, needs[:3], *settings))
+    dy = grads[0]
+    if x.dtype != w.dtype:  # an image of integers, which 16 bits would round
+        dy, w = widened(dy), widened(w)
+        x = x.to(w.dtype)
+    return _chosen(needs[:3], ops.conv_backward(dy, x, w, needs[:3], *settings))
 
 
 def _conv_backward(dy: Tensor, x: Tensor, w: Tensor, needs: list[bool], *settings: Any) -> Any:

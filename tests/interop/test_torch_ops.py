@@ -201,6 +201,14 @@ def test_float16_sums_may_overflow_until_they_are_scaled(device):
     assert [t.flatten()[0].item() for t in (y, x.grad, w.grad, scale.grad)] == [2048, 0.5, 1, 32768]
 
 
+@pytest.mark.parametrize("function", [ours.conv, ours.conv_transpose])
+def test_an_integer_image_is_exact_in_the_gradient_of_16_bit_weights(device, function):
+    x = torch.tensor([[[30001, 30000]]], dtype=torch.int16, device=device)
+    w = torch.full((1, 1, 1), 0.5, dtype=torch.float16, device=device, requires_grad=True)
+    function(x, w).backward(w.new_tensor([[[1, -1]]]))
+    assert w.grad.item() == 1
+
+
 def test_every_function_compiles_whole(device):
     inputs = [operands(case, device) for case in CASES]
     functions = [function for _, function, _ in CASES.values()]
