@@ -112,7 +112,7 @@ cdef inline int _run(pyconv_op op, const pyconv_options* options, int inputs, in
         data[i] = tensors[i].data = <void*>operands[i].data
         tensors[i].device.type = PYCONV_CPU
         tensors[i].ndim = operands[i].ndim
-        tensors[i].shape = operands[i].shape
+        tensors[i].shape = <int64_t*>operands[i].shape
         if operands[i].bits:
             tensors[i].dtype = pyconv_dtype(PYCONV_FLOAT, operands[i].bits, 1)
         present[i] = &tensors[i] if operands[i].ndim else NULL

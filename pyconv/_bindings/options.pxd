@@ -151,7 +151,7 @@ cdef inline double real(str name, object value) except? -1:
     try:
         return value
     except TypeError:
-        raise TypeError(f"{name} is {value!r}; it must be a number") from None
+        raise TypeError(f"{name} is {value!r}; it must be a real number") from None
 
 
 cdef inline int set_workspace_limit(pyconv_options* options, object megabytes) except -1:
