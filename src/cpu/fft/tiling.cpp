@@ -96,8 +96,9 @@ class Planner {
       t.tiles *= c.count, t.volume *= c.extent, t.taps *= p_.axes[i].kernel;
     }
     const int64_t many_taps = sizeof(W) == 4 ? std::max<int64_t>(length / 64, 1 << 10)
-                                             : std::max<int64_t>(length / 16, 1 << 14);
-    t.has_faint_edges = covered < 1.0 / 32 && t.tiles == 1 && t.taps > many_taps;
+                                             : std::max<int64_t>(length / 16, 1 << 13);
+    const bool all_have_corners = std::ranges::max(t.count) <= 2;
+    t.has_faint_edges = covered < 1.0 / 32 && all_have_corners && t.taps > many_taps;
     const int64_t width = p_.axes[p_.rank - 1].kernel;
     const int64_t height = p_.rank > 1 ? p_.axes[p_.rank - 2].kernel : 1;
     const int64_t row = kLanes<W> * std::clamp<int64_t>(width / (64 * kLanes<W>), 1, 6);

@@ -27,7 +27,7 @@ struct Tiling {
   int64_t overrun;      // how far past a channel's pitch a patch may reach; it finds zeros there
   PatchGrid patches;
 
-  // Whether kernels span much of a tile, and some windows lie nearly all in zero padding.
+  // Whether kernels span much of a tile, and in each some windows lie nearly all in zero padding.
   bool has_faint_edges;
 
   int64_t groups_at_once;  // whose kernels are in the scratch
