@@ -173,6 +173,14 @@ def test_long_boxes_along_a_line(size, dtype, rng):
     np.testing.assert_array_equal(found == 255, peaks[size:] > peaks[:-size])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "uint16"])
+def test_integer_means_are_exact_at_every_level(dtype):
+    for size in range(2, 40):
+        x = np.arange(np.iinfo(dtype).max + 1, dtype=dtype).repeat(size)  # so every sum occurs
+        f = Filter("mean", (0,), (size,), (0,), ("zeros",), output_size=(len(x) - size + 1,))
+        np.testing.assert_array_equal(apply(f, x, x.dtype), x[: 1 - size])
+
+
 def test_a_mean_of_fill_values_does_not_overflow(device):
     x = np.full((40, 200), np.finfo("f4").min)
     f = Filter("mean", (0, 1), (5, 13), (2, 6), ("symmetric",) * 2)

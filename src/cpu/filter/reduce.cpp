@@ -76,10 +76,17 @@ struct Quotient<kMean, W> {
   explicit Quotient(int64_t size) : shift(std::bit_width(uint64_t(size)) - 1) {
     const Product one = Product{1} << (kBits + shift), below = (one - 1) / Product(size);
     raise = one - below * size <= Product{1} << shift;
-    reciprocal = below + !raise;
+    reciprocal = below + !raise, inverse = 1.0f / size;
   }
   PYCONV_INLINE Vector<W> operator()(Vector<W> sum) const {
     if (shift == 0) return sum;
+    if constexpr (sizeof(W) == 4) {
+      // With under 32 terms, a float errs by less than half a step between two quotients.
+      if (shift < 5) {
+        const auto floats = __builtin_convertvector(Mask<float>(sum), Vector<float>);
+        return Vector<W>(__builtin_convertvector(floats * inverse + inverse / 2, Mask<float>));
+      }
+    }
     W lanes[kLanes<W>];
     store(lanes, sum + raise);
 #pragma GCC unroll 1  // so that it becomes one instruction
@@ -87,6 +94,7 @@ struct Quotient<kMean, W> {
     return load(lanes) >> shift;
   }
   W shift, raise, reciprocal;
+  float inverse;
 };
 
 // Calls body.operator()<vectors>(first element) on strips that cover a row.

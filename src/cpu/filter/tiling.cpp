@@ -111,6 +111,10 @@ Tiling::Tiling(const FilterProblem& p, Blocks blocks, int64_t most_bytes)
   for (int i = 0; i < p.rank; ++i) size[i] = p.axes[i].w_step || i < first ? 1 : p.axes[i].output;
   if (slides()) size[first - 1] = blocks.rows;
   Sizes best = size;
+  // A small array is in the caller's cache, and is done sooner there than in parts that threads
+  // share. Truncation, which the costs leave out, about doubles the work.
+  const int work = 1 + (is_integer(p.y_type) && !is_integer(type));
+  if (std::isfinite(weigh()) && work * count() * tile_cost < 100 * kPerTile) return;
   for (double least = weigh(); tile_cost > 20 * kPerTile || std::isinf(least);) {
     const Sizes whole = size;
     const double cost = tile_cost * count(), held = bytes();
