@@ -57,6 +57,7 @@ template <int kRows, int kVectors, bool kLanewise, class W>
   const int32_t* terms = p.terms.data();
   const W* panel = p.panel;
   for (; first + kRows <= p.rows.size(); first += kRows) {
+    if (kRows == 6 && first + 8 == p.rows.size()) break;  // two blocks of four are quicker
     const W* rows[kRows];
     for (int i = 0; i < kRows; ++i) rows[i] = pinned(p.stage + p.rows[first + i]);
     microkernel<kRows, kVectors, W>(

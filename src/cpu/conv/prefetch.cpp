@@ -22,12 +22,19 @@ void PrefetchQueue::append(const View& view) {
   }
   const int inner = *std::ranges::max_element(axes, {}, [&](int axis) { return runs[axis] > 1; });
   const int64_t rows = std::exchange(runs[inner], 1), pitch = view.stride[inner] * element;
-  const char** out = end;
+  // A short run's lines are listed by one store, whose surplus the next overwrites.
+  constexpr int kAtOnce = 8;
+  constexpr Lanes<uintptr_t, kAtOnce> kSteps{0, 1, 2, 3, 4, 5, 6, 7};
+  const char **out = end, **const last = full - kAtOnce;
   for_each_index(runs, [&](const Index& at) {
     uintptr_t run = reinterpret_cast<uintptr_t>(view.data) + dot(at, view.stride) * element;
-    for (int64_t row = 0; row < rows && out < full; ++row, run += pitch) {
-      for (uintptr_t line = run & -kLine; line < run + length && out < full; line += kLine) {
-        *out++ = reinterpret_cast<const char*>(line);
+    for (int64_t row = 0; row < rows && out <= last; ++row, run += pitch) {
+      uintptr_t line = run & -kLine;
+      int64_t left = (run + length - line + kLine - 1) / kLine;
+      for (; left > 0 && out <= last; left -= kAtOnce, line += kAtOnce * kLine) {
+        const auto addresses = line + kSteps * kLine;
+        std::memcpy(out, &addresses, sizeof addresses);
+        out += std::min<int64_t>(left, kAtOnce);
       }
     }
   });

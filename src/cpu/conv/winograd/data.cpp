@@ -128,15 +128,25 @@ class DataPass {
   // Transforms one panel of them.
   void pack(int64_t index, int64_t first, W* panel, int64_t point_stride, W* taps) const {
     const int64_t blocks = blocks_.count(), width = panel_width(first);
-    const Box box = weights_in(index, first, width);
+    const Box own = weights_in(index, first, width);
+    // Every other tap of a row would be moved one by one. With the rows between, the taps are
+    // evenly spaced, and can be transposed in vectors.
+    const View& w = operands_.w;
+    const bool has_all_rows = w.stride[kWidth] == 1 && w.size[kWidth] % 2 == 0 &&
+                              own.step[kWidth] == 2 && own.step[kHeight] == 2 &&
+                              w.size[kHeight] % 2 == 0 &&
+                              w.size[kHeight] <= points_for(own.size[kHeight]);
+    Box box = own;
+    if (has_all_rows) box = box.along(kHeight, 0, w.size[kHeight]), box.step[kHeight] = 1;
     const int64_t length = box.size[kChannel] * box.size[kDepth] * width;
-    const int64_t pitch = spread(length, sizeof(W));
-    Runs<W> runs{taps, box.size[kWidth] * pitch, pitch};
-    const Index stride{1, width, box.size[kChannel] * width, runs.row_stride, pitch};
+    const int64_t pitch = spread(length, sizeof(W)), row = box.size[kWidth] * pitch;
     gather(operands_.weights(index / blocks / tiles_.phases(), p_.groups), box,
-           view_of(taps, box.size, stride));
+           view_of(taps, box.size, {1, width, box.size[kChannel] * width, row, pitch}));
+    Runs<W> runs{taps, row, pitch};
+    if (has_all_rows) runs = {taps + own.begin[kHeight] * row, 2 * row, pitch};
     if (operands_.backward_data) {  // which meets the taps in reverse
-      runs = {taps + (box.size[kHeight] * box.size[kWidth] - 1) * pitch, -runs.row_stride, -pitch};
+      runs.data += (own.size[kHeight] - 1) * runs.row_stride + row - pitch;
+      runs.row_stride *= -1, runs.column_stride *= -1;
     }
     tiles_.transform(Matrix::kTapsToPoints, runs, tiles_.runs_of_points(panel, point_stride),
                      length);
@@ -160,11 +170,18 @@ class DataPass {
     return {target_phase, target_phase + tiles_.phases() / target_phases_};
   }
 
-  // Whether the guard admits most of a few tiles, spread over the pass. If not, repairs would cost
-  // more than the transforms save.
+  // Whether the guard admits five sixths of a few tiles, spread over the pass. If not, repairs
+  // would cost more than the transforms save. If it refuses much of any, a larger sample decides.
   bool probe() const {
+    const int64_t total = volume(tiles_.total()) * p_.groups * target_phases_;
+    const int64_t few = std::min<int64_t>(ceil_div(total, 16), 8), each = volume(tiles_.outputs());
+    const int64_t refused = count_refused(0, few), more = std::min(4 * few, total);
+    return 4 * refused <= each || 6 * (refused + count_refused(few, more - few)) <= more * each;
+  }
+
+  // The positions that it refuses in some tiles of an evenly spread sequence.
+  int64_t count_refused(int64_t first, int64_t count) const {
     const Index total = with(tiles_.total(), kChannel, p_.groups * target_phases_);
-    const int64_t count = std::min<int64_t>(ceil_div(volume(total), 16), 8);
     const int64_t channels = round_up(blocks_.total[kChannel], kLanes<W>);
     std::atomic<int64_t> refused = 0;
     parallel_items(count, 20.0 * channels * tiles_.phases(), [&](int64_t i, std::byte* bytes) {
@@ -172,7 +189,7 @@ class DataPass {
       Box tile{{}, with(kOnes, kChannel, channels)};
       for (int axis = 0; axis < kAxes; ++axis) {
         constexpr double kIrrational[] = {0.618034, 0.414214, 0.732051, 0.236068, 0.645751};
-        tile.begin[axis] = std::fmod(0.5 + i * kIrrational[axis], 1) * total[axis];
+        tile.begin[axis] = std::fmod(0.5 + (first + i) * kIrrational[axis], 1) * total[axis];
       }
       const int64_t which = std::exchange(tile.begin[kChannel], 0),
                     target_phase = which % target_phases_;
@@ -187,7 +204,7 @@ class DataPass {
       }
       refused += guard.refused(operands_.target(), target_phase).size();
     });
-    return 3 * refused <= count * volume(tiles_.outputs());
+    return refused;
   }
 
   struct Item {
@@ -209,8 +226,7 @@ class DataPass {
     const Points<W> sums = Points<W>::in(memory.sums, box.size);
     DataGuard<W> guard(tiles_, filters_, box, memory);
     const Results results = results_.part(group, p_.groups);
-    Box targets = tiles_.elements_of(box, target_phase, false);
-    targets.size[kOuter] = ceil_div(box.size[kOuter] * p_.batch, boxes_.total[kOuter]);
+    const Box targets = tiles_.hull_of(box, target_phase, false);
     for (auto [phase, end] = phases_of(target_phase); phase < end; ++phase) {
       for (int64_t block = 0, blocks = blocks_.count(); block < blocks; ++block) {
         if (should_stop()) return;
@@ -258,13 +274,13 @@ class DataPass {
                   PrefetchQueue& queue) const {
     const Box weights =
         weights_in(phase * blocks_.count() + block, box.begin[kChannel], box.size[kChannel]);
-    if (!packed_ && is_large(operands_.w))
+    // Under a stride in depth they lie in too many short runs to be worth listing.
+    if (!packed_ && is_large(operands_.w) && weights.step[kDepth] == 1)
       queue.append(operands_.weights(group, p_.groups), weights);
     if (!is_large(operands_.source())) return;
     const Box read = box.along(kChannel, weights.begin[kChannel], weights.size[kChannel]);
-    Box elements = tiles_.elements_of({read.begin, tiles_.read_by(read.size)}, phase, true);
-    elements.size[kOuter] = ceil_div(box.size[kOuter] * p_.batch, boxes_.total[kOuter]);
-    queue.append(operands_.source().part(kChannel, group, p_.groups), elements);
+    queue.append(operands_.source().part(kChannel, group, p_.groups),
+                 tiles_.hull_of(read, phase, true));
   }
 
   // The planes of the source that a box reads and that can hold terms, counted from its corner.

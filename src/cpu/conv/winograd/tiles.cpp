@@ -69,23 +69,26 @@ Box Tiles::elements_of(const Box& tiles, int64_t phase, bool source) const {
   return box;
 }
 
+Box Tiles::hull_of(const Box& tiles, int64_t phase, bool source) const {
+  const Box box =
+      elements_of({tiles.begin, source ? read_by(tiles.size) : tiles.size}, phase, source);
+  return box.along(kOuter, box.begin[kOuter], ceil_div(tiles.size[kOuter], volume(subgrids_)));
+}
+
 template <class W>
 void Tiles::transform(Matrix matrix, const Plane& plane, const Index& tiles,
                       const Points<W>& points) const {
   const bool to_stage = matrix == Matrix::kPointsToOutputs;
   const Index& stride = plane.stage.stride;
-  W *const stage = static_cast<W*>(plane.stage.data), *const first = points.data +
-                                                                     dot(plane.at, points.stride);
+  Runs<W> elements{static_cast<W*>(plane.stage.data), stride[kHeight], stride[kWidth]};
+  Runs<W> spectrum =
+      runs_of_points(points.data + dot(plane.at, points.stride), points.point_stride);
+  Batch row{tiles[kWidth], outputs_[kWidth] * stride[kWidth], points.stride[kWidth]};
+  if (to_stage) std::swap(row.from_step, row.to_step);
   for (int64_t h = 0; h < tiles[kHeight]; ++h) {
-    for (int64_t w = 0; w < tiles[kWidth]; ++w) {
-      const Runs<W> elements{
-          stage + dot({0, 0, 0, h * outputs_[kHeight], w * outputs_[kWidth]}, stride),
-          stride[kHeight], stride[kWidth]};
-      const Runs<W> spectrum =
-          runs_of_points(first + dot({0, 0, 0, h, w}, points.stride), points.point_stride);
-      transform(matrix, to_stage ? spectrum : elements, to_stage ? elements : spectrum,
-                plane.box.size[kChannel]);
-    }
+    transform(matrix, to_stage ? spectrum : elements, to_stage ? elements : spectrum,
+              plane.box.size[kChannel], row);
+    elements.data += outputs_[kHeight] * stride[kHeight], spectrum.data += points.stride[kHeight];
   }
 }
 

@@ -98,8 +98,9 @@ class Tiles {
   }
 
   template <class W>
-  void transform(Matrix matrix, Runs<W> from, Runs<W> to, int64_t length) const {
-    winograd::transform(matrix, taps_[kHeight], taps_[kWidth], from, to, length);
+  void transform(Matrix matrix, const Runs<W>& from, const Runs<W>& to, int64_t length,
+                 const Batch& batch = {}) const {
+    winograd::transform(matrix, taps_[kHeight], taps_[kWidth], from, to, length, batch);
   }
   template <class W>
   Runs<W> runs_of_points(W* data, int64_t point_stride) const {
@@ -108,6 +109,8 @@ class Tiles {
 
   // The elements of the source, or of the target, that a box's tiles in its first sample cover.
   Box elements_of(const Box& tiles, int64_t phase, bool source) const;
+  // The same in all its samples, and with the source's halo in depth.
+  Box hull_of(const Box& tiles, int64_t phase, bool source) const;
 
   // Calls visit(plane) for the source, or the target, of a box whose channels are whole vectors.
   template <class W, class Visit>

@@ -122,27 +122,32 @@ constexpr Coefficients for_paired_columns(Coefficients m) {
   return m;
 }
 
+struct Steps {
+  int64_t from_row, from_column, to_row, to_column;
+};
+
 // Multiplies each of `count` columns by the matrix. The coefficients for the points p and -p differ
 // only in every other sign, so each pair shares its products.
 template <Matrix kMatrix, int kTaps, class W>
-void multiply_columns(Runs<W> from, Runs<W> to, int count, int64_t length) {
+void multiply_columns(const W* from, W* to, const Steps& steps, int count, int64_t length) {
+  const auto [from_row, from_column, to_row, to_column] = steps;
   constexpr bool kFromPoints =
       kMatrix == Matrix::kPointsToOutputs || kMatrix == Matrix::kPointsToTaps;
   constexpr Coefficients kPlain = coefficients(kMatrix, kTaps);
   static constexpr Coefficients kM = kFromPoints ? for_paired_columns(kPlain) : kPlain;
   constexpr int kPaired = kTaps == 1 ? 0 : 4, kPairedRows = kFromPoints ? 0 : kPaired;
-  for (; count > 0; --count, from.data += from.column_stride, to.data += to.column_stride) {
+  for (; count > 0; --count, from += from_column, to += to_column) {
     for (int64_t at = 0; at < length; at += kLanes<W>) {
       Vector<W> column[kM.columns];
 #pragma GCC unroll 6
-      for (int j = 0; j < kM.columns; ++j) column[j] = load(from.data + j * from.row_stride + at);
+      for (int j = 0; j < kM.columns; ++j) column[j] = load(from + j * from_row + at);
 #pragma GCC unroll 2
       for (int j = 0; j < kPaired - kPairedRows; j += 2) {
         const Vector<W> first = column[j], second = column[j + 1];
         column[j] = first + second, column[j + 1] = first - second;
       }
-      const auto put = [&](int i, Vector<W> value) {
-        store(to.data + i * to.row_stride + at, value);
+      const auto put = [out = to + at, step = to_row](int i, Vector<W> value) {
+        store(out + i * step, value);
       };
 #pragma GCC unroll 2
       for (int i = 0; i < kPairedRows; i += 2) {
@@ -159,7 +164,7 @@ void multiply_columns(Runs<W> from, Runs<W> to, int count, int64_t length) {
 
 template <class W>
 struct Multiplier {
-  void (*apply)(Runs<W>, Runs<W>, int count, int64_t length);
+  void (*apply)(const W* from, W* to, const Steps&, int count, int64_t length);
   int rows, columns;
 };
 
@@ -181,25 +186,37 @@ const Gains& gains(int taps) {
 }
 
 template <class W>
-void transform(Matrix matrix, int height_taps, int width_taps, Runs<W> from, Runs<W> to,
-               int64_t length) {
+void transform(Matrix matrix, int height_taps, int width_taps, const Runs<W>& from,
+               const Runs<W>& to, int64_t length, const Batch& batch) {
   static constexpr auto kAll = multipliers<W>(std::make_index_sequence<5 * kMaxTaps>());
   const auto& down = kAll[int(matrix) * kMaxTaps + height_taps - 1];
   const auto& across = kAll[int(matrix) * kMaxTaps + width_taps - 1];
-  const auto rows_of = [](Runs<W> p) { return Runs<W>{p.data, p.column_stride, p.row_stride}; };
-  if (height_taps == 1) return across.apply(rows_of(from), rows_of(to), 1, length);
-  if (width_taps == 1) return down.apply(from, to, 1, length);
-
-  constexpr int64_t kLength = 256 / sizeof(W);
-  alignas(64) W memory[kMaxPoints * kMaxPoints * kLength];
-  const Runs<W> half{memory, kMaxPoints * kLength, kLength};
-  for (; length > 0; length -= kLength, from.data += kLength, to.data += kLength) {
-    down.apply(from, half, across.columns, std::min(length, kLength));
-    across.apply(rows_of(half), rows_of(to), down.rows, std::min(length, kLength));
+  constexpr int64_t kLength = 256 / sizeof(W), kRow = kMaxPoints * kLength;
+  alignas(64) W half[kMaxPoints * kRow];
+  const Steps first{from.row_stride, from.column_stride, kRow, kLength};
+  const Steps second{kLength, kRow, to.column_stride, to.row_stride};
+  if (height_taps == 1) {
+    return across.apply(from.data, to.data,
+                        {from.column_stride, batch.from_step, to.column_stride, batch.to_step},
+                        batch.count, length);
+  }
+  if (width_taps == 1) {
+    return down.apply(from.data, to.data,
+                      {from.row_stride, batch.from_step, to.row_stride, batch.to_step}, batch.count,
+                      length);
+  }
+  for (int64_t i = 0; i < batch.count; ++i) {
+    for (int64_t at = 0; at < length; at += kLength) {
+      const int64_t own = std::min(length - at, kLength);
+      down.apply(from.data + i * batch.from_step + at, half, first, across.columns, own);
+      across.apply(half, to.data + i * batch.to_step + at, second, down.rows, own);
+    }
   }
 }
 
-template void transform(Matrix, int, int, Runs<float>, Runs<float>, int64_t);
-template void transform(Matrix, int, int, Runs<double>, Runs<double>, int64_t);
+template void transform(Matrix, int, int, const Runs<float>&, const Runs<float>&, int64_t,
+                        const Batch&);
+template void transform(Matrix, int, int, const Runs<double>&, const Runs<double>&, int64_t,
+                        const Batch&);
 
 }  // namespace pyconv::cpu::PYCONV_ISA::winograd

@@ -41,9 +41,15 @@ struct Runs {
   int64_t row_stride, column_stride;
 };
 
+// So many transforms, whose operands lie a step apart.
+struct Batch {
+  int64_t count = 1, from_step = 0, to_step = 0;
+};
+
 // to = (the matrix for `height_taps`) from (the matrix for `width_taps`)', on runs of `length`
 // numbers, which is whole vectors.
 template <class W>
-void transform(Matrix, int height_taps, int width_taps, Runs<W> from, Runs<W> to, int64_t length);
+void transform(Matrix, int height_taps, int width_taps, const Runs<W>& from, const Runs<W>& to,
+               int64_t length, const Batch& = {});
 
 }  // namespace pyconv::cpu::PYCONV_ISA::winograd
