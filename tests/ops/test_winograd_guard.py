@@ -55,6 +55,51 @@ def test_dense_data_are_admitted_also_after_a_relu(problem, dtype, rng):
         assert (got != other).mean() > 0.5, f"{name} was left to implicit_gemm"
 
 
+def weight_gradients(dy, x, shape, op="conv", **options):
+    """By Winograd, where its guard allows, and by an ordinary product."""
+    backward = getattr(pyconv, f"{op}_backward")
+    return [
+        backward(dy, x, shape, needs=("w",), algorithm=name, **options).w
+        for name in ("winograd", "implicit_gemm")
+    ]
+
+
+BETWEEN_RELUS = [
+    conv((4, 64, 36, 41), 80, 3, padding=1),
+    conv((1, 40, 12, 24, 24), 64, 3, padding=1),
+    conv((2, 64, 64, 64), 64, 3, padding=2, dilation=2, padding_mode="reflect"),
+    conv((4, 128, 40, 40), 128, 3, padding=1, groups=2),
+    conv((4, 96, 64, 64), 128, 6, stride=2, padding=2),
+]
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("problem", BETWEEN_RELUS, ids=repr)
+def test_a_weight_gradient_is_admitted_with_half_zeros_in_both_images(problem, dtype, rng):
+    x, dy = (rng.standard_normal(s).astype(dtype) for s in (problem.x, problem.y))
+    x, dy = np.maximum(x, 0), dy * (rng.random(dy.shape) < 0.5)
+    op, options, before = problem.op, problem.options, pyconv.get_num_threads()
+    fast, plain = weight_gradients(dy, x, problem.w, op, **options)
+    try:
+        pyconv.set_num_threads(23)
+        assert_equal(weight_gradients(dy, x, problem.w, op, **options)[0], fast)
+    finally:
+        pyconv.set_num_threads(before)
+    assert (fast != plain).mean() > 0.85  # a product in other chunks would differ in fewer
+    assert_within_bound(fast, expect_backward(op, dy, x, np.ones(problem.w, dtype), **options)[1])
+
+
+@pytest.mark.parametrize("faint", [0, 1e-6])
+def test_one_pair_of_channels_that_never_meet_at_a_tap_is_refused(faint, rng):
+    x, dy = rng.standard_normal((2, 4, 64, 36, 40)).astype(FLOAT32)
+    x, dy = np.maximum(x, 0), dy * (rng.random(dy.shape) < 0.5)
+    dy[:, 50, :-1, 1:] *= np.where(x[:, 37, 1:, :-1] > 0, faint, 1)
+    w = np.ones((64, 64, 3, 3), FLOAT32)
+    right = expect_backward("conv", dy, x, w, padding=1)[1]
+    assert right.magnitudes[50, 37, 2, 0] < 0.01
+    assert_within_bound(weight_gradients(dy, x, w.shape, padding=1)[0], right)
+
+
 @pytest.mark.parametrize("problem", DENSE, ids=repr)
 def test_a_few_bad_pixels_are_repaired_alike_at_any_thread_count(problem, rng):
     x, w, dy = (rng.standard_normal(s).astype(FLOAT32) for s in (problem.x, problem.w, problem.y))
@@ -190,3 +235,42 @@ def test_a_search_for_the_worst_weight_gradients():
                 with failures.case(seed):
                     assert_within_bound(fast, expect_backward("conv", dy, x, w, padding="same")[1])
     assert admitted > 50
+
+
+def test_bright_pixels_that_share_a_tile_of_two_dense_images():
+    admitted, w = 0, np.ones((1, 1, 3, 3), FLOAT32)
+    with Failures() as failures:
+        for seed in range(600):
+            rng = seeded(seed)
+            size = 2, 1, 1, 72, 72
+            x, dy = (rng.uniform(1, 2, size) * rng.choice([-1, 1], size)).astype(FLOAT32)
+            place = rng.integers(x.size // 4)
+            x.flat[place], dy.flat[place + rng.integers(4)] = 10 ** rng.uniform(2, 3.2, 2)
+            fast, plain = weight_gradients(dy, x, w.shape, padding=1)
+            if (fast != plain).any():
+                admitted += 1
+                with failures.case(seed):
+                    assert_within_bound(fast, expect_backward("conv", dy, x, w, padding=1)[1])
+    assert admitted > 50
+
+
+def test_a_search_for_the_worst_weight_gradients_of_two_sparse_images():
+    """Each channel is the same, as a sample of the terms is taken only if there are many."""
+    admitted = 0
+    with Failures() as failures:
+        for seed in range(200):
+            rng = seeded(seed)
+            shape = [(4, 1, 32, 32), (1, 1, 72, 72), (16, 1, 16, 16)][seed % 3]
+            x, dy = (uneven_planes(rng, shape) * (rng.random(shape) < 0.6) for _ in range(2))
+            if seed % 2:  # bright pixels that share a tile
+                place = rng.integers(x.size - 4)
+                x.flat[place], dy.flat[place + rng.integers(4)] = 10 ** rng.uniform(1, 2.7, 2)
+            x, dy, w = x.astype(FLOAT32), dy.astype(FLOAT32), np.ones((1, 1, 3, 3), FLOAT32)
+            many = (np.repeat(image, 64, 1) for image in (dy, x))
+            fast, plain = weight_gradients(*many, (64, 64, 3, 3), padding=1)
+            if (fast != plain).any():
+                admitted += 1
+                with failures.case(seed):
+                    right = expect_backward("conv", dy, x, w, padding=1)[1]
+                    assert_within_bound(fast[-1:, -1:], right)
+    assert admitted > 25

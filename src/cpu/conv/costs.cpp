@@ -8,7 +8,6 @@
 #include "cpu/kernels.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
-namespace {
 
 double cost_of(Method method, const ConvProblem& p) {
   const Work work = work_of(method, p);
@@ -19,6 +18,8 @@ double cost_of(Method method, const ConvProblem& p) {
                                                        : 1;
   return handicap * std::inner_product(work.begin(), work.end(), kPrices.begin(), 0.0);
 }
+
+namespace {
 
 constexpr struct Rival {
   Method method;

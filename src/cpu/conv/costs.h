@@ -10,6 +10,9 @@ namespace pyconv::cpu::PYCONV_ISA {
 // the quickest of all.
 const char* reluctance_by_cost(Method, const ConvProblem&);
 
+// Its nanoseconds on one thread, with a handicap for some.
+double cost_of(Method, const ConvProblem&);
+
 // The nanoseconds that the quickest of them would take, on one thread.
 double least_cost(const ConvProblem&);
 

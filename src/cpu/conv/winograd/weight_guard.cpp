@@ -3,6 +3,7 @@
 #include <span>
 
 #include "core/conv/guard.h"
+#include "cpu/conv/costs.h"
 
 namespace pyconv::cpu::PYCONV_ISA::winograd {
 namespace {
@@ -53,6 +54,7 @@ struct WeightGuard<W>::Channel {
   // Of one point of consecutive tiles.
   double point_squares, point_products;
   W level;
+  W peak;  // the largest squares of one row of tiles
   bool may_be_whole;
 
   bool is_zero() const { return magnitudes == 0; }
@@ -60,6 +62,12 @@ struct WeightGuard<W>::Channel {
     magnitudes += other.magnitudes, squares += other.squares, shortfalls += other.shortfalls;
     core_magnitudes += other.core_magnitudes, core_squares += other.core_squares;
     point_squares += other.point_squares, point_products += other.point_products;
+    peak = std::max(peak, other.peak);
+  }
+  // The rounding errors of a few bright pixels do not average out, and each later term is rounded
+  // at their size. So the norm counts up to nine times, as far as one row of tiles holds it.
+  double mixed_norm() const {
+    return is_zero() ? 0 : std::sqrt(squares) * std::max(1.0, 9 * (peak / squares));
   }
 };
 
@@ -142,14 +150,22 @@ bool WeightGuard<W>::measure(int64_t chunk, int64_t group, int64_t phase, const 
     for (int i = 0; i < lanes; ++i) level[i] = probed[c + i].level;
     const W* stage = static_cast<W*>(plane.stage.data) + c;
     Sums<W> inner, rim;
-    for_each_row(own, plane.stage.stride,
-                 [&](int64_t h, int64_t begin, int64_t end) __attribute__((always_inline)) {
-                   if (h < core_rows.begin || h >= core_rows.end)
-                     return rim.add(stage + begin, stage + end, step, level);
-                   rim.add(stage + begin, stage + begin + left, step, level);
-                   inner.add(stage + begin + left, stage + begin + right, step, level);
-                   rim.add(stage + begin + right, stage + end, step, level);
-                 });
+    Vector<W> peak{}, before{};
+    const int64_t tile_height = tiles_.outputs()[kHeight];
+    int64_t rows_left = tile_height - own.begin[kHeight] % tile_height;
+    const auto add_row = [&](int64_t h, int64_t begin, int64_t end) __attribute__((always_inline)) {
+      if (h < core_rows.begin || h >= core_rows.end) {
+        rim.add(stage + begin, stage + end, step, level);
+      } else {
+        rim.add(stage + begin, stage + begin + left, step, level);
+        inner.add(stage + begin + left, stage + begin + right, step, level);
+        rim.add(stage + begin + right, stage + end, step, level);
+      }
+      const Vector<W> squares = inner.squares + rim.squares, latest = squares - before;
+      peak = latest > peak ? latest : peak;
+      if (--rows_left == 0) before = squares, rows_left = tile_height;
+    };
+    for_each_row(own, plane.stage.stride, add_row);
     const Sums<W> all{inner.magnitudes + rim.magnitudes, inner.squares + rim.squares,
                       inner.shortfalls + rim.shortfalls};
     for (int i = 0; i < lanes; ++i) {
@@ -157,6 +173,7 @@ bool WeightGuard<W>::measure(int64_t chunk, int64_t group, int64_t phase, const 
       total.magnitudes += all.magnitudes[i], total.squares += all.squares[i],
           total.shortfalls += all.shortfalls[i];
       total.core_magnitudes += inner.magnitudes[i], total.core_squares += inner.squares[i];
+      total.peak = std::max(total.peak, peak[i]);
       finite &= std::isfinite(all.squares[i]);
     }
   }
@@ -199,6 +216,20 @@ bool WeightGuard<W>::all_pairs(Accept accept) const {
     }
   }
   return true;
+}
+
+// Of the product of the two channels' 2-norms.
+template <class W>
+double WeightGuard<W>::roundings(double correlation, int64_t run) const {
+  return guard::roundings(correlation * correlation, 0, run) *
+         std::sqrt(gains(tiles_.taps()[kHeight]).of_gradient *
+                   gains(tiles_.taps()[kWidth]).of_gradient);
+}
+
+// The most of the terms that a sample may have. It must cost less than the transforms save.
+template <class W>
+double WeightGuard<W>::largest_share() const {
+  return std::min(0.3, 1 - cost_of(Method::kWinograd, p_) / cost_of(Method::kImplicitGemm, p_));
 }
 
 template <class W>
@@ -251,7 +282,7 @@ bool WeightGuard<W>::probe() const {
   });
 
   // A sample's worst channel is worse than the image's, so this test is a lenient one.
-  const bool promising = all_pairs([](auto a, auto b) {
+  const bool is_dense = all_pairs([](auto a, auto b) {
     double shortfalls = 0;
     for (const Channel& c : b) {
       if (!c.is_zero()) shortfalls = std::max(shortfalls, c.shortfalls / c.level / c.level);
@@ -260,8 +291,25 @@ bool WeightGuard<W>::probe() const {
       return guard::admits<W>(c.magnitudes, c.squares, 0.6 * shortfalls, 0.0);
     });
   });
-  for (Channel& c : std::span(channels_, channels(1, 0, kY)))
-    c.magnitudes = c.squares = c.shortfalls = 0;
+  // Otherwise a small sample of the terms must be on its way to the bound. A channel that seems
+  // blank gives no idea of how far that is.
+  const std::span all(channels_, channels(1, 0, kY));
+  const auto may_be_sampled = [&] {
+    constexpr double kPart = 1.0 / 5, kFewTerms = 1024;
+    const double terms = volume(with(operands_.y.size, kChannel, 1));
+    const double of_y = kPart * terms * roundings(0, kMaxTerms) / guard::kTolerance<W>;
+    const double share = largest_share() * std::clamp(kFewTerms / terms, kPart, 1.0);
+    const auto factor = [&](int64_t group, int64_t phase, int64_t c) {
+      return std::sqrt(channels(0, group, phase)[c].squares) * (phase == kY ? of_y : 1);
+    };
+    const auto is_usable = [](const Channel& c) {
+      return c.squares > 0 && std::isfinite(c.squares);
+    };
+    return std::ranges::all_of(all, is_usable) && all_pairs([](auto, auto) { return true; }) &&
+           sample_reaches<W>(p_, operands_, tiles_, share, factor);
+  };
+  const bool promising = is_dense || may_be_sampled();
+  for (Channel& c : all) c.magnitudes = c.squares = c.shortfalls = 0;
   return promising;
 }
 
@@ -269,8 +317,6 @@ template <class W>
 bool WeightGuard<W>::admits(int64_t run) const {
   const int64_t count = channels(1, 0, kY) - channels_;
   for (int64_t i = count; i < chunks_ * count; ++i) channels_[i % count] += channels_[i];
-  const double gain = std::sqrt(gains(tiles_.taps()[kHeight]).of_gradient *
-                                gains(tiles_.taps()[kWidth]).of_gradient);
   const auto correlation = [](auto all) {
     double most = 0;
     for (const Channel& c : all) {
@@ -281,24 +327,39 @@ bool WeightGuard<W>::admits(int64_t run) const {
   const auto in_range = [](double norm) {
     return norm > guard::kSmallestNorm<W> && norm < guard::kLargestNorm<W>;
   };
-  return all_pairs([&](auto a, auto b) {
+  const bool is_dense = all_pairs([&](auto a, auto b) {
     double shortfalls = 0, norm = 0;
     for (const Channel& c : b) {
       if (c.is_zero()) continue;  // its results are exact zeros
       if (!in_range(c.level) || !in_range(std::sqrt(c.squares))) return false;
       shortfalls = std::max(shortfalls, c.shortfalls / c.level / c.level);
-      norm = std::max(norm, std::sqrt(c.squares) / c.level);
+      norm = std::max(norm, c.mixed_norm() / c.level);
     }
     // Both images are spread over the whole sum, so the estimate can be half that of a window.
-    const double alike = correlation(a) * correlation(b);
-    const double error = guard::roundings(alike * alike, 0, run) / 2 * gain * norm;
+    const double error = roundings(correlation(a) * correlation(b), run) / 2 * norm;
     return std::ranges::all_of(a, [&](const Channel& c) {
       if (c.is_zero()) return true;
-      const double own = std::sqrt(c.squares);
-      return in_range(own) && in_range(c.core_magnitudes / p_.batch / p_.window.inputs()) &&
-             guard::admits<W>(c.core_magnitudes, c.core_squares, shortfalls, error * own);
+      return in_range(std::sqrt(c.squares)) &&
+             in_range(c.core_magnitudes / p_.batch / p_.window.inputs()) &&
+             guard::admits<W>(c.core_magnitudes, c.core_squares, shortfalls,
+                              error * c.mixed_norm());
     });
   });
+  if (is_dense) return true;
+
+  double alike = 0;
+  const auto is_usable = [&](const Channel& c) {
+    return c.is_zero() || in_range(std::sqrt(c.squares));
+  };
+  if (!std::all_of(channels_, channels_ + count, is_usable) || !all_pairs([&](auto a, auto b) {
+        return alike = std::max(alike, correlation(a) * correlation(b)), true;
+      }))
+    return false;
+  const double of_y = roundings(alike, run) / guard::kTolerance<W>;
+  return sample_reaches<W>(
+      p_, operands_, tiles_, largest_share(), [&](int64_t group, int64_t phase, int64_t c) {
+        return channels(0, group, phase)[c].mixed_norm() * (phase == kY ? of_y : 1);
+      });
 }
 
 template class WeightGuard<float>;

@@ -2,19 +2,17 @@
 // result's terms pair a channel of x with one of y, and either image may serve as the dense b.
 //
 // Each tap misses some elements near the edges. So a is summed over its *core*, the elements that
-// every tap meets, and the shortfalls of b over the whole image.
+// every tap meets, and the shortfalls of b over the whole image. If neither image is dense, the
+// bound comes from a sample of the terms (sampled_bound.h).
 #pragma once
 
-#include "cpu/conv/winograd/tiles.h"
+#include "cpu/conv/winograd/sampled_bound.h"
 
 namespace pyconv::cpu::PYCONV_ISA::winograd {
 
 template <class W>
 class WeightGuard {
  public:
-  // A group has an operand for each phase of x, and this one for y.
-  static constexpr int64_t kY = -1;
-
   static size_t scratch_size(const ConvProblem&, const Tiles&, int64_t chunks);
   WeightGuard(const ConvProblem&, const Operands&, const Tiles&, int64_t chunks,
               std::byte* scratch);
@@ -36,6 +34,8 @@ class WeightGuard {
   Box core_of(int64_t phase, const Box& elements) const;
   template <class Visit>
   bool all_pairs(Visit) const;
+  double roundings(double correlation, int64_t run) const;
+  double largest_share() const;
 
   const ConvProblem& p_;
   const Operands& operands_;

@@ -113,7 +113,8 @@ class WeightPass {
     const Index size = sums_size(block.size);
     const Points<W> sums = Points<W>::in(memory.sums, size);
     const Box rows{{}, with(size, kChannel, 1)};
-    PanelProduct<W> product{.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data()};
+    PanelProduct<W> product{.sum_rows = offsets_of(rows, sums.stride, memory.sum_rows).data(),
+                            .prefetches = &memory.prefetches};
 
     const int64_t pitch = sums.point_stride;
     LongSums long_sums(sums.data, memory.taps, tiles_.points() * pitch);
@@ -121,6 +122,8 @@ class WeightPass {
     for (int64_t b = share.begin; b < share.end; ++b) {
       long_sums.expect(runs_in(volume(boxes_.size)));
       product.overwrite = b == share.begin;
+      memory.prefetches.clear();
+      if (b + 1 < share.end) list_lines(item, boxes_[b + 1], memory.prefetches);
       if (should_stop() || !add_box(product, guard, item, boxes_[b], sums, memory)) return false;
     }
     long_sums.finish();
@@ -137,11 +140,23 @@ class WeightPass {
     return true;
   }
 
+  // Queues what a box will load.
+  void list_lines(const Item& item, const Box& box, PrefetchQueue& queue) const {
+    for (const bool of_x : {true, false}) {
+      const View& image = of_x ? operands_.x : operands_.y;
+      const int axis = of_x ? kChannel : kOuter;
+      const Box tiles = box.along(kChannel, item.block.begin[axis], item.block.size[axis]);
+      if (is_large(image))
+        queue.append(image.part(kChannel, item.group, p_.groups),
+                     tiles_.hull_of(tiles, item.phase, of_x));
+    }
+  }
+
   // Transforms a box of x, or of y, into `points`, and if `watched` shows it to the guard.
   bool load_points(bool of_x, const Guard& guard, bool watched, const Item& item, const Box& tiles,
                    const Points<W>& points, W* stage) const {
     const View image = (of_x ? operands_.x : operands_.y).part(kChannel, item.group, p_.groups);
-    const int64_t operand = of_x ? item.phase : Guard::kY;
+    const int64_t operand = of_x ? item.phase : kY;
     bool finite = true;
     tiles_.for_each_plane(tiles, item.phase, of_x, stage, [&](const Plane& plane) {
       gather(image, plane.box, plane.stage, of_x ? operands_.source_padding : Padding{});
