@@ -10,7 +10,7 @@ set(avx2_flags -march=x86-64-v3)
 set(avx512_flags -march=x86-64-v4 -mprefer-vector-width=512)
 
 # These are compiled once. Every other source is compiled for each instruction set.
-set(common checksum.cpp dispatch.cpp filter/direct.cpp generic.cpp threads.cpp)
+set(common checksum.cpp conv/definition.cpp dispatch.cpp filter/direct.cpp generic.cpp threads.cpp)
 add_library(cpu_common OBJECT ${common})
 target_compile_definitions(cpu_common PRIVATE PYCONV_ISA=common)
 target_link_libraries(cpu_common PUBLIC OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
@@ -47,15 +47,16 @@ optimize($<${is_small}:-O3> conv/microkernel.cpp filter/reduce.cpp)
 
 # These gain nothing from more inlining. Only some need loops of unknown length in vectors.
 set(vectorized
-  conv/scatter.cpp elementwise/map_reduce.cpp fft/sums.cpp norm/norm.cpp norm/statistics.cpp
-  norm/worker.cpp)
+  conv/panels.cpp conv/scatter.cpp conv/thin.cpp conv/weight_gradient.cpp conv/winograd/data.cpp
+  conv/winograd/weights.cpp elementwise/map_reduce.cpp fft/sums.cpp norm/norm.cpp
+  norm/statistics.cpp norm/worker.cpp)
 optimize(-O2 filter/direct.cpp filter/load.cpp generic.cpp)
 optimize($<$<NOT:${is_small}>:-O2>
-  conv/absent_terms.cpp conv/fft.cpp filter/tiled.cpp patches/patches.cpp pool/runs.cpp
-  pool/tiling.cpp strided.cpp ${vectorized})
+  conv/absent_terms.cpp conv/fft.cpp conv/winograd/repair.cpp conv/winograd/weight_guard.cpp
+  filter/tiled.cpp patches/patches.cpp pool/runs.cpp pool/tiling.cpp strided.cpp ${vectorized})
 optimize(-fvect-cost-model=dynamic ${vectorized})
 optimize($<$<NOT:${is_small}>:-fpeel-loops> fft/sums.cpp)
-# Cost models, and last resorts.
+# Cost models, last resorts, and sources that only steer kernels.
 optimize(-Os
-  conv/definition.cpp conv/direct.cpp conv/work.cpp fft/tiling.cpp filter/spoilt_weights.cpp
-  filter/tiling.cpp pool/plain.cpp)
+  conv/definition.cpp conv/direct.cpp conv/winograd/sampled_bound.cpp conv/work.cpp fft/tiling.cpp
+  filter/spoilt_weights.cpp filter/tiling.cpp pool/plain.cpp)

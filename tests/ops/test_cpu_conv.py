@@ -22,7 +22,7 @@ from support import (
 from support.conv_checks import Variant, algorithm_names, check_all, has_amx
 from support.conv_problems import conv, transposed
 from support.data import DATA
-from support.non_finite import NON_FINITE
+from support.non_finite import NON_FINITE, sum_of_terms
 
 FAST = [name for name in algorithm_names("cpu") if name not in ("direct", "amx")]
 EVERY_PASS = [name for name in FAST if name != "scatter"]
@@ -213,6 +213,47 @@ def test_work_cut_for_many_threads_gives_the_same_bits(op, algorithm, workspace_
     finally:
         pyconv.set_num_threads(before)
     assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "groups", "filters"),
+    [
+        ("implicit_gemm", 1, 200),
+        ("implicit_gemm", 12, 24),
+        ("dot", 1, 7),
+        ("thin", 1, 7),
+        ("thin", 12, 12),
+        ("depthwise", 168, 168),
+    ],
+)
+@pytest.mark.parametrize("workspace_mb", [4096, 0])
+def test_borders_cut_for_a_few_filters_give_the_same_bits_on_many_threads(
+    algorithm, groups, filters, workspace_mb, rng
+):
+    channels = max(groups, 36)
+    x, dy = (in_last_order(gaussian(rng, (1, c, 30, 41), FLOAT32)) for c in (channels, filters))
+    w = gaussian(rng, (filters, channels // groups, 5, 5), FLOAT32)
+    dy[0, 1, 0], dy[0, -2, :, -1] = np.nan, np.inf
+    w[1, 0, 0], w[-2, -1, :, -1] = np.nan, np.inf
+    options = {"padding": 2, "groups": groups}
+    keywords = options | {"algorithm": algorithm, "workspace_mb": workspace_mb}
+    before, results = pyconv.get_num_threads(), []
+    try:
+        for threads in (1, 3, 23):
+            pyconv.set_num_threads(threads)
+            y = pyconv.conv(x, w, **keywords)
+            results.append((y, pyconv.conv_backward(dy, x, w, needs=("w",), **keywords).w))
+    finally:
+        pyconv.set_num_threads(before)
+    for first, *others in zip(*results, strict=True):
+        for other in others:
+            np.testing.assert_array_equal(other, first)
+    y = sum_of_terms(lambda x, w: reference.conv(x, w, **options), x, w)
+    dw = sum_of_terms(
+        lambda x, dy: reference.conv_backward(dy, x, np.zeros(w.shape), **options)[1], x, dy
+    )
+    for got, want in zip(results[0], (y, dw), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-3)
 
 
 @pytest.mark.parametrize("mode", ["reflect", "symmetric", "replicate", "circular"])

@@ -2,9 +2,12 @@
 
 #include "core/conv/element.h"
 #include "cpu/threads.h"
+#include "cpu/types.h"
 
-namespace pyconv::cpu::PYCONV_ISA {
+namespace pyconv::cpu {
 namespace {
+
+using namespace PYCONV_ISA;
 
 // A weight's sum runs over the whole batch, so it is made in shares that can be interrupted.
 template <class T>
@@ -21,20 +24,21 @@ double weight_in_shares(const ConvProblem& p, const T* x, const T* y, auto... at
 
 }  // namespace
 
-double sum_by_definition(const ConvProblem& p, const Operands& operands, const Index& at) {
+double sum_by_definition(const ConvProblem& p, const ConvData& data,
+                         const std::array<int64_t, 5>& at) {
   const auto length = p.pass == Pass::kForward        ? &Axis::output
                       : p.pass == Pass::kBackwardData ? &Axis::input
                                                       : &Axis::kernel;
-  const int64_t row = at[kDepth] * (p.window.height().*length) + at[kHeight];
-  const int64_t outer = at[kOuter], channel = at[kChannel];
-  const int64_t position = row * (p.window.width().*length) + at[kWidth];
+  const int64_t outer = at[0], channel = at[1], row = at[2] * (p.window.height().*length) + at[3];
+  const int64_t position = row * (p.window.width().*length) + at[4];
   return with_float_type(p.dtype, [&]<class T>() {
-    const T *x = static_cast<T*>(operands.x.data), *y = static_cast<T*>(operands.y.data),
-            *w = static_cast<T*>(operands.w.data);
+    const T *x = static_cast<T*>(data.x), *y = static_cast<T*>(data.y),
+            *w = static_cast<T*>(data.w);
     if (p.pass == Pass::kForward) return forward_element(p, x, w, outer, channel, position);
-    if (operands.backward_data) return backward_data_element(p, y, w, outer, channel, position);
+    if (p.pass == Pass::kBackwardData)
+      return backward_data_element(p, y, w, outer, channel, position);
     return weight_in_shares(p, x, y, outer, channel, position);
   });
 }
 
-}  // namespace pyconv::cpu::PYCONV_ISA
+}  // namespace pyconv::cpu

@@ -1,17 +1,14 @@
-// One element of a pass's result, straight from its definition (core/conv/element.h).
+// One element of a pass's result, straight from its definition (core/conv/element.h). It uses no
+// vectors, so one copy serves every instruction set.
 #pragma once
 
-#include "cpu/conv/view.h"
+#include <array>
 
-namespace pyconv::cpu::PYCONV_ISA {
+#include "core/conv/problem.h"
 
-// The sum at an index of the result, before the epilogue. The operands give only their addresses.
-double sum_by_definition(const ConvProblem&, const Operands&, const Index& at);
+namespace pyconv::cpu {
 
-// Rounds a sum into a view of the wide type.
-inline void set(const View& sums, const Index& at, double sum) {
-  with_wide_type(sums.dtype,
-                 [&]<class W>() { static_cast<W*>(sums.data)[dot(at, sums.stride)] = sum; });
-}
+// The sum before the epilogue, at the result's outer index, channel, depth, height and width.
+double sum_by_definition(const ConvProblem&, const ConvData&, const std::array<int64_t, 5>& at);
 
-}  // namespace pyconv::cpu::PYCONV_ISA
+}  // namespace pyconv::cpu

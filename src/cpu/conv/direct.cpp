@@ -29,7 +29,9 @@ void run(const ConvProblem& p, const ConvData& data, const Context&) {
     const int64_t pitch = round_up(box.size[kChannel], lanes_of(p.dtype));
     const View sums{tile, wide_type(p.dtype), box.size, interleaved_strides(box.size, pitch)};
     for_each_index(box.size, [&](const Index& i) {
-      set(sums, i, sum_by_definition(p, operands, box[{i, kOnes}].begin));
+      const double sum = sum_by_definition(p, data, box[{i, kOnes}].begin);
+      with_wide_type(p.dtype,
+                     [&]<class W>() { static_cast<W*>(sums.data)[dot(i, sums.stride)] = sum; });
     });
     results.store(box, sums);
   });

@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "cpu/conv/absent_terms.h"
 #include "cpu/conv/costs.h"
 #include "cpu/conv/epilogue.h"
 #include "cpu/conv/load.h"
@@ -163,13 +164,9 @@ size_t scratch_size(const ConvProblem& p) {
 
 bool is_finite(const View& dense) {
   std::atomic<bool> all = true;
-  with_float_type(dense.dtype, [&]<class T>() {
-    parallel_for(volume(dense.size), 0.3, [&](int64_t begin, int64_t end, std::byte*) {
-      const T* const values = static_cast<const T*>(dense.data);
-      int faults = 0;
-      for (int64_t i = begin; i < end; ++i) faults |= widen(values[i]) * 0 != 0;
-      if (faults) all = false;
-    });
+  const View line{dense.data, dense.dtype, with(kOnes, kWidth, volume(dense.size)), kOnes};
+  parallel_for(line.size[kWidth], 0.1, [&](int64_t begin, int64_t end, std::byte*) {
+    if (!all_finite(line[Box{{}, kOnes}.along(kWidth, begin, end - begin)])) all = false;
   });
   return all;
 }

@@ -15,6 +15,7 @@
 //          item.
 // Limits   none: the terms come in blocks of channels and taps, small enough for the stage.
 // Wins     when the channels fill most of a vector.
+#include <atomic>
 #include <utility>
 
 #include "cpu/conv/absent_terms.h"
@@ -33,8 +34,7 @@ class Panels {
   Panels(const ConvProblem& p, const ConvData& data, Across across)
       : p_(p),
         limits_(p),
-        whole_(p, data),
-        operands_(whole_),
+        operands_(p, data),
         results_(p, operands_),
         stencil_(operands_.drop_dead_taps(p, kWidth)),
         lanewise_(across == Across::kGroups),
@@ -216,11 +216,17 @@ class Panels {
            (first * blocks_.count() + panel_width(first) * block) * volume(blocks_.size);
   }
 
+  // The panel of the target channels from `first`, for a box of taps of this size.
+  View as_panel(const W* panel, int64_t first, Index size) const {
+    size[kOuter] = panel_width(first);
+    Index stride = interleaved_strides(size, size[is_dot() ? kChannel : kOuter]);
+    if (!is_dot()) stride[kChannel] = std::exchange(stride[kOuter], 1);
+    return view_of(const_cast<W*>(panel), size, stride);
+  }
+
   void pack(const View& weights, int64_t first, const Box& taps, W* panel) const {
-    const Box box = taps.along(kOuter, first, panel_width(first));
-    if (!is_dot()) return gather_panel(weights, box, panel);
-    gather(weights, box,
-           view_of(panel, box.size, interleaved_strides(box.size, box.size[kChannel])));
+    gather(weights, taps.along(kOuter, first, panel_width(first)),
+           as_panel(panel, first, taps.size));
   }
 
   void pack_all(W* scratch) {
@@ -232,6 +238,7 @@ class Panels {
           W* panel = packed_block(group, first, i % blocks);
           stencil_.for_each_phase(blocks_[i % blocks], [&](const Box& taps, auto) {
             pack(weights(group), first, taps, panel);
+            if (!all_finite(as_panel(panel, first, taps.size))) packed_are_finite_ = false;
             panel += volume(taps.size) * panel_width(first);
           });
         });
@@ -286,7 +293,6 @@ class Panels {
     }
     long_sums.finish();
     if (is_dot()) sums = add_lanes(sums, memory.totals);
-    drop_absent_terms(p_, whole_, group * target.size[kChannel], box, stencil_.phases(), sums);
     results.store(box, sums);
   }
 
@@ -308,28 +314,65 @@ class Panels {
                  const StagedSource& stage, const View& sums, PanelProduct<W> product,
                  Memory& memory) const {
     const int64_t first = box.begin[kChannel], width = filled(box.size[kChannel]);
-    const W* const source = product.stage + stage.offset_of(stencil_.cells_of(box).begin);
-    product.panel = memory.panel, product.lanewise = lanewise_ || is_dot();
+    const Box cells = stencil_.cells_of(box);
+    const W* const source = product.stage + stage.offset_of(cells.begin);
+    const bool checks_weights = (packed < 0 || !packed_are_finite_) &&
+                                operands_.source_padding.is_zeros() &&
+                                leaves_source(stencil_, cells, block);
+    product.lanewise = lanewise_ || is_dot();
+    const auto aim = [&](const Box& own_cells, const Box& targets,
+                         const Box& taps) __attribute__((noinline)) {
+      product.rows = offsets_of(own_cells, stage.cell_stride(), memory.rows);
+      product.terms = {};
+      if (volume(taps.size) > 0) {
+        product.terms = is_dot() ? stage.vector_offsets(taps, depth_, memory.terms)
+                                 : stage.tap_offsets(taps, memory.terms);
+      }
+      product.sum_rows = offsets_of(targets, sums.stride, memory.sum_rows).data();
+    };
     int64_t terms_before = 0;
     stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
-      const auto [own_cells, own_targets] = stencil_.share_of(box, phase);
+      const auto share = stencil_.share_of(box, phase);
+      const Box &own_cells = share.first, &targets = share.second;
       const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));
       if (volume(own_cells.size) == 0) return;
 
-      product.rows = offsets_of(own_cells, stage.cell_stride(), memory.rows);
-      product.terms = is_dot() ? stage.vector_offsets(taps, depth_, memory.terms)
-                               : stage.tap_offsets(taps, memory.terms);
-      product.sum_rows = offsets_of(own_targets, sums.stride, memory.sum_rows).data();
+      aim(own_cells, targets, taps);
       for (int64_t j = 0; j < width; j += panel_) {
         product.stage = source + (lanewise_ ? j : 0);
         product.width = panel_width(first + j) * depth_;
         product.sums = static_cast<W*>(sums.data) + j * depth_;
+        product.panel = memory.panel;
         if (packed >= 0) {
           product.panel = packed_block(group, first + j, packed) + skipped * panel_width(first + j);
         } else {
           pack(weights(group), first + j, taps, memory.panel);
         }
-        multiply(product);
+        if (!checks_weights || all_finite(as_panel(product.panel, first + j, taps.size))) {
+          multiply(product);
+          continue;
+        }
+        // A part's weights are quickest to get from the whole panel, if there is room for both.
+        const View whole = as_panel(product.panel, first + j, taps.size);
+        const int64_t used = round_up<int64_t>(stage.bytes(), 64) / sizeof(W);
+        const bool has_room =
+            (used + volume(whole.size)) * sizeof(W) <= size_t(limits_.source_bytes);
+        W* const own = has_room ? memory.source + used : memory.panel;
+        const auto add_part = [&](const Box& part, const Box& live) {
+          product.panel = own;
+          if (volume(live.size) == 0 || (has_room && live.size == taps.size)) {
+            product.panel = static_cast<W*>(whole.data);
+          } else if (has_room) {
+            copy(whole[live.along(kOuter, 0, whole.size[kOuter])],
+                 as_panel(own, first + j, live.size));
+          } else {
+            pack(weights(group), first + j, taps[live], own);
+          }
+          aim(own_cells[part], targets[part], taps[live]);
+          multiply(product);
+        };
+        for_each_part(stencil_, cells[own_cells], taps, [](const Box&) { return false; }, add_part);
+        aim(own_cells, targets, taps);
       }
     });
   }
@@ -344,7 +387,6 @@ class Panels {
 
   const ConvProblem& p_;
   const TileLimits limits_;
-  const Operands whole_;
   Operands operands_;  // without dead taps
   const Results results_;
   const Stencil stencil_;
@@ -356,6 +398,7 @@ class Panels {
   Grid boxes_;           // of one group's targets
   Grid blocks_;          // of the terms
   W* packed_ = nullptr;
+  std::atomic<bool> packed_are_finite_ = true;
 };
 
 }  // namespace

@@ -11,6 +11,7 @@
 // Limits   kMaxPhases; with fewer, but too many for a small tile, `implicit_gemm` does the work.
 //          No scratch: an item copies the weights that it needs.
 // Wins     when a group makes too few channels to fill a vector.
+#include <cmath>
 #include <utility>
 
 #include "cpu/conv/absent_terms.h"
@@ -177,8 +178,17 @@ class Lines {
       const int64_t plane = weight_pitch(with(block.size, kOuter, 1));
       const Index weight_stride =
           with(planar_strides(block.size, plane), kOuter, weights.size[kChannel] * plane);
-      gather(operands_.weights(0, 1), weights, view_of(memory.panel, weights.size, weight_stride));
+      const View staged_weights = view_of(memory.panel, weights.size, weight_stride);
+      gather(operands_.weights(0, 1), weights, staged_weights);
       const int grouped = backward ? kChannel : kOuter;
+      // Of one group of the bundle.
+      const auto weights_of = [&](int64_t g) {
+        return memory.panel + g * block.size[grouped] * weight_stride[grouped];
+      };
+      const auto source_of = [&](int64_t g) {
+        return memory.source + g * block.size[kChannel] * stage.cell_stride()[kChannel];
+      };
+      const bool is_spoilt = operands_.source_padding.is_zeros() && !all_finite(staged_weights);
 
       // Rows pile up for as long as the phases have the same terms.
       LineProduct<W> product{.weight_terms = memory.weight_terms,
@@ -189,8 +199,8 @@ class Lines {
       const auto flush = [&] {
         product.rows = {memory.rows, std::exchange(rows, 0)};
         for (int64_t g = 0; g < groups.size() && !product.rows.empty(); ++g) {
-          product.weights = memory.panel + g * block.size[grouped] * weight_stride[grouped];
-          product.stage = memory.source + g * block.size[kChannel] * stage.cell_stride()[kChannel];
+          product.weights = weights_of(g);
+          product.stage = source_of(g);
           product.sums = memory.sums + g * channels * pitch;
           multiply_planes(product, cells.size, stride);
         }
@@ -200,6 +210,11 @@ class Lines {
         for (int axis : kSpatial) {
           first[axis] = stage.tap_offset(axis, taps.begin[axis]);
           within[axis] = taps.begin[axis] - block.begin[axis];
+        }
+        for (int64_t g = 0; is_spoilt && g < groups.size(); ++g) {
+          const View own = view_of(weights_of(g), block.size, weight_stride);
+          add_non_finite_terms(own[{within, taps.size, taps.step}], taps, cells, stage,
+                               source_of(g), sums_of(phase).part(kChannel, g, groups.size()));
         }
         if (first != reads.begin || taps.size != reads.size) {
           flush();
@@ -217,9 +232,56 @@ class Lines {
     }
     long_sums.finish();
     for_each_index(stencil_.phases(), [&](const Index& phase) {
-      const Box targets = stencil_.targets_of(all_cells, phase);
-      drop_absent_terms(p_, operands_, 0, targets, kOnes, sums_of(phase));
-      results_.store(targets, sums_of(phase));
+      results_.store(stencil_.targets_of(all_cells, phase), sums_of(phase));
+    });
+  }
+
+  // Adds the terms of each weight that is not finite, where its tap is inside the source. The
+  // weight then becomes 1 or -1, which changes none of those sums, and is safe on the padding.
+  [[gnu::noinline]] void add_non_finite_terms(const View& weights, const Box& taps,
+                                              const Box& cells, const StagedSource& stage,
+                                              const W* source, const View& sums) const {
+    const Index& stride = stage.cell_stride();
+    Vector<W> lanes;
+    for (int i = 0; i < kLanes<W>; ++i) lanes[i] = i;
+    int64_t lost = -1;  // a filter that will have a NaN in every sum
+    for_each_index(with(weights.size, kChannel, 1), [&](const Index& at) {
+      if (at[kOuter] == lost) return;
+      W* const own_weights = static_cast<W*>(weights.data) + dot(at, weights.stride);
+      Box live{{}, with(cells.size, kChannel, 1)};
+      const W* first = source;
+      for (int axis : kSpatial) {
+        const int64_t tap = taps.begin[axis] + at[axis] * taps.step[axis];
+        const Range<int64_t> inside = stencil_.cells_inside(axis, tap);
+        const Range<int64_t> own = steps_inside<int64_t>(cells.begin[axis] - inside.begin, 1,
+                                                         cells.size[axis], inside.size());
+        live = live.along(axis, own.begin, own.size());
+        first += stage.tap_offset(axis, tap);
+      }
+      if (volume(live.size) == positions(cells.size)) {
+        if (std::isnan(*own_weights)) lost = at[kOuter];
+        return;
+      }
+      W* const plane = static_cast<W*>(sums.data) + at[kOuter] * sums.stride[kChannel];
+      bool is_final = false;  // as these sums are after a NaN
+      for (int64_t c = 0; c < weights.size[kChannel]; ++c, first += stride[kChannel]) {
+        W& weight = own_weights[c * weights.stride[kChannel]];
+        if (std::isfinite(weight)) continue;
+        const W factor = std::exchange(weight, std::copysign(W(1), weight));
+        if (is_final) continue;
+        is_final = std::isnan(factor);
+        const int64_t width = live.size[kWidth], pitch = stride[kHeight];
+        for_each_index(with(with(live.size, kWidth, 1), kHeight, 1), [&](const Index& corner) {
+          const int64_t offset = dot(live.begin, stride) + dot(corner, stride);
+          for (int64_t column = 0; column < width; column += kLanes<W>) {
+            const auto is_live = lanes < W(width - column);
+            W* to = plane + offset + column;
+            const W* from = first + offset + column;
+            for (int64_t rows = live.size[kHeight]; rows > 0; --rows, to += pitch, from += pitch)
+              store(to, is_live ? load(to) + factor * load(from) : load(to));
+          }
+        });
+      }
     });
   }
 

@@ -133,6 +133,19 @@ bool Stencil::serves_all_phases(const Index& block) const {
   });
 }
 
+Range<int64_t> Stencil::taps_inside(int axis, int64_t cell) const {
+  const Axis& a = (*this)[axis];
+  if (!backward_) return a.taps_inside(cell);
+  return steps_inside((a.output - 1 - cell) * a.stride, a.dilation, a.kernel, a.output * a.stride);
+}
+
+Range<int64_t> Stencil::cells_inside(int axis, int64_t tap) const {
+  const Axis& a = (*this)[axis];
+  if (!backward_) return a.outputs_inside(tap);
+  const int64_t first = tap * a.dilation / a.stride;
+  return {first, first + a.output};
+}
+
 int64_t Stencil::terms_in(const Index& block) const {
   int64_t terms = block[kChannel];
   for (int axis : kSpatial) terms *= ceil_div(block[axis], period_[axis]);

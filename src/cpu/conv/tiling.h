@@ -120,6 +120,10 @@ class Stencil {
       visit(taps, phase);
     });
   }
+  // Along an axis, the taps through which a cell reads inside the source, and the cells that do so
+  // through a tap.
+  Range<int64_t> taps_inside(int axis, int64_t cell) const;
+  Range<int64_t> cells_inside(int axis, int64_t tap) const;
   // The most (channel, tap) pairs that a phase has in a block of this size.
   int64_t terms_in(const Index& block) const;
 

@@ -1,6 +1,5 @@
 #include "cpu/conv/weight_chunks.h"
 
-#include "cpu/conv/absent_terms.h"
 #include "cpu/conv/tiling.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
@@ -50,7 +49,6 @@ void WeightChunks::finish(const Context& context) const {
 }
 
 void WeightChunks::store(int64_t group, int64_t groups, const Box& box, const View& sums) const {
-  drop_absent_terms(p_, operands_, group * (p_.filters / groups), box, sums);
   Results(p_, operands_).part(group, groups).store(box, sums);
 }
 

@@ -10,8 +10,10 @@
 //          is one chunk, and the blocks are smaller.
 // Limits   none.
 // Wins     as the passes with the same lanes do.
+#include <bit>
 #include <utility>
 
+#include "cpu/conv/absent_terms.h"
 #include "cpu/conv/load.h"
 #include "cpu/conv/long_sums.h"
 #include "cpu/conv/passes.h"
@@ -44,7 +46,10 @@ class WeightGradient {
       Memory memory(limits_, Arena(tile));
       const Index at = unflatten(item, counts);
       const int64_t first = at[3] * bundle_;
-      make(context, at[2], {first, std::min(first + bundle_, groups_)}, blocks_[at[4]], memory);
+      const Range<int64_t> groups{first, std::min(first + bundle_, groups_)};
+      for (bool checks_y = checks_y_first();
+           !make(context, at[2], groups, blocks_[at[4]], checks_y, memory);)
+        checks_y = true;
     });
     chunks_.finish(context);
   }
@@ -83,9 +88,9 @@ class WeightGradient {
            (across_ == Across::kWidth ? 2 * filters : sum_width(filters));
   }
   // Of the microkernel, for each sum.
-  int64_t runs_in_box() const {
-    if (across_ != Across::kWidth) return runs_in(volume(boxes_.size));
-    return runs_in(volume(boxes_.size) / kLanes<W>) + runs_in(volume(with(boxes_.size, kWidth, 1)));
+  int64_t runs_in_box(const Index& size) const {
+    if (across_ != Across::kWidth) return runs_in(volume(size));
+    return runs_in(volume(size) / kLanes<W>) + runs_in(volume(with(size, kWidth, 1)));
   }
   // The block's channels of x, and its taps.
   Box read_by(const Box& block) const {
@@ -139,8 +144,8 @@ class WeightGradient {
     };
     while (fewer_outputs(most_outputs()) || fewer_channels(512));
     const auto y_bytes = [&] {
-      return 1.0 * bundle_ * blocks_.size[kOuter] * spread(volume(boxes_.size), sizeof(W)) *
-             sizeof(W);
+      const int64_t plane = lines_in_box() * std::max<int64_t>(boxes_.size[kWidth], kLanes<W>);
+      return 1.0 * bundle_ * blocks_.size[kOuter] * spread(plane, sizeof(W)) * sizeof(W);
     };
     while (lines && y_bytes() > limits_.panel_bytes && fewer_outputs(0));
     while ((rows() > limits_.offsets || sum_bytes() > limits_.sum_bytes) &&
@@ -164,29 +169,51 @@ class WeightGradient {
     };
     while (too_few() && volume(boxes_.total) >= 1024 * chunks_.count() && chunks_.split());
     while (boxes_.count() < chunks_.count() && fewer_outputs(0));
+    // What follows depends on the threads, so its items must nest in those that it starts from.
+    checked_groups_ = bundle_, checked_filters_ = blocks_.size[kOuter];
     const auto smaller_block = [&] {
-      return fewer_groups() || fewer_filters(64) || fewer_channels(96) || fewer_filters(0);
+      if (!(fewer_groups() || fewer_filters(64) || fewer_channels(96) || fewer_filters(0)))
+        return false;
+      if (checked_groups_ < groups_ && checked_groups_ % bundle_) bundle_ = 1;
+      if (checked_filters_ < blocks_.total[kOuter] && checked_filters_ % blocks_.size[kOuter])
+        blocks_.size[kOuter] = has_vector_each() ? 1 : kPanel;
+      return true;
     };
     balance(items, [&] { return nanoseconds<W>(products()); }, smaller_block);
   }
 
   // ---- One item ----
 
+  // The channels of y that decide whether an item cuts its boxes (absent_terms.h). That changes how
+  // sums are rounded, so they are the same for any number of threads.
+  View checked_channels(int64_t group, int64_t filter) const {
+    const int64_t filters = blocks_.total[kOuter];
+    group -= group % checked_groups_, filter -= filter % checked_filters_;
+    const int64_t count =
+        std::min(checked_groups_, groups_ - group) * std::min(checked_filters_, filters - filter);
+    return operands_.y[Box{{}, operands_.y.size}.along(kChannel, group * filters + filter, count)];
+  }
+
+  // With few rows that check would be much of the work. An item whose own sums reveal all that the
+  // check would find then does without it, and starts again if they are not finite.
+  bool checks_y_first() const {
+    return rows() >= 256 || bundle_ < checked_groups_ || blocks_.size[kOuter] < checked_filters_;
+  }
+
   struct Bundle {
     int64_t groups, stages_apart, sums_apart;
   };
 
-  void make(const Context& context, int64_t chunk, Range<int64_t> groups, const Box& block,
-            Memory& memory) const {
+  // False if it must be called again, to check y.
+  bool make(const Context& context, int64_t chunk, Range<int64_t> groups, const Box& block,
+            bool checks_y, Memory& memory) const {
     const int64_t pitch = spread(sum_width(block.size[kOuter]), sizeof(W));
     const Box rows = (is_dot() ? read_by(block) : block).along(kOuter, 0, 1);
     Index stride = interleaved_strides(rows.size, is_dot() ? rows.size[kChannel] : pitch);
     Bundle bundle{.groups = groups.size(), .sums_apart = block.size[kOuter] * stride[kOuter]};
-    Box row_sums{
-        {}, with(kOnes, kChannel, volume(rows.size) / kLanes<W>), with(kOnes, kChannel, kLanes<W>)};
     if (!is_dot()) {
       stride[kChannel] = std::exchange(stride[kOuter], across_ == Across::kWidth ? kLanes<W> : 1);
-      bundle.sums_apart = volume(rows.size) * pitch, row_sums = {{}, rows.size};
+      bundle.sums_apart = volume(rows.size) * pitch;
     }
     const int64_t count = groups.size() * bundle.sums_apart;
     std::fill_n(memory.sums, count, W{});
@@ -197,35 +224,57 @@ class WeightGradient {
       const int64_t first = groups.begin * (image.size[kChannel] / groups_) + box.begin[kChannel];
       return box.along(kChannel, first, groups.size() * box.size[kChannel]);
     };
-    PanelProduct<W> product{.panel = memory.panel,
-                            .sum_rows = offsets_of(row_sums, stride, memory.sum_rows).data(),
-                            .lanewise = across_ != Across::kFilters};
+    const View checked = checked_channels(groups.begin, block.begin[kOuter]);
+    const bool may_be_spoilt =
+        operands_.source_padding.is_zeros() && leaves_source(stencil_, {{}, boxes_.total}, rows);
+    const auto is_spoilt = [&] {
+      return may_be_spoilt && !checks_y &&
+             !all_finite(view_of(memory.sums, with(kOnes, kWidth, count), kOnes));
+    };
     const Range<int64_t> boxes = chunks_.share(chunk, boxes_.count());
     for (int64_t b = boxes.begin; b < boxes.end; ++b) {
-      if (should_stop()) return;
-      long_sums.expect(runs_in_box());
+      if (should_stop()) return true;
       const Box box = boxes_[b];
       StagedSource stage = stage_for(box.size, block.size);
       stage.load(operands_.x, operands_.source_padding, box, in_bundle(read_by(block), operands_.x),
                  memory.source);
-      product.rows = is_dot() ? stage.vector_offsets(rows, kLanes<W>, memory.rows)
-                              : stage.tap_offsets(rows, memory.rows);
       bundle.stages_apart = block.size[kChannel] * stage.cell_stride()[kChannel];
-      const Box outputs = box.along(kChannel, block.begin[kOuter], block.size[kOuter]);
-      if (across_ == Across::kWidth) {
-        add_lines(product, bundle, in_bundle(outputs, operands_.y), stage.cell_stride(), memory);
-        continue;
+      const auto is_harmless = [&](const Box& part) {
+        return all_finite(checked[box[part].along(kChannel, 0, checked.size[kChannel])]);
+      };
+      const auto add_part = [&](const Box& part, const Box& live) __attribute__((noinline)) {
+        if (volume(live.size) == 0) return;
+        long_sums.expect(runs_in_box(part.size));
+        PanelProduct<W> product{
+            .stage = memory.source + dot(part.begin, stage.cell_stride()),
+            .rows = is_dot() ? stage.vector_offsets(rows[live], kLanes<W>, memory.rows)
+                             : stage.tap_offsets(rows[live], memory.rows),
+            .panel = memory.panel,
+            .sums = memory.sums,
+            .sum_rows = sum_offsets(live, stride, memory.sum_rows),
+            .lanewise = across_ != Across::kFilters};
+        const Box outputs = box[part].along(kChannel, block.begin[kOuter], block.size[kOuter]);
+        if (across_ == Across::kWidth)
+          return add_lines(product, bundle, in_bundle(outputs, operands_.y), stage.cell_stride(),
+                           memory);
+        product.terms = offsets_of({{}, part.size}, stage.cell_stride(), memory.terms);
+        for (int64_t group = groups.begin; group < groups.end; ++group) {
+          const View y = operands_.y.part(kChannel, group, groups_);
+          is_dot() ? add_filters(product, stride[kOuter], y, outputs, memory)
+                   : add_panels(product, y, outputs, memory);
+          product.stage += bundle.stages_apart, product.sums += bundle.sums_apart;
+        }
+      };
+      if (may_be_spoilt && checks_y) {
+        for_each_part(stencil_, box, rows, std::cref(is_harmless), std::cref(add_part));
+      } else {
+        add_part({{}, box.size}, {{}, rows.size});
       }
-      product.terms = offsets_of({{}, box.size}, stage.cell_stride(), memory.terms);
-      for (int64_t g = 0; g < bundle.groups; ++g) {
-        product.stage = memory.source + g * bundle.stages_apart;
-        product.sums = memory.sums + g * bundle.sums_apart;
-        const View y = operands_.y.part(kChannel, groups.begin + g, groups_);
-        is_dot() ? add_filters(product, y, outputs, memory)
-                 : add_panels(product, y, outputs, memory);
-      }
+      if (b + 1 < boxes.end && std::has_single_bit<uint64_t>(b + 1 - boxes.begin) && is_spoilt())
+        return false;
     }
     long_sums.finish();
+    if (is_spoilt()) return false;
 
     if (across_ == Across::kWidth) {
       for (W* lanes = memory.sums; lanes < memory.sums + count; lanes += kLanes<W>) {
@@ -236,6 +285,17 @@ class WeightGradient {
       const View sums = view_of(memory.sums + g * bundle.sums_apart, block.size, stride);
       chunks_.put(context, chunk, groups.begin + g, groups_, block, sums);
     }
+    return true;
+  }
+
+  // In the order of the stage's rows.
+  const int32_t* sum_offsets(const Box& rows, const Index& stride, int32_t* memory) const {
+    if (!is_dot()) return offsets_of(rows, stride, memory).data();
+    Table(memory, dot(rows.begin, stride))
+        .repeat(with(kOnes, kChannel, rows.size[kChannel] / kLanes<W>),
+                with({}, kChannel, kLanes<W>))
+        .repeat(with(rows.size, kChannel, 1), stride);
+    return memory;
   }
 
   void add_panels(PanelProduct<W> product, const View& y, const Box& outputs,
@@ -251,52 +311,63 @@ class WeightGradient {
     }
   }
 
-  void add_filters(PanelProduct<W> product, const View& y, const Box& outputs,
+  void add_filters(PanelProduct<W> product, int64_t sums_apart, const View& y, const Box& outputs,
                    Memory& memory) const {
     const Index size = with(outputs.size, kChannel, product.width = kLanes<W>);
     for (int64_t f = 0; f < outputs.size[kChannel]; ++f) {
       copy(y[outputs.along(kChannel, outputs.begin[kChannel] + f, 1)],
            view_of(memory.panel, size, interleaved_strides(size, kLanes<W>)));
       multiply(product);
-      product.sums += product.rows.size() * kLanes<W>;
+      product.sums += sums_apart;
     }
   }
 
-  // Columns beyond the last whole vector are added one by one: filling a vector with zeros of y
-  // would let a NaN in x reach taps that never read it.
   void add_lines(PanelProduct<W> product, const Bundle& bundle, const Box& outputs,
                  const Index& cell_stride, Memory& memory) const {
-    const int64_t vectors = outputs.size[kWidth] / kLanes<W>, whole = vectors * kLanes<W>;
+    const int64_t width = outputs.size[kWidth], whole = width - width % kLanes<W>;
     const int64_t filters = outputs.size[kChannel] / bundle.groups;
+    const W* const source = product.stage;
     product.width = kLanes<W>;
-    // Loads some columns of y, and calls add() with the product of each filter.
-    const auto for_each_filter = [&](int64_t first, int64_t count, int64_t step, auto add) {
-      const Box box = outputs.along(kWidth, outputs.begin[kWidth] + first, count * step);
-      const int64_t plane = spread(positions(box.size), sizeof(W));
-      gather(operands_.y, box, view_of(memory.panel, box.size, planar_strides(box.size, plane)));
-      const Index size = with(with(box.size, kChannel, 1), kWidth, count);
-      product.terms = offsets_of({with({}, kWidth, first), size, with(kOnes, kWidth, step)},
-                                 cell_stride, memory.terms);
+    for (const Range<int64_t> columns : {Range<int64_t>{0, whole}, {whole, width}}) {
+      if (columns.size() == 0) continue;
+      const Box box = outputs.along(kWidth, outputs.begin[kWidth] + columns.begin, columns.size());
+      const int64_t vectors = ceil_div(columns.size(), kLanes<W>);
+      const Index size = with(box.size, kWidth, vectors * kLanes<W>);
+      const int64_t plane = spread(positions(size), sizeof(W));
+      const bool is_ragged = columns.size() < kLanes<W>;
+      if (is_ragged) std::fill_n(memory.panel, size[kChannel] * plane, W{});
+      gather(operands_.y, box, view_of(memory.panel, box.size, planar_strides(size, plane)));
+      product.terms = offsets_of(
+          {with({}, kWidth, columns.begin), with(with(size, kChannel, 1), kWidth, vectors),
+           with(kOnes, kWidth, kLanes<W>)},
+          cell_stride, memory.terms);
       for (int64_t f = 0; f < box.size[kChannel]; ++f) {
-        product.stage = memory.source + f / filters * bundle.stages_apart;
+        product.stage = source + f / filters * bundle.stages_apart;
         product.panel = memory.panel + f * plane;
         product.sums = memory.sums + f / filters * bundle.sums_apart + f % filters * kLanes<W>;
-        add();
+        is_ragged ? multiply_first_lanes(product, columns.size()) : multiply(product);
       }
-    };
-    if (vectors > 0) for_each_filter(0, vectors, kLanes<W>, [&] { multiply(product); });
-    for (int64_t column = whole; column < outputs.size[kWidth]; ++column) {
-      for_each_filter(column, 1, 1, [&] {
-        for (size_t i = 0; i < product.rows.size(); ++i) {
-          const W* row = product.stage + product.rows[i];
-          for_each_run(product.terms.size(), [&](Range<int64_t> run) {
-            W sum = 0;
-            for (int64_t k = run.begin; k < run.end; ++k)
-              sum += row[product.terms[k]] * product.panel[k];
-            product.sums[product.sum_rows[i] + column - whole] += sum;
-          });
-        }
-      });
+    }
+  }
+
+  // The other lanes are dropped: with zeros for y, they would still carry a NaN of x to taps that
+  // never read it.
+  static void multiply_first_lanes(const PanelProduct<W>& product, int count) {
+    constexpr size_t kRows = 32;
+    alignas(64) W sums[kRows * kLanes<W>];
+    int32_t sum_rows[kRows];
+    for (size_t i = 0; i < kRows; ++i) sum_rows[i] = i * kLanes<W>;
+    Vector<W> lanes;
+    for (int i = 0; i < kLanes<W>; ++i) lanes[i] = i;
+    PanelProduct<W> some = product;
+    some.sums = sums, some.sum_rows = sum_rows, some.overwrite = true;
+    for (size_t first = 0; first < product.rows.size(); first += kRows) {
+      some.rows = product.rows.subspan(first, std::min(kRows, product.rows.size() - first));
+      multiply(some);
+      for (size_t i = 0; i < some.rows.size(); ++i) {
+        W* const row = product.sums + product.sum_rows[first + i];
+        store(row, load(row) + (lanes < W(count) ? load(sums + sum_rows[i]) : 0));
+      }
     }
   }
 
@@ -310,6 +381,7 @@ class WeightGradient {
   Grid blocks_;  // of one group's weights
   WeightChunks chunks_;
   int64_t bundle_ = 1;
+  int64_t checked_groups_, checked_filters_;  // so many are cut at the border together
 };
 
 }  // namespace

@@ -304,14 +304,15 @@ class Counter {
                  filter_blocks = parts(y_.in_group, 4);
     const double items = groups_ / bundle() * row_blocks * filter_blocks;
     const double boxes = std::max(parts(outputs_, 4096), chunks(items)),
-                 left_over = std::fmod(width, lanes_);
-    work_[kSplitLoads] = work_[kProducts] = weights * lines * std::floor(width / lanes_);
-    work_[kLeftOver] = weights * lines * left_over;
-    work_[kSums] = weights * boxes * (1 + left_over);
-    work_[kCalls] = items * boxes * (1 + gathers(true) + left_over);
+                 is_ragged = std::fmod(width, lanes_) > 0;
+    // The last, ragged vector of each line is loaded and summed apart, which about doubles its
+    // cost.
+    work_[kSplitLoads] = work_[kProducts] = weights * lines * (parts(width, lanes_) + is_ragged);
+    work_[kSums] = weights * boxes * (1 + 2 * is_ragged);
+    work_[kCalls] = items * boxes * (1 + gathers(true) + is_ragged);
     copy(x_, bundle() * x_.in_group, staged(true), true, false, filter_blocks);
     copy(y_, bundle() * y_.in_group / filter_blocks, {lines, width}, true, false, row_blocks);
-    work_[kLeftOver] += weights * chunks(items) * 8;  // to add up the lanes
+    work_[kLeftOver] = weights * chunks(items) * 8;  // to add up the lanes
   }
 
   void winograd() {

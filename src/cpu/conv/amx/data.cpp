@@ -10,9 +10,9 @@
 // Threads  share out (bundle of groups, box of targets, range of channels).
 #include <utility>
 
-#include "cpu/conv/absent_terms.h"
 #include "cpu/conv/amx/passes.h"
 #include "cpu/conv/amx/product.h"
+#include "cpu/conv/amx/repair.h"
 #include "cpu/conv/epilogue.h"
 #include "cpu/conv/long_sums.h"
 
