@@ -293,10 +293,10 @@ __global__ void __launch_bounds__(kThreads, S::kResident) spread_means(const Arg
       !(a.padding.h.is_inner(top) && a.padding.h.is_inner(top + S::kLength * S::kStride - 1));
   const unsigned in_width = a.in_width.of(i.w);
 
-  W row_scales[kWindows];
-#pragma unroll
-  for (int r = 0; r < kWindows; ++r)
-    row_scales[r] = reciprocal(a.divisor.of<W>(a.divisor.taps(1, H, oh + r)));
+  // If all the strip's windows exist and are whole, its columns take all of the divisor.
+  const bool is_whole = (~rows.inside & (1u << kWindows) - 1) == 0 &&
+                        a.divisor.taps(1, H, oh) == S::kTaps &&
+                        a.divisor.taps(1, H, oh + kWindows - 1) == S::kTaps;
 
 #pragma unroll 1
   for (int plane = planes.begin; plane < planes.end; ++plane) {
@@ -308,19 +308,23 @@ __global__ void __launch_bounds__(kThreads, S::kResident) spread_means(const Arg
       for (int ow = across.begin; ow < across.end; ++ow) {
         typename S::Values packs[kWindows];
         load_column(packs, a.data.dy, dy + a.columns.source(ow * a.inner, intercept), rows);
-        // The rows take all of a divisor that is overridden.
-        const int taps = a.divisor.taps(0, D, od) * a.divisor.taps(2, X, ow);
-        const W scale = reciprocal<W>(a.divisor.is_overridden() ? 1 : taps) *
+        const int taps =
+            a.divisor.taps(0, D, od) * (is_whole ? S::kTaps : 1) * a.divisor.taps(2, X, ow);
+        const W scale = reciprocal(a.divisor.of<W>(taps)) *
                         (1 + ExtraReads::at(in_width, i.w + X.before - ow * S::kStride));
 #pragma unroll
         for (int k = 0; k < kWindows * S::kSize; ++k)
           sums[k / S::kSize][k % S::kSize] += packs[k / S::kSize][k % S::kSize] * scale;
       }
     }
+    if (!is_whole) {
 #pragma unroll
-    for (int r = 0; r < kWindows; ++r) {
+      for (int r = 0; r < kWindows; ++r) {
+        const int taps = a.divisor.taps(1, H, in_loop(oh, plane) + r);
+        const W scale = reciprocal<W>(a.divisor.is_overridden() ? 1 : max(taps, 1));
 #pragma unroll
-      for (W& sum : sums[r]) sum = rows.has(r) ? sum * row_scales[r] : 0;
+        for (W& sum : sums[r]) sum = (rows.has(r) ? sum : 0) * scale;
+      }
     }
     T* dx = plane_of<T>(
         a.data.dx, plane * a.input_plane + a.window.input_index(i.d, top, i.w) * a.inner + element);
@@ -359,13 +363,15 @@ __global__ void __launch_bounds__(kThreads, S::kResident) spread_means(const Arg
 // row, within the thread, and then along the row, through shared memory. The first threads of a
 // block only repeat the last of the block before, for their neighbours' sake.
 template <class S>
-__global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T) == 8))
+__global__ void __launch_bounds__(kThreads, sizeof(typename S::T) == 8 ? 2 : 3)
     route_overlapping_maxima(const Arguments a) {
   using T = typename S::T;
   using W = Wide<T>;
   constexpr int kBack = S::kReaders - 1, kWindows = S::kLength + kBack,
                 kOwn = S::kLength * S::kStride;
   constexpr int kRows = (kWindows - 1) * S::kStride + S::kTaps, kFirstOwn = kBack * S::kStride;
+  // Whether the registers can hold dy and its offsets beside all the loads of a column of x.
+  constexpr bool kHasRoom = S::kStride > 1;
   struct alignas(2 * sizeof(W)) Share {
     W gradient;
     int column;
@@ -392,6 +398,15 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
     const int input = plane * a.input_plane + a.window.input_index(o.d, 0, 0) * a.inner + element;
     Share own[kOwn] = {};
     if (plane < planes.end && (ow < X.output || a.padding.w.wraps)) {
+      typename S::Values gradients[kWindows];
+      unsigned counted;  // a bit for each window
+      const auto load_gradients = [&] {
+        const auto outputs = output_rows<kWindows>(a, kHasRoom ? oh : in_loop(oh, plane));
+        const int column = a.window.output_index(o.d, 0, wrapped(ow, X.output)) * a.inner;
+        load_column(gradients, a.data.dy, plane * a.output_plane + column + element, outputs);
+        counted = outputs.inside;
+      };
+      if (kHasRoom) load_gradients();
       Winner<W> best[kRows];
 #pragma unroll
       for (auto& row : best) row = {-INFINITY, a.columns.source(taps.begin * a.inner, intercept)};
@@ -410,7 +425,7 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
         return winner;
       };
       // The constant takes the gradient if it is larger, or equal and at an earlier tap.
-      unsigned taken = 0;  // a bit for each window
+      unsigned taken = 0;
       if (meets_value) [[unlikely]] {
         const int column = in_loop(left, plane);
 #pragma unroll
@@ -425,16 +440,12 @@ __global__ void __launch_bounds__(kThreads, S::kResident - (sizeof(typename S::T
             taken |= 1 << i;
         }
       }
-      const int dy = plane * a.output_plane +
-                     a.window.output_index(o.d, 0, wrapped(ow, X.output)) * a.inner + element;
-      const auto outputs = output_rows<kWindows>(a, in_loop(oh, plane));
-      typename S::Values gradients[kWindows];
-      load_column(gradients, a.data.dy, dy, outputs);
+      if (!kHasRoom) load_gradients();
 #pragma unroll
       for (int i = 0; i < kWindows; ++i) {
         const int first = i * S::kStride;
         const Winner<W> winner = winner_from(first);
-        const W gradient = (outputs.inside & ~taken) >> i & 1 ? gradients[i][0] : 0;
+        const W gradient = (counted & ~taken) >> i & 1 ? gradients[i][0] : 0;
 #pragma unroll
         for (int r = 0; r < kOwn; ++r) {
           const int row = kFirstOwn + r;
