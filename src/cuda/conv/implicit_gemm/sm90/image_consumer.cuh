@@ -173,7 +173,8 @@ class Consumer {
   PYCONV_DEVICE void multiply(const WorkTile& tile, int own_column, Attempt attempt, Sums& sums,
                               Totals<float, Sums>& totals) {
     Sums products = {};  // of one 3xTF32 stage
-    const bool idle = own_column >= tile.columns_left(a_);
+    // Spelt with columns_left, this has nvcc 13.0 make a longer loop for 3xTF32.
+    const bool idle = tile.first_column + own_column >= a_.result.depth_map.count();
     int bytes = idle ? 0 : a_.span - tile.first_channel * int{sizeof(T)};
     int left = tile.fetches(a_), residue = 0, in_row = 0;
     const int residues = tile.residues(a_), row_fetches = tile.row_fetches(a_);
