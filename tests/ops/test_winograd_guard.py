@@ -226,10 +226,7 @@ def test_a_search_for_the_worst_weight_gradients():
             shape = [(1, 1, 16, 16), (4, 1, 32, 32), (1, 1, 96, 96), (16, 1, 12, 12)][seed % 4]
             x, dy = (uneven_planes(rng, shape).astype(FLOAT32) for _ in range(2))
             w = np.ones((1, 1, *KERNELS[seed % len(KERNELS)]), FLOAT32)
-            fast, plain = (
-                pyconv.conv_backward(dy, x, w, padding="same", needs=("w",), algorithm=name).w
-                for name in ("winograd", "implicit_gemm")
-            )
+            fast, plain = weight_gradients(dy, x, w.shape, padding="same")
             if (fast != plain).any():
                 admitted += 1
                 with failures.case(seed):

@@ -21,6 +21,7 @@
 #include "cpu/conv/long_sums.h"
 #include "cpu/conv/passes.h"
 #include "cpu/kernels.h"
+#include "cpu/masks.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -242,8 +243,6 @@ class Lines {
                                               const Box& cells, const StagedSource& stage,
                                               const W* source, const View& sums) const {
     const Index& stride = stage.cell_stride();
-    Vector<W> lanes;
-    for (int i = 0; i < kLanes<W>; ++i) lanes[i] = i;
     int64_t lost = -1;  // a filter that will have a NaN in every sum
     for_each_index(with(weights.size, kChannel, 1), [&](const Index& at) {
       if (at[kOuter] == lost) return;
@@ -274,7 +273,7 @@ class Lines {
         for_each_index(with(with(live.size, kWidth, 1), kHeight, 1), [&](const Index& corner) {
           const int64_t offset = dot(live.begin, stride) + dot(corner, stride);
           for (int64_t column = 0; column < width; column += kLanes<W>) {
-            const auto is_live = lanes < W(width - column);
+            const auto is_live = lane_numbers<W>() < Word<W>(width - column);
             W* to = plane + offset + column;
             const W* from = first + offset + column;
             for (int64_t rows = live.size[kHeight]; rows > 0; --rows, to += pitch, from += pitch)

@@ -18,6 +18,7 @@
 #include "cpu/conv/long_sums.h"
 #include "cpu/conv/passes.h"
 #include "cpu/conv/weight_chunks.h"
+#include "cpu/masks.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -357,8 +358,7 @@ class WeightGradient {
     alignas(64) W sums[kRows * kLanes<W>];
     int32_t sum_rows[kRows];
     for (size_t i = 0; i < kRows; ++i) sum_rows[i] = i * kLanes<W>;
-    Vector<W> lanes;
-    for (int i = 0; i < kLanes<W>; ++i) lanes[i] = i;
+    const auto is_live = lane_numbers<W>() < Word<W>(count);
     PanelProduct<W> some = product;
     some.sums = sums, some.sum_rows = sum_rows, some.overwrite = true;
     for (size_t first = 0; first < product.rows.size(); first += kRows) {
@@ -366,7 +366,7 @@ class WeightGradient {
       multiply(some);
       for (size_t i = 0; i < some.rows.size(); ++i) {
         W* const row = product.sums + product.sum_rows[first + i];
-        store(row, load(row) + (lanes < W(count) ? load(sums + sum_rows[i]) : 0));
+        store(row, load(row) + (is_live ? load(sums + sum_rows[i]) : 0));
       }
     }
   }
