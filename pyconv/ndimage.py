@@ -74,7 +74,7 @@ def _in_turn(filters: Sequence[Filter], x: Operand, y: Output) -> Job:
 def _run(input: Array, output: Any, describe: Callable[..., list[Filter]], *options: Any) -> Job:
     """Applies the filters `describe(rank, the input's type, the result's type, *options)`."""
     x = image(input)
-    y = output_for(x, output, x.dtype.kind == "c", may_promote=describe is _boxes)
+    y = output_for(x, output, x.dtype.kind == "c")
     return _in_turn(describe(len(x.shape), x.dtype, y.dtype, *options), x, y)
 
 
@@ -426,7 +426,7 @@ def uniform_filter(
     cval: complex = 0.0, origin: _PerAxis[int] = 0, *, axes: _Axes = None,
 ) -> Array:  # fmt: skip
     """The mean over a box of this `size`."""
-    return _run(input, output, _boxes, "mean", size, mode, cval, origin, axes)
+    return _run_boxes(input, output, "mean", size, mode, cval, origin, axes)
 
 
 def maximum_filter(
@@ -453,7 +453,7 @@ def uniform_filter1d(
 ) -> Array:  # fmt: skip
     """The mean of `size` neighbours along `axis`."""
     _check_line(size, axis, mode, origin)
-    return _run(input, output, _boxes, "mean", size, mode, cval, origin, axis)
+    return _run_boxes(input, output, "mean", size, mode, cval, origin, axis)
 
 
 def maximum_filter1d(
@@ -494,7 +494,15 @@ def _box_extreme(
 ) -> Array:  # fmt: skip
     if output is not None:
         _check_order(image(input).dtype)  # before any complaint about the output
-    return _run(input, output, _boxes, kind, size, mode, cval, origin, axes)
+    return _run_boxes(input, output, kind, size, mode, cval, origin, axes)
+
+
+@repeatable
+def _run_boxes(input: Array, output: Any, *options: Any) -> Job:
+    """As `_run`, but SciPy's box filters promote a real `output` type for a complex input."""
+    x = image(input)
+    y = output_for(x, output, x.dtype.kind == "c", may_promote=True)
+    return _in_turn(_boxes(len(x.shape), x.dtype, y.dtype, *options), x, y)
 
 
 @remembered

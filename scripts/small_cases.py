@@ -37,6 +37,7 @@ CONVOLUTIONS = [
     ((1, 1, 4, 24, 24), (16, 1, 3, 3, 3), {"padding": 1}),  # unfolded
     ((40, 8, 6, 6), (8, 8, 3, 3), {"workspace_mb": 0.02}),  # many pieces
 ]
+HAVE_TF32 = "implicit_sm90", "implicit_sm80", "gemm"
 LONG = (1, 16, 40_000), (48, 16, 2)
 # x, kernel size, keywords
 WINDOWS = [
@@ -143,13 +144,13 @@ def run_filters() -> None:
 def cases(algorithms: list[str]) -> Iterator[partial[None]]:
     for dtype, channels_last in itertools.product(("f8", "f4", "f2", "c8"), (False, True)):
         array = partial(draw, dtype, channels_last)
-        precisions = ("full", "tf32") if dtype == "f4" else ("full",)
         # Only `halo` has complex kernels. The others run real ones, on copies that are made alike.
         names = ["halo", "implicit_sm80"] if dtype == "c8" else algorithms
-        for (x, w, keywords), name, precision in itertools.product(CONVOLUTIONS, names, precisions):
-            yield partial(
-                run_convolution, array, x, w, algorithm=name, precision=precision, **keywords
-            )
+        for (x, w, keywords), name in itertools.product(CONVOLUTIONS, names):
+            case = partial(run_convolution, array, x, w, algorithm=name, **keywords)
+            yield case
+            if dtype == "f4" and name in HAVE_TF32:
+                yield partial(case, precision="tf32")
         yield partial(run_products, array)
         if dtype == "c8":
             continue

@@ -35,6 +35,7 @@ cdef class Library:
     cdef int view(self, Operand operand) except -1
     cdef object empty(self, Operand model, const pyconv_tensor* layout)
     cdef object reserve(self, Operand model, const pyconv_tensor* layout, bint is_temporary)
+    cdef object temporary(self, Operand model, const pyconv_tensor* layout)
     cdef void* address_of(self, object array) except? NULL
     cdef int note_write(self, object array) except -1
     cdef void* current_stream(self, int device) except? NULL

@@ -79,6 +79,10 @@ cdef class Library:
         """The memory for such an array, which on a GPU may last only as long as the call."""
         return self.empty(model, layout)
 
+    cdef object temporary(self, Operand model, const pyconv_tensor* layout):
+        """An array that lasts only as long as the call."""
+        return self.reserve(model, layout, True)
+
     cdef void* address_of(self, object array) except? NULL:
         """The first element of what `reserve` made."""
         if type(array) is DeviceArray:
@@ -361,10 +365,7 @@ cdef Operand numbers_on_gpu(cnp.ndarray values, int key, Operand model):
     cdef int device = model.tensor.device.id
     view_ndarray(dense, values, key)
     dense.tensor.device = model.tensor.device
-    memory = model.library.reserve(model, &dense.tensor, True)
-    if model.library.hands_over and model.library.lends_scratch:
-        memory = model.library.hand_over(model, memory, &dense.tensor, False)
-    operand = array_operand(memory)
+    operand = array_operand(model.library.temporary(model, &dense.tensor))
     check(c.pyconv_internal_gpu_write(
         device, operand.library.current_stream(device), operand.tensor.data, dense.tensor.data,
         cnp.PyArray_NBYTES(values)))

@@ -199,6 +199,9 @@ cdef class CuPy(Library):
     cdef object empty(self, Operand model, const pyconv_tensor* layout):
         return self.hand_over(model, self.reserve(model, layout, False), layout, False)
 
+    cdef object temporary(self, Operand model, const pyconv_tensor* layout):
+        return self.hand_over(model, self.reserve(model, layout, True), layout, False)
+
     cdef void* address_of(self, object memory) except? NULL:
         return <void*><uintptr_t>memory.ptr
 

@@ -27,7 +27,7 @@ class PipelineState {
     const int stage = threadIdx.x % 32;
     if (stage >= pipeline_.stages) return;
     ptx::initialize_barrier(barrier(kFull, stage), producers);
-    ptx::initialize_barrier(barrier(kTransformed, stage), kTransformWarps);
+    ptx::initialize_barrier(barrier(kTransformed, stage), 32 * kTransformWarps);
     ptx::initialize_barrier(barrier(kEmpty, stage), consumer_warps);
     ptx::fence_for_async_proxy();
   }
@@ -48,11 +48,10 @@ class PipelineState {
     if (++place.stage == pipeline_.stages) place = {0, place.parity ^ 1};
   }
 
-  // For a whole warp of transform warps.
+  // Every thread of the transform warps arrives, as racecheck does not see one lane stand for all.
   PYCONV_DEVICE void finish_transform() const {
     ptx::fence_for_async_proxy();
-    __syncwarp();
-    if (ptx::elect()) ptx::arrive(barrier(kTransformed));
+    ptx::arrive(barrier(kTransformed));
   }
 
   struct Place {

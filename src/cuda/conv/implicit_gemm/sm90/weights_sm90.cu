@@ -8,6 +8,7 @@
 //          With few filters each takes several, so that y is fetched less often.
 #include <array>
 
+#include "cuda/conv/implicit_gemm/sm90/border_table.cuh"
 #include "cuda/conv/implicit_gemm/sm90/gather.cuh"
 #include "cuda/conv/weight_repair.cuh"
 
@@ -17,10 +18,10 @@ namespace {
 template <Math kMath, int kFilters>
 class Block {
   using T = Element<kMath>;
+  using Table = BorderTable<kMath, kFilters>;
   static constexpr int kDepth = 128 / sizeof(T);  // pixels in a step, and filters in a panel of y
   static constexpr int kPanels = ceil_div(kFilters, kDepth), kPanelBytes = kDepth * 128;
   static constexpr int kStepsAtOnce = 32, kConsumers = most_consumers(kMath, kFilters);
-  static constexpr int kWords = kFilters / 32;  // for a class of the border
   // 3xTF32 makes NaN of an infinity, and might of products of numbers this large.
   static constexpr float kHuge = 0x1p40f;
   static constexpr int kYBytes = kPanels * kPanelBytes * parts(kMath);
@@ -49,9 +50,7 @@ class Block {
   PYCONV_DEVICE void initialize() const {
     stage_.initialize(4 * min(fragments(), kConsumers) + (sums_y() ? kTransformWarps : 0),
                       gathers() ? 1 + kGatherThreads : 1);
-    PYCONV_ROLLED for (int i = threadIdx.x % 32; cleans_ && i < a_.border.words; i += 32)
-        border_table()[i] =
-            i == a_.border.words - 1 && a_.border.is_ragged && kMath != Math::k3xTf32;
+    if (cleans_) Table(a_).initialize();
   }
 
   // Every thread calls it once in an attempt. Returns whether there must be another.
@@ -142,9 +141,13 @@ class Block {
   PYCONV_DEVICE void transform(int worker) {
     constexpr int kBytes = kFilters * 128;
     constexpr int kBatch = kCleans ? 4 : ceil_div(kFilters * 8, 32 * kTransformWarps);
+    Table border(a_);
     PYCONV_ROLLED for (int i = 0, panel = worker; i < steps_; ++i, stage_.advance()) {
       std::byte* const y = stage_.data();
-      if constexpr (kCleans) clean_border(worker, split_ * a_.split_steps + i);
+      if constexpr (kCleans) {
+        border.clean(stage_, worker, split_ * a_.split_steps + i, first_filter_);
+        if (converts()) ptx::sync(2, 32 * kTransformWarps);
+      }
       stage_.wait(PipelineState::kFull);
       float largest = 0;
       if (kMath == Math::k3xTf32 && a_.channels_first) {
@@ -154,7 +157,7 @@ class Block {
             fmaxf(largest, transpose(y + panel * kPanelBytes));
         panel -= kPanels;
       }
-      if (kCleans && kMath == Math::k3xTf32 && largest >= kHuge) doubts() = true;
+      if (kCleans && kMath == Math::k3xTf32 && largest >= kHuge) border.doubts() = true;
       stage_.finish_transform();
     }
   }
@@ -293,78 +296,13 @@ class Block {
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     totals.add_to(sums);
-    settles_ = cleans_ && !__any_sync(~0u, largest_ >= kHuge || doubts());
+    settles_ = cleans_ && !__any_sync(~0u, largest_ >= kHuge || Table(a_).doubts());
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) store(sums[i], consumer + i * kConsumers);
   }
 
-  PYCONV_DEVICE uint32_t& doubts() const { return border_table()[a_.border.words - 1]; }
-  PYCONV_DEVICE uint32_t* border_table() const {
-    return reinterpret_cast<uint32_t*>(ptx::shared_memory() + a_.border.offset);
-  }
-
-  // The transform warps take a step's pixels in turn, with a lane for every 32nd filter.
-  PYCONV_DEVICE void clean_border(int worker, int step) {
-    constexpr int kBatch = 4;
-    const int lane = threadIdx.x % 32, own = lane * kTransformWarps + worker;
-    int index = a_.run_steps.take(step) * kDepth + own;
-    const int own_class = a_.border.class_of(a_.patches.grid.take(index));
-    uint32_t lanes = __ballot_sync(~0u, own < kDepth && own_class >= 0);
-    const auto place = [&](int pixel, int word) {
-      const int panel = 32 * word / kDepth, within = 32 * word % kDepth * sizeof(T);
-      const int row = a_.channels_first ? lane : pixel, column = a_.channels_first ? pixel : lane;
-      const int first = row * 128 + (column * int{sizeof(T)} ^ row % 8 * 16);
-      return reinterpret_cast<T*>(stage_.data() + (first ^ (a_.channels_first ? 0 : within)) +
-                                  (a_.channels_first ? word * 32 * 128 : panel * kPanelBytes));
-    };
-    stage_.wait(PipelineState::kFull);
-    // Once every filter has had a NaN inside the border, all the sums are NaN whatever is done
-    // here.
-    const uint32_t inner = __ballot_sync(~0u, own < kDepth && own_class < 0);
-    if (has_cleaned_ && inner) {
-#pragma unroll
-      for (int i = 0; i < kWords; ++i) {
-        const T value = *place((__ffs(inner) - 1) * kTransformWarps + worker, i);
-        lost_ |= (isnan(widen(value)) || first_filter_ + 32 * i + lane >= a_.filters) << i;
-      }
-    }
-    has_cleaned_ = false;
-    if (__all_sync(~0u, lost_ == (1 << kWords) - 1)) lanes = 0;
-    PYCONV_ROLLED while (lanes) {
-      int sources[kBatch];
-      float values[kBatch][kWords], probe = 0;
-#pragma unroll
-      for (int b = 0; b < kBatch; ++b, lanes &= lanes - 1) {
-        sources[b] = b == 0 || lanes ? __ffs(lanes) - 1 : sources[0];
-#pragma unroll
-        for (int i = 0; i < kWords; ++i)
-          probe += 0 * (values[b][i] = widen(*place(sources[b] * kTransformWarps + worker, i)));
-      }
-      if (!__any_sync(~0u, isnan(probe))) continue;
-      has_cleaned_ = true;
-
-      // Each lane notes one word of filters, of one pixel.
-      uint32_t filters = 0;
-      int source = 0;
-      bool has_infinity = false;
-#pragma unroll
-      for (int k = 0; k < kBatch * kWords; ++k) {
-        const int b = k / kWords, i = k % kWords;
-        const uint32_t word = __ballot_sync(~0u, isnan(values[b][i]));
-        if (isnan(values[b][i])) *place(sources[b] * kTransformWarps + worker, i) = T{};
-        if (lane == k) filters = word, source = sources[b];
-        has_infinity |= isinf(values[b][i]);
-      }
-      const int number = __shfl_sync(~0u, own_class, source);
-      if (filters) atomicOr(border_table() + number * kWords + lane % kWords, filters);
-      if (has_infinity) doubts() = true;
-    }
-    if (converts()) ptx::sync(2, 32 * kTransformWarps);
-  }
-
-  // Writes NaN over the warp's sums that clean_border has taken a term from.
+  // Writes NaN over the warp's sums that the cleaning has taken a term from.
   PYCONV_DEVICE void restore_border(int consumer) const {
-    const Border& b = a_.border;
     __syncwarp();
     PYCONV_ROLLED for (int k = 2 * consumer; k < 2 * fragments();
                        k += k % 2 ? 2 * kConsumers - 1 : 1) {
@@ -372,17 +310,8 @@ class Block {
       if (element < 0) continue;
       // The four threads that share a row take a word of filters each.
       const int word = threadIdx.x % 4;
-      if (word >= kWords) return;
-      const Point<int> tap = b.tap_of(element);
-      const Range<int> d = b.d.classes_with(tap.d), h = b.h.classes_with(tap.h),
-                       w = b.w.classes_with(tap.w);
-      uint32_t filters = 0;
-      PYCONV_ROLLED for (int i = d.begin; i < d.end; ++i) {
-        PYCONV_ROLLED for (int j = h.begin; j < h.end; ++j) {
-          PYCONV_ROLLED for (int c = b.number(i, j, w.begin); c < b.number(i, j, w.end); ++c)
-              filters |= border_table()[c * kWords + word];
-        }
-      }
+      if (word >= Table::kWords) return;
+      uint32_t filters = Table(a_).cleaned_filters(element, word);
       PYCONV_ROLLED for (; filters; filters &= filters - 1) {
         const int filter = first_filter_ + 32 * word + __ffs(filters) - 1;
         if (filter >= a_.filters) break;
@@ -627,9 +556,7 @@ class Block {
   int split_, group_, first_filter_, first_panel_, panels_, steps_;
   const bool cleans_;
   bool has_written_nan_ = false, settles_ = false;
-  bool has_cleaned_ = false;  // anything, in the last step
-  int lost_ = 0;              // a bit for each of a lane's filters that has a NaN inside the border
-  float largest_ = 0;         // of x, in a 3xTF32 attempt that cleans
+  float largest_ = 0;  // of x, in a 3xTF32 attempt that cleans
 };
 
 template <Math kMath, int kFilters>
