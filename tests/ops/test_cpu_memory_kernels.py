@@ -63,6 +63,7 @@ POOLS = {
     "sliding over bricks": ((1, 2, 20001), window(41, 1, 20)),
     "sliding with a stride": ((2, 19, 2000), window(70, 3, 20, ceil_mode=True)),
     "sliding on two axes": ((1, 2, 30, 45), window((22, 23), 1, (10, 11))),
+    "short windows that overlap much": ((1, 3, 9, 10, 11), window((4, 3, 5), 1, (2, 1, 2))),
     "sliding on an outer axis": ((1, 10, 70, 5, 9), window((25, 2, 2), 1, 1, dilation=(1, 2, 1))),
     "a window over many bricks": ((1, 8, 300, 301), window((300, 301))),
     "a window beyond the tile": ((1, 2, 300000), window(140000, 70001, 9)),

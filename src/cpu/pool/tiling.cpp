@@ -13,14 +13,15 @@ constexpr int64_t kBrickBytes = 400 << 10;  // what a brick should need, if its 
 constexpr int64_t kSampleBytes = 32 << 10;  // with which a task's setting out costs little
 constexpr int64_t kMaxTapsAtOnce = 32, kMaxOverlapAtOnce = 12;
 
+double overlap_of(const Window& window) {
+  return 1.0 * window.taps() * window.outputs() / window.inputs();
+}
+
 // With so many windows over each pixel of a line, sliding is quicker than visiting their taps.
 int64_t enough_to_slide(const PoolProblem& p) {
   if (p.op == PoolOp::kMax && !p.has_indices) return 21;
-  return p.op == PoolOp::kMaxBackward && p.has_indices ? 13 : 17;
-}
-
-double overlap_of(const Window& window) {
-  return 1.0 * window.taps() * window.outputs() / window.inputs();
+  if (p.op != PoolOp::kMaxBackward || !p.has_indices) return 17;
+  return overlap_of(p.window) < 32 ? 13 : 2;  // as given indices are matched on all axes at once
 }
 
 // The most that a group holds of one pixel. Memory that is read about once is best read in order.
