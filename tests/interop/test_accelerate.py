@@ -618,17 +618,26 @@ def test_the_report_says_what_pytorch_kept_and_why(device):
     x = torch.randn(1, 2, 3000, device=device)
 
     def program():
-        return [functional.avg_pool1d(x, 1000, 1) for _ in range(2)], functional.conv1d(
-            x, x[..., :3]
-        )
+        means = [functional.avg_pool1d(x[:0], 1000, 1) for _ in range(2)]
+        return means, functional.conv1d(x, x[..., :3])
 
     report = assert_unchanged(program, ["pyconv", "PyTorch"])
-    why = "PyTorch is faster where large windows overlap"
-    kept = Call("avg_pool", str(x.device), "float32", (1, 2, 1, 3000), (1, 1000), "PyTorch", why)
+    why = "a tensor is empty"
+    kept = Call("avg_pool", str(x.device), "float32", (0, 2, 1, 3000), (1, 1000), "PyTorch", why)
     assert report.calls[kept] == 2
     header, first, second = str(report).splitlines()
     assert first[header.index("why") :] == why
     assert second.split()[:2] == ["1", "conv"]
+
+
+@pytest.mark.parametrize("pool", [nn.MaxPool2d, nn.AvgPool2d])
+def test_large_windows_that_overlap_run_on_pyconv(device, pool):
+    """But for a maximum's gradient on a CPU, where PyTorch is faster."""
+    model, x = pool(21, 1, 10), torch.randn(2, 3, 64, 64, device=device, dtype=torch.float64)
+    is_shared = device == "cpu" and pool is nn.MaxPool2d
+    runners = ["pyconv", "PyTorch" if is_shared else "pyconv"]
+    report = assert_unchanged(lambda: step(model, x), runners)
+    assert [call.ran_on for call in report.calls] == runners
 
 
 def test_gradients_that_pytorch_keeps_on_a_gpu_only(device):
@@ -724,7 +733,7 @@ def test_a_graph_captures_a_step(device):
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             step(model, x)
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # as in Torch.capture
             got = step(model, x)
         for _ in range(2):
             want = step(model, x.normal_())

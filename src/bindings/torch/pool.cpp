@@ -51,7 +51,9 @@ struct Pool {
         return kOddArguments;
       overlap *= std::min(double(kernel[axis]) / steps()[axis], double(windows(axis)));
     }
-    return why_pooling_is_slower(overlap);
+    if (!is_max || !dy.is_defined()) return nullptr;
+    const int64_t samples = is_batched() && !is_channels_last() ? x.shape[0] : 1;
+    return why_max_gradient_is_slower(x, samples * x.shape[is_batched()], overlap);
   }
 
   // The output's length, as PyTorch has it. The planner checks it against its own.

@@ -47,8 +47,11 @@ Reason on_gpu(const ConvLayer& layer) {
 
 Reason why_slower(const ConvLayer& layer) { return layer.on_gpu ? on_gpu(layer) : on_cpu(layer); }
 
-Reason why_pooling_is_slower(double overlap) {
-  return overlap > 256 ? "PyTorch is faster where large windows overlap" : nullptr;
+// On a CPU, PyTorch adds each dy at its index, unchecked. pyconv gathers for a vector of planes.
+Reason why_max_gradient_is_slower(const Tensor& x, int64_t planes, double overlap) {
+  if (x.is_on_gpu() || x.dtype.bits == 16 || x.elements() < 1 << 14) return nullptr;
+  return planes < 16 || overlap > 3 ? "PyTorch is faster with few planes, or overlapping windows"
+                                    : nullptr;
 }
 
 Reason why_frozen_norm_is_slower(const Tensor& x) {

@@ -1,6 +1,5 @@
 // The kinds of layer on which PyTorch's kernels are faster than pyconv's, and so keep the call.
-// benchmarks/layers.json has an example of each convolution and pool. A rule goes when its cause is
-// cured.
+// A rule goes when its cause is cured.
 #pragma once
 
 #include "bindings/torch/call.h"
@@ -22,8 +21,9 @@ struct ConvLayer {
 
 Reason why_slower(const ConvLayer& layer);
 
-// `overlap` is the number of windows that a pixel lies in.
-Reason why_pooling_is_slower(double overlap);
+// For max pooling's gradient. `planes` are those of a sample if x is channels-last, and else of the
+// batch. `overlap` is the number of windows that a pixel lies in.
+Reason why_max_gradient_is_slower(const Tensor& x, int64_t planes, double overlap);
 
 // For the forward pass of a batch norm that uses its running statistics.
 Reason why_frozen_norm_is_slower(const Tensor& x);
