@@ -102,7 +102,7 @@ def test_the_same_bits_on_streams_that_compete_and_in_a_graph(name, device, torc
     inputs = [operands(torch, *CASES[name], torch.bfloat16) for _ in range(3)]
     wanted = [both_passes(norm, *given) for given in inputs]
     streams, graph = [torch.cuda.Stream() for _ in inputs], torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # as in Torch.capture
         captured = both_passes(norm, *inputs[0])
     torch.cuda.synchronize()
     runs = []

@@ -58,8 +58,13 @@ class Torch(Kind):
             yield stream.cuda_stream
 
     def capture(self, function):
-        """What `function` returns, and a function that replays its work."""
-        with self.torch.cuda.graph(graph := self.torch.cuda.CUDAGraph()):
+        """What `function` returns, and a function that replays its work.
+
+        Only this thread is held to the rules of a capture. Once JAX has run, a thread of its own
+        polls its streams, which would now and then spoil a capture in the global mode.
+        """
+        graph = self.torch.cuda.CUDAGraph()
+        with self.torch.cuda.graph(graph, capture_error_mode="thread_local"):
             results = function()
         return results, graph.replay
 
