@@ -12,6 +12,7 @@ from pyconv._ndimage_arguments import Output
 from support import BFLOAT16, FLOAT16, Failures, assert_close, assert_equal, host, put, seeded
 from support.against_scipy import (
     FLOAT_TYPES,
+    SCIPY_WRAPS,
     WHOLE_TYPES,
     assert_like_scipy,
     assert_raises_like_scipy,
@@ -25,6 +26,7 @@ MODES = ("reflect", "mirror", "nearest", "wrap", "constant")
 MODES += ("grid-mirror", "grid-wrap", "grid-constant")
 RING = np.array([[1, 1, 0], [1, 0, 1], [0, 1, 1], [1, 0, 0]], bool)
 KERNEL = np.arange(-4.0, 8).reshape(3, 4) / 4
+SIGNED_IF_NEED_BE = None if SCIPY_WRAPS else np.int64  # an `output` that may be negative
 
 # A call of each function on a 2-D input. All but the Gaussians are exact in integers.
 CALLS = {
@@ -75,6 +77,8 @@ def test_every_type_and_mode(function, device):
                 keywords["output"] = np.float64  # or one unit's difference might wrap
             elif dtype == "uint64":
                 keywords["output"] = np.int64  # as float64 cannot hold what wraps
+            elif x.dtype.kind == "u":
+                keywords["output"] = SIGNED_IF_NEED_BE
             with failures.case(dtype, mode):
                 assert_like_scipy(function, x, device=device, units=units, **keywords)
 
@@ -156,7 +160,7 @@ def test_masks(rng, device):
     for function in filter(compares, CALLS):
         assert_like_scipy(function, mask, device=device, **CALLS[function])
     for function in ndimage.sobel, ndimage.prewitt, ndimage.laplace:
-        assert_like_scipy(function, mask, device=device)
+        assert_like_scipy(function, mask, device=device, output=SIGNED_IF_NEED_BE)
     assert_like_scipy(ndimage.convolve, mask, RING, device=device)
     assert_like_scipy(ndimage.convolve, mask, RING, device=device, output=np.uint8)
     assert_like_scipy(ndimage.gaussian_filter, mask, 1, device=device, output=float)
@@ -244,7 +248,7 @@ def test_integer_results_are_exact_where_scipys_are(dtype, rng, device):
     assert_like_scipy(ndimage.correlate, x, np.ones((3, 3)) / 9, device=device, units=1)
     for function in DERIVATIVES:
         noise = rng.integers(0, 100, x.shape).astype(dtype)
-        assert_like_scipy(function, noise, 1.2, device=device)
+        assert_like_scipy(function, noise, 1.2, device=device, output=SIGNED_IF_NEED_BE)
 
 
 @pytest.mark.parametrize(

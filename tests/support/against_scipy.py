@@ -12,6 +12,8 @@ from support import assert_close, assert_equal, host, put
 
 WHOLE_TYPES = ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64")
 FLOAT_TYPES = ("float32", "float64", "complex64", "complex128")
+# A negative result in an unsigned type wraps in SciPy on x86-64, and is 0 on aarch64.
+SCIPY_WRAPS = scipy.ndimage.correlate1d(np.ones(1, np.uint8), [-1])[0] == 255
 
 
 def picture(rng, shape, dtype):
