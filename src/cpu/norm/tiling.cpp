@@ -47,7 +47,8 @@ Tiling::Tiling(const NormProblem& p, size_t scratch_limit)
   } else if (p.is_per_pixel()) {
     least = std::min<int64_t>(8, kLargeBlock / set_size);
   } else if (sets_span_planes) {
-    least = 32 * kLineElements / columns;
+    // Frozen statistics take one pass, so their blocks need not stay in the cache.
+    least = (p.frozen ? kBlock : 32 * kLineElements) / columns;
   }
   block_sets = std::clamp<int64_t>(std::max(kBlock / set_size, least), 1, max_lines);
   block_sets = ceil_div(plane_sets, ceil_div(plane_sets, block_sets));
