@@ -633,7 +633,7 @@ def test_the_report_says_what_pytorch_kept_and_why(device):
 @pytest.mark.parametrize("pool", [nn.MaxPool2d, nn.AvgPool2d])
 def test_large_windows_that_overlap_run_on_pyconv(device, pool):
     """But for a maximum's gradient on a CPU, where PyTorch is faster."""
-    model, x = pool(21, 1, 10), torch.randn(2, 3, 64, 64, device=device, dtype=torch.float64)
+    model, x = pool(21, 1, 10), torch.randn(2, 8, 64, 64, device=device, dtype=torch.float64)
     is_shared = device == "cpu" and pool is nn.MaxPool2d
     runners = ["pyconv", "PyTorch" if is_shared else "pyconv"]
     report = assert_unchanged(lambda: step(model, x), runners)
@@ -657,8 +657,16 @@ def test_gradients_that_pytorch_keeps_on_a_gpu_only(device):
     assert ("conv_backward", runner) in {(c.operation, c.ran_on) for c in report.calls}
 
 
-def test_a_norm_that_pytorch_keeps_has_its_gradient_on_pyconv():
-    model, x = nn.BatchNorm2d(4).eval(), torch.randn(4, 4, 64, 64).bfloat16()
+@pytest.mark.parametrize(
+    ("model", "shape", "dtype"),
+    [
+        (nn.BatchNorm2d(4).eval(), (4, 4, 64, 64), torch.bfloat16),
+        (nn.BatchNorm2d(4).eval(), (4, 4, 64, 64), torch.float32),
+        (nn.GroupNorm(2, 512), (32, 512, 2, 2), torch.float32),
+    ],
+)
+def test_a_norm_that_pytorch_keeps_has_its_gradient_on_pyconv(model, shape, dtype):
+    x = torch.randn(shape, dtype=dtype)
     report = assert_unchanged(lambda: step(model, x), ["PyTorch", "pyconv"], rtol=0.02, atol=1e-3)
     assert [call.ran_on for call in report.calls] == ["PyTorch", "pyconv"]
 

@@ -194,6 +194,7 @@ struct GroupNorm {
 
   Reason forward(Call& call, const Tensor& bias, double eps) const {
     if (Reason reason = check(Tensor(), bias)) return reason;
+    if (Reason reason = why_group_norm_is_slower(x, pixels, groups)) return reason;
     const int64_t sets[] = {batch, groups};
     return run_forward(call, options(eps), {&x, &weight, &bias}, like_x(),
                        Result(x, sets, false).with(parameter_type(x, {&weight, &bias})));

@@ -12,6 +12,9 @@ bool has_unused_bfloat16_products() {
 #endif
 }
 
+// Below this, handing a call back costs more than PyTorch's kernel saves.
+bool is_large_on_cpu(const Tensor& x) { return !x.is_on_gpu() && x.elements() >= 1 << 16; }
+
 bool is_depthwise(const ConvLayer& layer) { return layer.groups > 1 && layer.in_channels == 1; }
 
 // A GPU's adjoint visits every tap for every input pixel, though some fall outside the output. This
@@ -47,16 +50,22 @@ Reason on_gpu(const ConvLayer& layer) {
 
 Reason why_slower(const ConvLayer& layer) { return layer.on_gpu ? on_gpu(layer) : on_cpu(layer); }
 
-// On a CPU, PyTorch adds each dy at its index, unchecked. pyconv gathers for a vector of planes.
-Reason why_max_gradient_is_slower(const Tensor& x, int64_t planes, double overlap) {
-  if (x.is_on_gpu() || x.dtype.bits == 16 || x.elements() < 1 << 14) return nullptr;
-  return planes < 16 || overlap > 3 ? "PyTorch is faster with few planes, or overlapping windows"
-                                    : nullptr;
+// On a CPU, PyTorch adds each dy at its index, which pyconv must first check.
+Reason why_max_gradient_is_slower(const Tensor& x) {
+  return is_large_on_cpu(x) ? "PyTorch is faster at a maximum's gradient on a CPU" : nullptr;
 }
 
 Reason why_frozen_norm_is_slower(const Tensor& x) {
-  const bool is_slower = !x.is_on_gpu() && x.dtype.code == PYCONV_BFLOAT && x.elements() >= 1 << 16;
-  return is_slower ? "PyTorch is faster with frozen statistics in bfloat16" : nullptr;
+  const bool is_slower =
+      is_large_on_cpu(x) && (x.dtype.code == PYCONV_BFLOAT || !x.looks_channels_last());
+  return is_slower ? "PyTorch is faster with frozen statistics in this type and order" : nullptr;
+}
+
+// pyconv sums a channel at a time, where PyTorch sums a whole group as one run.
+Reason why_group_norm_is_slower(const Tensor& x, int64_t pixels, int64_t groups) {
+  const bool is_slower = is_large_on_cpu(x) && !x.looks_channels_last() && pixels > 1 &&
+                         pixels < 16 && x.shape[1] / groups >= 16;
+  return is_slower ? "PyTorch is faster with wide groups of tiny planes" : nullptr;
 }
 
 }  // namespace pyconv::torch

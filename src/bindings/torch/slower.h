@@ -21,11 +21,12 @@ struct ConvLayer {
 
 Reason why_slower(const ConvLayer& layer);
 
-// For max pooling's gradient. `planes` are those of a sample if x is channels-last, and else of the
-// batch. `overlap` is the number of windows that a pixel lies in.
-Reason why_max_gradient_is_slower(const Tensor& x, int64_t planes, double overlap);
+Reason why_max_gradient_is_slower(const Tensor& x);
 
 // For the forward pass of a batch norm that uses its running statistics.
 Reason why_frozen_norm_is_slower(const Tensor& x);
+
+// For its forward pass. `pixels` are those of a channel.
+Reason why_group_norm_is_slower(const Tensor& x, int64_t pixels, int64_t groups);
 
 }  // namespace pyconv::torch
