@@ -33,10 +33,12 @@ CONVOLUTIONS = [
     ((2, 8, 9, 7), (8, 1, 3, 3), {"padding": 1, "groups": 8, "padding_mode": "circular"}),
     ((1, 1, 20, 21), (1, 1, 19, 19), {"padding": 2, "padding_value": 1}),  # a sum that is carried
     ((1, 8320, 2, 4), (8, 8320, 1, 1), {}),  # the same on tensor cores, and split-K in cuBLAS
-    ((1, 1024, 4, 4), (128, 1024, 3, 3), {"padding": 1}),  # split-K in every pass
+    ((2, 24, 64), (24, 24, 5), {"padding": 6, "dilation": 3}),  # short pixels on a lone line
     ((1, 1, 4, 24, 24), (16, 1, 3, 3, 3), {"padding": 1}),  # unfolded
     ((40, 8, 6, 6), (8, 8, 3, 3), {"workspace_mb": 0.02}),  # many pieces
 ]
+# Hopper's kernel splits these sums, along the channels and along the taps.
+SPLIT = [((1, 1024, 4, 4), (128, 1024, 3, 3)), ((2, 64, 10, 10), (64, 64, 9, 9))]
 HAVE_TF32 = "implicit_sm90", "implicit_sm80", "gemm"
 LONG = (1, 16, 40_000), (48, 16, 2)
 # x, kernel size, keywords
@@ -151,6 +153,8 @@ def cases(algorithms: list[str]) -> Iterator[partial[None]]:
             yield case
             if dtype == "f4" and name in HAVE_TF32:
                 yield partial(case, precision="tf32")
+        for x, w in SPLIT if dtype in ("f4", "f2") else []:
+            yield partial(run_convolution, array, x, w, algorithm="implicit_sm90", padding=1)
         yield partial(run_products, array)
         if dtype == "c8":
             continue

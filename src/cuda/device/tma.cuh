@@ -54,6 +54,8 @@ PYCONV_DEVICE bool sync_or(int barrier, int threads, bool value) {
 
 // A kernel that was launched early must call this before it touches global memory.
 PYCONV_DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Such a kernel starts once every block of this one has called this, or ended.
+PYCONV_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // ---- Barriers in shared memory ----
 

@@ -299,6 +299,15 @@ bool spreads(const ConvProblem& p) {
 }
 bool flips(const ConvProblem& p) { return p.pass == Pass::kBackwardData && !spreads(p); }
 
+// A weight gradient has partial sums for each thread, and needs fewer threads the more that each
+// loads at once. A strided forward pass is quickest with short walks, which keep the blocks that
+// share rows of x close together in time.
+int blocks_per_multiprocessor(const ConvProblem& p) {
+  const int stride = p.window.width().stride;
+  if (p.pass == Pass::kBackwardWeight) return kResidentBlocks - stride;
+  return kResidentBlocks * (p.pass == Pass::kForward && stride == 2 ? 16 : 1);
+}
+
 struct Strips {
   int64_t columns, per_column, count, walkers;
 
@@ -311,7 +320,7 @@ struct Strips {
     per_column = ceil_div(length(p.window.height()), rows);
     count = p.batch * per_column * columns;
     // Each thread should have a few strips to set against its weights.
-    const int64_t threads = p.device.multiprocessors * kResidentBlocks * kThreads;
+    const int64_t threads = p.device.multiprocessors * blocks_per_multiprocessor(p) * kThreads;
     const int64_t packs = p.channels * size_of(p.dtype) / kLaneBytes;
     walkers = std::max<int64_t>(std::min(threads / packs, count / 2), 1);
     // Filled padding makes the end columns slower, so no thread should keep to one of them.

@@ -223,12 +223,7 @@ class Job {
   }
 
   // Whether the kernels can read x, or y, where it is.
-  bool is_ready(bool x) const {
-    if (x && whole_.planar) return true;
-    const SpaceToDepth depth_map = lowering_.channels_of(x);
-    return p_.aligned && (x ? p_.x_order : p_.y_order) == Order::kChannelsLast &&
-           depth_map.phases.volume() == 1 && depth_map.channels == lowering_.packed_channels(x);
-  }
+  bool is_ready(bool x) const { return (x && whole_.planar) || lowering_.reads_in_place(p_, x); }
   bool packs_weights() const {
     const bool rounds = lowering_.math == Math::k3xTf32 ||
                         (lowering_.math == Math::kTf32 && !family_.rounds_to_tf32);
@@ -329,8 +324,9 @@ class Job {
     problem.pass = *std::exchange(problem.preceded_by, std::nullopt);
     problem.makes_dbias = false;
     const Job before(problem, family_);
-    return lowering_.packs_like(before.lowering_, x, x != exchanged_) && !before.whole_.planar &&
-           before.pieces().count() == 1 && pieces().count() == 1;
+    return lowering_.packs_like(before.lowering_, x, x != exchanged_) &&
+           !before.is_ready(x != exchanged_) && before.pieces().count() == 1 &&
+           pieces().count() == 1;
   }
 
   // Whether the piece's offsets fit an int, with room for its tiles to overhang.

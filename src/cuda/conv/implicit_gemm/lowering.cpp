@@ -11,8 +11,11 @@ namespace {
 
 // What merging and stacking aim at; and the most pixels that a stack may step over.
 constexpr int kWidestColumns = 64, kLongestStep = 8;
-// The bytes that a multiprocessor packs in a cycle.
-constexpr double kPackingRate = 8;
+
+double packing_cycles(const ConvProblem& p, int64_t pixels, int channels) {
+  constexpr double kRate = 8;  // the bytes that a multiprocessor packs in a cycle
+  return 1.0 * p.batch * pixels * channels * size_of(p.dtype) / kRate / p.device.multiprocessors;
+}
 
 }  // namespace
 
@@ -49,21 +52,35 @@ Lowering::Lowering(const ConvProblem& p, const Family& family)
       const Product product = trial.product(p, p.window, p.batch);
       if (refusal(family, product)) return;
       trial.cost = family.kernel(product, INT32_MAX)->cost;
-      if (trial.unfolds) {  // which makes the packed x larger
-        const double bytes =
-            1.0 * p.batch * product.window.inputs() * product.channels * 16 / chunk;
-        trial.cost = 1.1 * trial.cost + bytes / kPackingRate / p.device.multiprocessors;
-      }
+      if (trial.unfolds)  // which makes the packed x larger
+        trial.cost =
+            1.1 * trial.cost + packing_cycles(p, product.window.inputs(), product.channels);
       if (trial.cost < cost) *this = trial;
     };
     const auto consider_stacks = [&] { trial.for_each_stacking(p, consider); };
     trial.for_each_space_to_depth(p, consider_stacks);
     if (family.unfolds) trial.for_each_unfolding(p, consider_stacks);
   }
+  if (pads_narrow && p.groups == 1 && cost < INFINITY) try_padding_in_fetch(p, family);
   const bool pads_taps =
       product(p, p.window, 1).window.taps() * depth_map.phases.volume() > p.window.taps();
   adds_zeros = pass != Pass::kBackwardWeight && (merged > 1 || pads_taps);
   needs_repair = math == Math::k3xTf32 || adds_zeros;
+}
+
+// Short pixels are slower to fetch, but that may cost less than a copy.
+void Lowering::try_padding_in_fetch(const ConvProblem& p, const Family& family) {
+  Lowering trial = *this;
+  trial.pads_in_fetch = true;
+  double saving = 0;
+  for (const bool x : {true, false}) {
+    const bool is_read = pass != (x ? Pass::kBackwardData : Pass::kForward);
+    if (is_read && trial.reads_in_place(p, x) && !reads_in_place(p, x))
+      saving += packing_cycles(p, x ? p.window.inputs() : p.window.outputs(), packed_channels(x));
+  }
+  if (saving == 0) return;
+  trial.cost = family.kernel(trial.product(p, p.window, p.batch), INT32_MAX)->cost;
+  if (trial.cost < cost + saving) *this = trial;
 }
 
 // Merges groups up to `width` channels.
@@ -135,6 +152,13 @@ int Lowering::packed_channels(bool x) const {
   return chunk * (pads_odd && count % chunk != 0 ? round_up(chunks, 4) : chunks);
 }
 
+bool Lowering::reads_in_place(const ConvProblem& p, bool x) const {
+  const SpaceToDepth map = channels_of(x);
+  return p.aligned && (x ? p.x_order : p.y_order) == Order::kChannelsLast &&
+         map.phases.volume() == 1 &&
+         (pads_in_fetch ? map.channels % chunk == 0 : map.channels == packed_channels(x));
+}
+
 bool Lowering::packs_like(const Lowering& other, bool x, bool other_x) const {
   const SpaceToDepth ours = channels_of(x), theirs = other.channels_of(other_x);
   const bool both_plain =
@@ -163,20 +187,23 @@ Product Lowering::product(const ConvProblem& p, const Window& window, int64_t ba
     a.output = ceil_div(a.output, stacked[i]);
   }
   const SpaceToDepth result = columns(p);
+  const bool from_x = pass != Pass::kBackwardData;
   return {flips ? Pass::kForward : pass,
           math,
           p.device,
           lowered,
           batch,
           groups,
-          packed_channels(pass != Pass::kBackwardData),
+          packed_channels(from_x),
           result.count(),
+          reads_in_place(p, from_x) ? channels_of(from_x).count() : packed_channels(from_x),
           result.channels_last,
           may_transpose && result.count() == p.group_channels(),
           flips,
           may_be_planar,
           p.input.padding.mode,
-          adds_zeros};
+          adds_zeros,
+          keeps_weights(p)};
 }
 
 Window Lowering::to_depth(const Window& window) const {

@@ -14,9 +14,9 @@
 //
 //   space-to-depth  a strided axis moves the `stride` phases of x into its channels, which leaves a
 //                   stride of 1 and ceil(kernel / stride) taps. Three channels become twelve.
-//   unfolding       a pixel of x takes the inputs of its next few taps as channels too, which
-//   leaves
-//                   fewer taps, further apart. One channel under 3 x 3 x 3 becomes nine under 3.
+//   unfolding       a pixel of x takes the inputs of its next few taps as channels too, so the
+//                   taps are fewer and further apart. One channel under 3 x 3 x 3 becomes 9
+//                   under 3.
 //   stacking        a few neighbouring pixels of the result become the columns of one, whose window
 //                   spans all of theirs. Twelve columns become sixty.
 //   merging         neighbouring groups become one, with block-diagonal weights.
@@ -74,6 +74,7 @@ struct Lowering {
   bool flips = false;  // a backward-data pass of one phase is a forward one with its taps reversed
   bool unfolds = false;  // the phases of `depth_map` are neighbouring taps, whatever the stride
   bool pads_narrow, pads_odd;  // pixels
+  bool pads_in_fetch = false;  // those of whole chunks, which then need no copy
   bool may_transpose;          // the weights of backward-data, in place of packing them
   bool may_be_planar;          // see Product
   bool adds_zeros = false;     // to the weights of a forward or backward-data pass
@@ -95,6 +96,8 @@ struct Lowering {
     return x ? depth_map : SpaceToDepth{{1, 1, 1}, filters, true};
   }
   int packed_channels(bool x) const;
+  // Whether the kernels can read x, or y, as the channels-last image that it is.
+  bool reads_in_place(const ConvProblem&, bool x) const;
   // Whether the copy of x, or y, is the same as `other`'s of its x, or y.
   bool packs_like(const Lowering& other, bool x, bool other_x) const;
   // The product's columns, as channels of the result.
@@ -109,6 +112,7 @@ struct Lowering {
 
  private:
   void merge(const ConvProblem&, int width);
+  void try_padding_in_fetch(const ConvProblem&, const Family&);
   // Each calls visit() with every such rewriting that may pay.
   template <class Visit>
   void for_each_space_to_depth(const ConvProblem&, Visit);

@@ -43,6 +43,7 @@ struct Product {
   int64_t batch;
   int groups;
   int channels, columns;  // of a group: in the image that patches come from, and in the result
+  int stored_channels;    // fewer than `channels` if zeros are added to each pixel as it is fetched
   bool channels_last;     // the result
   // The weights are the problem's own, (group, channel, tap, column), and not a packed copy.
   bool transposes_weights, flips_taps;
@@ -50,6 +51,7 @@ struct Product {
   bool planar;
   PaddingMode padding;   // kConstant means zeros
   bool has_added_zeros;  // among the weights
+  bool keeps_weights;    // as they lie, so that a weight product may be able to write them itself
 
   bool by_phases() const { return pass == Pass::kBackwardData; }
   int chunk() const { return 16 / element_size(math); }

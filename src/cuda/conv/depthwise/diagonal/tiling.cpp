@@ -148,7 +148,9 @@ class Tiling {
       return INFINITY;
     const Staging x = x_staging(s);
     const double products = 0.8 * kSlices * s.rows * patch_rows_ * patch_columns_;
-    return tile_count(s) * (products + 2.0 * s.samples * x.rows * x.columns + 300);
+    // A tile that lacks some strips reads the first in their place, and so meets bank conflicts.
+    const double conflicts = s.pairs * s.bands * s.samples < kStrips ? 1.08 : 1;
+    return tile_count(s) * (products + 2.0 * s.samples * x.rows * x.columns + 300) * conflicts;
   }
 
   const ConvProblem p_;

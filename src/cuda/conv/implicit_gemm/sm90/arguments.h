@@ -19,6 +19,7 @@ inline constexpr int kStepBytes = 32;  // its K
 inline constexpr int kSharedBytes = 227 << 10, kBarrierBytes = 1024, kMostStages = 12;
 inline constexpr int kMostExtraPixels = 64;  // see LineReuse
 inline constexpr int kMostRetries = 1536;    // see retry.cuh
+inline constexpr int kStripPixels = 64;      // see image_splits.cuh
 // A planar stage is boxes of 64 channels, each a row of pixels.
 inline constexpr int kPlanarBoxBytes = 64 * 128;
 // The first warpgroup of a block holds the producer warp and these.
@@ -98,9 +99,9 @@ struct ImageArguments {
   int last_tap;      // if not 0, the taps are numbered down from it
   int weight_row_bytes;
   Point<int> tap_stride;  // in taps, from one step of a run to the next
-  // A stage of weights is 128 bytes of a tap's channels or, if those are few, of a line of taps;
-  // the fetched pixels then follow on from one another likewise.
+  // A stage of weights is 128 bytes of a tap's channels or, if those are few, of a line of taps.
   int span, span_step;  // the bytes of that tap or line; and how many a stage moves on along it
+  int step_chunks[4];   // from the pixels of its first step to those of each, in 16 bytes
 
   bool cooperative;  // the two consumers share a tile's pixels; otherwise they ping-pong
   Pipeline pixel_pipeline, weight_pipeline;
@@ -114,9 +115,10 @@ struct ImageArguments {
   Divisor<int> row_tiles_per_wave;
   int tiles;
 
-  // Split-K over the channels, for a few tiles with long sums. The kernel runs once to make each
-  // split's partial sums, and again, with no channels, to add `finished_splits` of them.
-  int split_channels, finished_splits;
+  // Split-K (image_splits.cuh). A split takes some channels, and a share of the taps on each axis.
+  Box<int> tap_splits;
+  int split_channels;
+  Divisor<int> strips;  // in a tile
   float* partials;
   Destination result;
 };
@@ -128,6 +130,9 @@ struct WeightArguments {
   LineReuse reuse;
   Divisor<int> uses;  // consecutive fragments read the same panels, at successive taps
   int panel_bytes, fetched_rows;
+  // A lone panel that is narrower than a fragment fills it with itself, at the next few taps.
+  bool repeats_panel;
+  int panel_pitch;    // the bytes between a fragment's panels
   RowTiles gradient;  // (pixel, filter, group, sample) or, channels-last, (filter, pixel, group)
   bool channels_first;
   Divisor<int> run_steps;  // through a sample if channels-first, and otherwise through them all

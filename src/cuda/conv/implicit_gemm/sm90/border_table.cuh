@@ -8,9 +8,10 @@ namespace pyconv::cuda::implicit {
 template <Math kMath, int kFilters>
 class BorderTable {
   using T = Element<kMath>;
-  static constexpr int kDepth = 128 / sizeof(T), kPanelBytes = kDepth * 128;  // as in the kernel
 
  public:
+  static constexpr int kDepth = 128 / sizeof(T);  // pixels in a step, and filters in a panel of y
+  static constexpr int kPanelBytes = kDepth * 128;
   static constexpr int kWords = kFilters / 32;  // for each class
 
   PYCONV_DEVICE explicit BorderTable(const WeightArguments& a) : a_(a) {}

@@ -32,7 +32,7 @@ PaddedImage padded_image(const Product& p, const ImagePiece& image, int64_t line
           .size = image.size,
           .grid = {p.window.depth().output, p.window.height().output, line},
           .batch = image.batch,
-          .channels = p.groups * p.channels,
+          .channels = p.groups * p.stored_channels,
           .pixel_bytes = int(2 * image.strides.position),
           .chunk_bits = std::countr_zero(row_bytes / 16u)};
 }
@@ -97,8 +97,9 @@ class ImageKernel final : public Kernel {
 
   int moment_tiles(int64_t samples) const override {
     const int64_t rows = sample_rows(samples);
-    if (rows < tiling_.pixels) return 0;
-    return ceil_div(rows, tiling_.pixels) + (samples > 1 && rows % tiling_.pixels != 0);
+    const int pixels = splits > 1 ? kStripPixels : tiling_.pixels;
+    if (rows < pixels) return 0;
+    return ceil_div(rows, pixels) + (samples > 1 && rows % pixels != 0);
   }
 
   void make_image(const ImagePiece& source, const void* weights, const Destination& result,
@@ -112,6 +113,10 @@ class ImageKernel final : public Kernel {
     const int most_uses = ceil_div(p.most_taps(w), t.reuse.period);  // of one fetch
     const auto tap_stride = [&](const Axis& a, int64_t taps) -> int {
       return taps * (p.by_phases() ? -TapAxis(a).period() : 1);
+    };
+    const auto step_chunks = [&](int step) -> int {
+      const int bytes = step * kStepBytes;
+      return (bytes / t.row_bytes * w.dilation * t.row_bytes + bytes % t.row_bytes) / 16;
     };
     ImageArguments a{
         .patches = raster(p, source, t.line, t.row_bytes, rows),
@@ -132,6 +137,7 @@ class ImageKernel final : public Kernel {
                        tap_stride(w, 1)},
         .span = int(t.spans_line ? w.kernel : 1) * p.channels * size,
         .span_step = t.spans_line ? t.weight_row_bytes : 0,
+        .step_chunks = {0, step_chunks(1), step_chunks(2), step_chunks(3)},
         .cooperative = t.cooperative,
         .pixel_pipeline = t.pixel_pipeline,
         .weight_pipeline = t.weight_pipeline,
@@ -147,7 +153,9 @@ class ImageKernel final : public Kernel {
         .phases = p.phases(),
         .row_tiles_per_wave = std::max<int64_t>(blocks / per_row_tile(), 1),
         .tiles = tiles * splits,
+        .tap_splits = {t.tap_splits[0], t.tap_splits[1], t.tap_splits[2]},
         .split_channels = t.split_channels,
+        .strips = t.pixels / kStripPixels,
         .partials = static_cast<float*>(partials),
         .result = result};
     a.skipping[0] = {source.size.d, a.patches.tap_step.d};
@@ -163,9 +171,6 @@ class ImageKernel final : public Kernel {
     }
     const ImageLauncher launch = size == 2 ? kLaunchImage16Bit : kLaunchImage32Bit;
     launch(p.math, t.pixels, blocks * splits, a, context);
-    if (splits == 1) return;
-    a.splits = 1, a.tiles = tiles, a.split_channels = 0, a.finished_splits = splits;
-    launch(p.math, t.pixels, blocks, a, context);
   }
 
  private:
@@ -218,6 +223,8 @@ class WeightKernel final : public Kernel {
         .uses = t.uses,
         .panel_bytes = t.panel_bytes,
         .fetched_rows = t.fetched_rows,
+        .repeats_panel = t.repeats_panel,
+        .panel_pitch = t.repeats_panel ? TapAxis(w).spacing() * t.row_bytes : t.panel_bytes,
         .gradient = gradient_map(operands.y, operands.form),
         .channels_first = channels_first,
         .run_steps = run_steps,

@@ -1,8 +1,7 @@
 // The warpgroups of Hopper's image kernel that multiply a tile and store it.
 #pragma once
 
-#include "cuda/conv/implicit_gemm/sm90/image_epilogue.cuh"
-#include "cuda/conv/implicit_gemm/sm90/image_schedule.cuh"
+#include "cuda/conv/implicit_gemm/sm90/image_splits.cuh"
 
 namespace pyconv::cuda::implicit {
 
@@ -13,10 +12,7 @@ template <Math kMath, int kPixels>
 class Consumer {
   using T = Element<kMath>;
   static constexpr bool k3xTf32 = kMath == Math::k3xTf32;
-  static constexpr int kSplitsAtOnce = kPixels <= 128 ? 2 : 1;
-  // TF32 is as coarse as float16.
-  using Epilogue =
-      WarpgroupEpilogue<T, kPixels, std::conditional_t<kMath == Math::kTf32, Float16, T>>;
+  using Epilogue = EpilogueFor<kMath, kPixels>;
   using Sums = typename Epilogue::Sums;
 
   // Where the other warpgroup's turn ended.
@@ -56,11 +52,10 @@ class Consumer {
         if (k3xTf32 && a_.trusts_nan & !Retries::own().met_huge) hazard = Hazard::kWeights;
       }
       if (a_.splits > 1) [[unlikely]] {
-        store_partials(sums, index);
+        if (first_column < to.depth_map.count())
+          store_partials(sums, partials_of(a_, index, index_, kPixels), to.rows - tile.first_row);
         continue;
       }
-      PYCONV_ROLLED for (int i = 0; i < a_.finished_splits; i += kSplitsAtOnce)
-          add_partials(sums, index * a_.finished_splits + i, a_.finished_splits - i);
       const auto postpone = [&] {
         if (!a_.retries || schedule.is_retry()) return false;
         Retries::own().add(number_of(index), own_column / kWgmmaM);
@@ -120,31 +115,6 @@ class Consumer {
   // They follow the barriers.
   PYCONV_DEVICE static Handover& handover(int index) {
     return reinterpret_cast<Handover*>(ptx::shared_memory() + kBarrierBytes)[index - 2];
-  }
-
-  // A thread's partial sums are packs, a warpgroup's worth apart.
-  PYCONV_DEVICE Pack<float>* partials(int tile) const {
-    const int part = a_.cooperative ? 2 * tile + index_ : tile;
-    return reinterpret_cast<Pack<float>*>(a_.partials) + part * (kPixels / 8 * ptx::kWarpgroup) +
-           threadIdx.x % ptx::kWarpgroup;
-  }
-  PYCONV_DEVICE void store_partials(const Sums& sums, int tile) const {
-#pragma unroll
-    for (int i = 0; i < kPixels / 8; ++i)
-      partials(tile)[i * ptx::kWarpgroup] = Pack<float>::of([&](int j) { return sums[4 * i + j]; });
-  }
-  // Each call waits for L2 once, so it takes as many of the splits `left` as the registers hold.
-  PYCONV_DEVICE void add_partials(Sums& sums, int first, int left) const {
-#pragma unroll
-    for (int i = 0; i < kPixels / 8; ++i) {
-#pragma unroll
-      for (int split = 0; split < kSplitsAtOnce; ++split) {
-        const auto terms =
-            split < left ? partials(first + split)[i * ptx::kWarpgroup] : Pack<float>{};
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[4 * i + j] += terms[j];
-      }
-    }
   }
 
   PYCONV_DEVICE void take_turn() {
@@ -280,7 +250,8 @@ class Consumer {
       with_steps([&]<int kSteps>() {
         ptx::wgmma_begin();
 #pragma unroll
-        for (int i = 0; i < kSteps * kStep; i += kStep) ptx::wgmma(T{}, sums, a + i, b + i);
+        for (int i = 0; i < kSteps; ++i)
+          ptx::wgmma(T{}, sums, a + i * kStep, b + (i ? a_.step_chunks[i] : 0));
         ptx::wgmma_commit();
         ptx::wgmma_wait<1>();
       });

@@ -267,4 +267,10 @@ class WarpgroupEpilogue {
   Affine<T> affines_[kWgmmaM];
 };
 
+// TF32 is as coarse as float16.
+template <Math kMath, int kPixels>
+using EpilogueFor =
+    WarpgroupEpilogue<Element<kMath>, kPixels,
+                      std::conditional_t<kMath == Math::kTf32, Float16, Element<kMath>>>;
+
 }  // namespace pyconv::cuda::implicit

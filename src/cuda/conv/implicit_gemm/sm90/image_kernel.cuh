@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
   }
   __syncthreads();
   ptx::wait_for_earlier_kernels();
+  if (a.splits > 1) ptx::let_next_kernel_start();
   if (warp < 4) {
     ptx::shrink_registers<kFewRegisters>();
     if constexpr (kMath == Math::k3xTf32) {
@@ -54,6 +55,11 @@ void launch_image_kernel(Math math, int pixels, int blocks, const ImageArguments
   with_math_and_size<kPixelTiles, kMaths...>(math, pixels, [&]<Math kMath, int kPixels>() {
     if constexpr (has_pixel_tile(kMath, kPixels)) {
       launch(image_kernel<kMath, kPixels>, hopper_grid(blocks, 3 * ptx::kWarpgroup), context,
+             arguments);
+      if (arguments.splits == 1) return;
+      const int strips = blocks / arguments.splits * arguments.strips << arguments.cooperative;
+      launch(add_splits<kMath>,
+             {.blocks = strips, .threads = ptx::kWarpgroup, .starts_early = true}, context,
              arguments);
     }
   });

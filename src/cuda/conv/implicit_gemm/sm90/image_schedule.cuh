@@ -19,7 +19,7 @@ struct WorkTile {
   TapRun runs[kMaxAxes];
 
   PYCONV_DEVICE WorkTile(const ImageArguments& a, int index, int pixels) {
-    first_channel = a.splits.take(index) * a.split_channels;
+    const int split = a.splits.take(index);
     int column = a.column_tiles.take(index);
     group = a.groups.take(index);
     int which = a.phase_count.take(index);
@@ -35,6 +35,26 @@ struct WorkTile {
     runs[1] = a.by_phases ? a.phase_taps[1].readers(phase.h) : TapRun{r.corner.h, 0, r.kernel.h};
     runs[2] = a.by_phases ? a.phase_taps[2].readers(phase.w) : TapRun{r.corner.w, 0, r.kernel.w};
     if (a.skips_padding) skip_padding(a, pixels);
+    first_channel = 0;
+    if (a.splits > 1) take_split(a, split);
+  }
+
+  // Leaves only these steps in the run along an axis.
+  PYCONV_DEVICE void narrow_run(const ImageArguments& a, int axis, Range<int> steps) {
+    const Point<int>& tap_step = a.patches.tap_step;
+    TapRun& run = runs[axis];
+    run.source += steps.begin * (axis == 0 ? tap_step.d : axis == 1 ? tap_step.h : tap_step.w);
+    run.tap += steps.begin * (a.by_phases ? -a.phase_taps[axis].period() : 1);
+    run.count = steps.size();
+  }
+
+  PYCONV_DEVICE void take_split(const ImageArguments& a, int split) {
+    const auto take = [&](int axis, const Divisor<int>& splits) {
+      const int count = runs[axis].count, before = splits.take(split) * count;
+      narrow_run(a, axis, {splits.quotient(before), splits.quotient(before + count)});
+    };
+    take(2, a.tap_splits.w), take(1, a.tap_splits.h), take(0, a.tap_splits.d);
+    first_channel = split * a.split_channels;
   }
 
   // A tile within one sample covers a range of layers, and one within a layer a range of lines.
@@ -43,13 +63,9 @@ struct WorkTile {
     int first_sample = first_row, last_sample = min(first_row + pixels, a.result.rows) - 1;
     const Point<int> first = r.grid.take(first_sample), last = r.grid.take(last_sample);
     const auto clip = [&](int axis, int low, int high) {
-      TapRun& run = runs[axis];
+      const TapRun& run = runs[axis];
       const auto& [length, tap_step] = a.skipping[axis];
-      const Range<int> steps =
-          tap_step.steps_inside(run.source + high, run.count, length + high - low);
-      run.source += steps.begin * tap_step;
-      run.tap += steps.begin * (a.by_phases ? -a.phase_taps[axis].period() : 1);
-      run.count = steps.size();
+      narrow_run(a, axis, tap_step.steps_inside(run.source + high, run.count, length + high - low));
     };
     if (first_sample != last_sample) return;
     clip(0, first.d * r.step.d, last.d * r.step.d);

@@ -86,7 +86,7 @@ int64_t room_to_spare(const Window& window, const Axis& a) {
 CUtensorMap raster_map(const Product& p, const void* data, std::span<const RasterAxis> axes,
                        int row_bytes, int pixels) {
   const int size = element_size(p.math);
-  cuuint64_t lengths[5] = {cuuint64_t(p.groups) * p.channels}, strides[4] = {};
+  cuuint64_t lengths[5] = {cuuint64_t(p.groups) * p.stored_channels}, strides[4] = {};
   cuuint32_t steps[5] = {1};
   int lower[4], upper[4];  // the raster's ends, from those of the image
   for (size_t i = 0; i < axes.size(); ++i) {

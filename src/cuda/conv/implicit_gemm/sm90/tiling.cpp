@@ -11,8 +11,9 @@ namespace {
 // Bytes that a multiprocessor moves in a cycle, when all of them do. Fetching is slower if no other
 // one wants the same bytes.
 constexpr double kSharedRate = 145, kLoneFetchRate = 26, kStoreRate = 20;
-constexpr double kCyclesPerStage = 420;                    // that the loops take at the least
-constexpr double kPartialRate = 40, kLaunchCycles = 9000;  // of split-K's second kernel
+// The least that the loops take over a stage of weights, and over one of pixels.
+constexpr double kCyclesPerStage = 280, kCyclesPerFetch = 140;
+constexpr double kPartialRate = 28, kSecondKernelCycles = 8700;  // of split-K
 constexpr int kSwizzleAlignment = 1024;
 
 int products(Math math) { return math == Math::k3xTf32 ? 3 : 1; }
@@ -58,8 +59,35 @@ bool lay_out_pipelines(ImageTiling& t, Math math, double uses) {
   return room >= 0;
 }
 
-// `uses` is how many stages of weights go with one of pixels.
-double image_time(const Product& p, const ImageTiling& t, double uses) {
+// Cuts the sum into at most `count` splits: along the channels and then the taps, or the reverse.
+// Returns the largest one's share.
+double cut_sum(const Product& p, ImageTiling& t, int count, bool channels_first) {
+  double share = 1;
+  t.splits = 1;
+  // Returns the length of a part, and takes no more parts than that needs.
+  const auto cut = [&](int64_t length) {
+    const int64_t part = ceil_div(length, count / t.splits);
+    t.splits *= ceil_div(length, part);
+    return part;
+  };
+  const auto cut_channels = [&] {
+    const int row = t.row_bytes / element_size(p.math);
+    t.split_channels = cut(ceil_div(p.channels, row)) * row;
+    share *= std::min(1.0 * t.split_channels / p.channels, 1.0);
+  };
+  if (channels_first) cut_channels();
+  for (int i = 0; i < kMaxAxes; ++i) {
+    const int64_t taps = i == kMaxAxes - 1 && t.spans_line ? 1 : p.most_taps(p.window.axes[i]);
+    const int64_t part = cut(taps);
+    t.tap_splits[i] = ceil_div(taps, part);
+    share *= 1.0 * part / taps;
+  }
+  if (!channels_first) cut_channels();
+  return share;
+}
+
+// `share` is that of the largest split. `uses` is how many stages of weights go with one of pixels.
+double image_time(const Product& p, const ImageTiling& t, double share, double uses) {
   const bool is_3xtf32 = p.math == Math::k3xTf32;
   const int size = element_size(p.math), phases = p.phases().volume();
   const double run = t.spans_line ? p.window.width().kernel : 1;
@@ -74,13 +102,14 @@ double image_time(const Product& p, const ImageTiling& t, double uses) {
   const double shared =
       steps * (kWgmmaM + t.pixels) * kStepBytes + pixel_bytes * (is_3xtf32 ? 3 : 1) + weight_bytes;
   const double fetching =
-      pixel_rows * cycles_per_row(p.channels * size, t.row_bytes) +
+      pixel_rows * cycles_per_row(p.stored_channels * size, t.row_bytes) +
       weight_bytes / t.weight_row_bytes * cycles_per_row(run_bytes, t.weight_row_bytes);
   // A warpgroup on its own leaves the tensor cores idle between stages; in 3xTF32, while it adds.
   const double idling = t.cooperative ? 0 : stages * (is_3xtf32 ? 600 : 30);
-  double multiplying = std::max(
-      {steps * t.pixels / 2 + idling, shared / kSharedRate, stages * kCyclesPerStage, fetching,
-       pixel_bytes / kLoneFetchRate / std::min<int64_t>(t.column_tiles * phases, 2)});
+  double multiplying =
+      std::max({steps * t.pixels / 2 + idling, shared / kSharedRate,
+                stages * (kCyclesPerStage + kCyclesPerFetch / uses), fetching,
+                pixel_bytes / kLoneFetchRate / std::min<int64_t>(t.column_tiles * phases, 2)});
   multiplying += fetching / 20;
   if (is_3xtf32) {  // the next pixels must be both fetched and transformed in time
     const bool is_tight = (t.pixel_pipeline.stages - 1) * uses < 2;
@@ -91,8 +120,10 @@ double image_time(const Product& p, const ImageTiling& t, double uses) {
 
   const double tiles = 1.0 * phases * t.row_tiles * t.column_tiles * p.groups;
   if (t.splits > 1) {
-    const double partials = (t.splits + 1) * consumers * kWgmmaM * t.pixels * 4 / kPartialRate;
-    return multiplying * t.split_channels / p.channels + partials + kLaunchCycles + epilogue;
+    const double stored = consumers * kWgmmaM * t.pixels * 4;
+    const double read = t.splits * std::max(tiles * stored / p.device.multiprocessors,
+                                            4.0 * kWgmmaM * kStripPixels);
+    return multiplying * share + (stored + read) / kPartialRate + kSecondKernelCycles;
   }
   const double waves = std::ceil(tiles / p.device.multiprocessors);
   if (t.cooperative) return waves * (multiplying + epilogue);
@@ -116,11 +147,11 @@ void try_tiles(const Product& p, ImageTiling t, double uses, int64_t most_splits
       const int64_t most = std::clamp<int64_t>(p.device.multiprocessors / tiles, 1, most_splits);
       for (int splits = 1, tried = 0; tried < most; splits = std::min<int64_t>(2 * splits, most)) {
         tried = splits;
-        t.split_channels =
-            round_up(ceil_div(p.channels, splits), t.row_bytes / element_size(p.math));
-        t.splits = ceil_div(p.channels, t.split_channels);
-        t.time = image_time(p, t, uses);
-        if (t.time < best.time) best = t;
+        for (const bool channels_first : {true, false}) {
+          const double share = cut_sum(p, t, splits, channels_first);
+          t.time = image_time(p, t, share, uses);
+          if (t.time < best.time) best = t;
+        }
       }
     }
   }
@@ -140,7 +171,7 @@ void choose_splits(const Product& p, WeightTiling& t, int fragments, int64_t mos
   const double shared = fragments * 128 * (kWgmmaM + products(p.math) * t.filters) + x_bytes +
                         y_bytes * (size == 2 ? 1 : 3);
   const double fetching =
-      t.tile_panels * t.fetched_rows * cycles_per_row(p.channels * size, t.row_bytes) +
+      t.tile_panels * t.fetched_rows * cycles_per_row(p.stored_channels * size, t.row_bytes) +
       y_bytes / 128 * cycles_per_row(p.columns * size, 128);
   double step =
       std::max({2.0 * fragments * t.filters * products(p.math), shared / kSharedRate, fetching}) +
@@ -153,10 +184,11 @@ void choose_splits(const Product& p, WeightTiling& t, int fragments, int64_t mos
   for (int waves = 1; waves <= 3; ++waves) {
     const int64_t splits =
         std::max<int64_t>(std::min({waves * multiprocessors / tiles, t.steps / 4, most_splits}), 1);
-    const double partials = 4.0 * splits * p.groups * p.columns * p.patch() / multiprocessors;
+    // A sum is written as a weight, or else each split's is written and read as a float.
+    const double moved = splits == 1 && size == 2 && p.keeps_weights ? size : 8.0 * splits;
     const double time = ceil_div(tiles * splits, multiprocessors) *
                             (ceil_div(t.steps, splits) * step + kStartAndFinish) +
-                        2 * partials / kStoreRate;
+                        moved * p.groups * p.columns * p.patch() / multiprocessors / kStoreRate;
     if (time < t.time) t.time = time, t.splits = splits;
   }
 }
@@ -174,10 +206,13 @@ ImageTiling tile_image(const Product& p, int64_t most_splits) {
                   .reuse = reuses ? most_reuse(p) : no_reuse(w)};
     if (reuses && t.reuse.extra == 0) break;
     double uses = reuses ? 1.0 * w.kernel / TapAxis(w).period() : 1;
-    if (reuses && (bytes == 32 || bytes == 64) && !p.by_phases() && w.stride * w.dilation == 1) {
+    // 3xTF32 is bound by its products, so its steps have no table of their pixels.
+    const bool is_even = w.stride == 1 && (w.dilation == 1 || p.math != Math::k3xTf32);
+    if (reuses && (bytes == 32 || bytes == 64) && !p.by_phases() && is_even) {
       t.spans_line = true;
       t.weight_row_bytes = 128;
-      t.reuse.period = t.reuse.shift = 128 / bytes;
+      t.reuse.period = 128 / bytes;
+      t.reuse.shift *= t.reuse.period;
       uses = ceil_div(w.kernel, t.reuse.period);
     }
     t.line = p.pixels(w) + t.reuse.extra;
@@ -195,18 +230,23 @@ WeightTiling tile_weights(const Product& p, int64_t most_splits) {
   const int size = element_size(p.math), depth = 128 / size;
   WeightTiling best{.time = INFINITY}, t{.steps = ceil_div(p.rows(), depth)};
   for (const bool reuses : {false, true}) {
-    t.reuse = reuses ? most_reuse(p) : no_reuse(w);
+    const LineReuse reuse = reuses ? most_reuse(p) : no_reuse(w);
     // Every fetch must have as many uses, and no product may straddle two lines.
-    if (reuses && (!t.reuse.extra || w.kernel % t.reuse.period || w.output * size % kStepBytes))
-      break;
-    t.uses = w.kernel / t.reuse.fetches;
+    if (reuses && (!reuse.extra || w.kernel % reuse.period || w.output * size % kStepBytes)) break;
+    const int uses = w.kernel / reuse.fetches;
     const int lines = ceil_div(depth - std::gcd(depth, w.output), w.output) + 1;
-    t.fetched_rows = depth + lines * t.reuse.extra;
+    t.fetched_rows = depth + lines * reuse.extra;
     for (t.row_bytes = 128; t.row_bytes >= 32; t.row_bytes /= 2) {
       const int fragment_panels = kWgmmaM * size / t.row_bytes;
-      t.panel_bytes = round_up(t.fetched_rows, 8) * t.row_bytes;
       t.tap_panels = ceil_div(p.channels * size, t.row_bytes);
-      t.panels = p.window.taps() / t.uses * t.tap_panels;
+      t.panels = p.window.taps() / uses * t.tap_panels;
+      t.repeats_panel = reuses && size == 2 && t.panels == 1 && fragment_panels > 1;
+      const int repeats = t.repeats_panel ? fragment_panels : 1;
+      t.reuse = {reuse.fetches, reuse.period * repeats, reuse.shift * repeats, reuse.extra};
+      t.uses = ceil_div(uses, repeats);
+      // The last fragment may read on, for taps that do not exist.
+      const int unfetched_rows = (t.uses * repeats - uses) * reuse.shift;
+      t.panel_bytes = round_up(t.fetched_rows + unfetched_rows, 8) * t.row_bytes;
       for (const int filters : kFilterTiles) {
         t.filters = filters;
         t.column_tiles = ceil_div(p.columns, filters);
@@ -215,7 +255,7 @@ WeightTiling tile_weights(const Product& p, int64_t most_splits) {
         const int most_sets = std::min<int64_t>(
             {fragments / t.uses, ceil_div(t.panels, fragment_panels), 32 / fragment_panels});
         for (int sets = most_sets; sets > 0; --sets) {
-          t.tile_panels = sets * fragment_panels;
+          t.tile_panels = sets * fragment_panels / repeats;
           t.row_tiles = ceil_div(t.panels, t.tile_panels);
           choose_splits(p, t, sets * t.uses, most_splits);
           if (t.time < best.time && t.pipeline.stages > 2) best = t;

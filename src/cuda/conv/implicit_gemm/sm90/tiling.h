@@ -2,6 +2,8 @@
 // shared memory, or the link to L2. Times are in cycles.
 #pragma once
 
+#include <array>
+
 #include "cuda/conv/implicit_gemm/sm90/arguments.h"
 
 namespace pyconv::cuda::implicit {
@@ -15,6 +17,7 @@ struct ImageTiling {
   int64_t line;     // pixels along the width, with the extra ones
   int64_t row_tiles, column_tiles;
   int splits, split_channels;
+  std::array<int, kMaxAxes> tap_splits;
   Pipeline pixel_pipeline, weight_pipeline;
   double time;
 };
@@ -30,6 +33,7 @@ inline bool keeps_chunks(const Product& p, const ImageTiling& t) {
 struct WeightTiling {
   int filters, row_bytes;
   LineReuse reuse;
+  bool repeats_panel;
   int uses, fetched_rows, panel_bytes, tap_panels, tile_panels;
   int64_t panels, row_tiles, column_tiles, steps, splits;
   Pipeline pipeline;

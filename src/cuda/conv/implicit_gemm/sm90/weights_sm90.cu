@@ -19,8 +19,8 @@ template <Math kMath, int kFilters>
 class Block {
   using T = Element<kMath>;
   using Table = BorderTable<kMath, kFilters>;
-  static constexpr int kDepth = 128 / sizeof(T);  // pixels in a step, and filters in a panel of y
-  static constexpr int kPanels = ceil_div(kFilters, kDepth), kPanelBytes = kDepth * 128;
+  static constexpr int kDepth = Table::kDepth, kPanelBytes = Table::kPanelBytes;
+  static constexpr int kPanels = ceil_div(kFilters, kDepth);
   static constexpr int kStepsAtOnce = 32, kConsumers = most_consumers(kMath, kFilters);
   // 3xTF32 makes NaN of an infinity, and might of products of numbers this large.
   static constexpr float kHuge = 0x1p40f;
@@ -406,7 +406,7 @@ class Block {
       const int i = k / kFragments, fragment = k % kFragments;
       const auto x =
           MatrixDescriptor::of(ptx::shared_address(ptx::shared_memory()) + patches[fragment].offset,
-                               a_.panel_bytes, row_bytes);
+                               a_.panel_pitch, row_bytes);
       ptx::wgmma<true, kTransposedY>(T{}, sums[fragment], x + patches[0].row(i) * (row_bytes / 16),
                                      y + i * (kTransposedY ? 128 : kStepBytes / 16));
     }
@@ -474,37 +474,47 @@ class Block {
   // The element of the patch that half of a fragment's accumulators belong to, or -1 if none.
   PYCONV_DEVICE int patch_element(int fragment, int half) const {
     const auto [panel, use] = place_of(fragment);
-    int tap = first_panel_ + panel + element(half) / panel_channels();
+    const int part = element(half) / panel_channels();
+    const int repeat = sizeof(T) == 2 && a_.repeats_panel ? part : 0;
+    int tap = first_panel_ + panel + part - repeat;
     if (tap >= a_.panels) return -1;
     const int channel =
         a_.tap_panels.take(tap) * panel_channels() + (element(half) & (panel_channels() - 1));
-    if (channel >= a_.patches.channels) return -1;
-    const int residue = a_.patches.kernel.w.take(tap);
-    return (tap * a_.width_taps + residue + use * a_.reuse.period) * a_.patches.channels + channel;
+    const int along_width = a_.patches.kernel.w.take(tap) + use * a_.reuse.period + repeat;
+    if (channel >= a_.patches.channels || along_width >= a_.width_taps) return -1;
+    return (tap * a_.width_taps + along_width) * a_.patches.channels + channel;
   }
 
-  // Transposed, the warp's eight elements around `element` are neighbours in a thread. It writes a
-  // pair for every eighth filter from own_filter(), and the first goes to this offset.
+  // Transposed, the warp's eight elements around `element` are neighbours in a thread. It has a
+  // pair for every eighth filter from own_filter(), and the first belongs at this offset.
   PYCONV_DEVICE int own_filter() const { return first_filter_ + threadIdx.x % 32 / 4; }
   PYCONV_DEVICE int own_pair(int element) const {
     return (group_ * a_.filters + own_filter()) * patch() + (element & -8) + threadIdx.x % 4 * 2;
   }
 
-  PYCONV_DEVICE void store_rounded(const float (&sums)[kFilters / 2], int half, int element) {
-    T* const target = static_cast<T*>(a_.weights) + own_pair(element);
+  // Neighbouring threads exchange a pair, so that even ones write the first half and odd ones the
+  // second. Each store then fills whole sectors, which is several times as fast.
+  PYCONV_DEVICE void store_rounded(const float (&sums)[kFilters / 2], int fragment) {
+    const int half = threadIdx.x % 2, element = patch_element(fragment, half);
+    T* const target = static_cast<T*>(a_.weights) + (own_pair(element) - 2 * half);
     Pack<T, 2> largest{};
 #pragma unroll
     for (int i = 0; i < kFilters / 8; ++i) {
-      const float* const two = sums + 4 * i + 2 * half;
-      const Pack<T, 2> pair{ptx::transpose_matrix(ptx::to_pair(T{}, two[0], two[1]))};
-      if (own_filter() + 8 * i >= a_.filters) continue;
-      pair.store(ptx::offset(target, 8 * i * patch()));
-      largest.words[0] = ptx::max_nan(T{}, largest.words[0], pair.words[0]);
+      const float* const four = sums + 4 * i;
+      const uint32_t first = ptx::transpose_matrix(ptx::to_pair(T{}, four[0], four[1])),
+                     second = ptx::transpose_matrix(ptx::to_pair(T{}, four[2], four[3]));
+      const uint32_t other = __shfl_xor_sync(~0u, half ? first : second, 1);
+      const Pack<T, 4> pack{{half ? other : first, half ? second : other}};
+      if (element < 0 || own_filter() + 8 * i >= a_.filters) continue;
+      pack.store(ptx::offset(target, 8 * i * patch()));
+      for (const uint32_t pair : pack.words)
+        largest.words[0] = ptx::max_nan(T{}, largest.words[0], pair);
     }
-    has_written_nan_ |= isnan(largest[0] + largest[1]);
+    const float probe = largest[0] + largest[1];
+    has_written_nan_ |= isnan(probe + __shfl_xor_sync(~0u, probe, 1));
   }
 
-  // Goes over the weights that this thread has written.
+  // Goes over this thread's pairs of weights.
   PYCONV_DEVICE void repair(int consumer) const {
     const int filters = min(kFilters, a_.filters - own_filter());
     PYCONV_ROLLED for (int fragment = consumer; fragment < fragments(); fragment += kConsumers) {
@@ -521,6 +531,9 @@ class Block {
   }
 
   PYCONV_DEVICE void store(const float (&sums)[kFilters / 2], int fragment) {
+    if constexpr (sizeof(T) == 2) {
+      if (a_.weights) return store_rounded(sums, fragment);
+    }
     constexpr int kRun = sizeof(T) == 2 ? 1 : 2;
     const int first = first_filter_ + threadIdx.x % 4 * 2;
 #pragma unroll
@@ -528,12 +541,6 @@ class Block {
       const int element = patch_element(fragment, half);
       // In 16 bits the warp agrees. Unless it is told, the compiler gives up its uniform registers.
       if (sizeof(T) == 2 ? __any_sync(~0u, element < 0) : element < 0) continue;
-      if constexpr (sizeof(T) == 2) {
-        if (a_.weights) {
-          store_rounded(sums, half, element);
-          continue;
-        }
-      }
       float* const column = a_.partials + element +
                             (int64_t{split_ * a_.groups + group_} * a_.filters + first) * patch();
 #pragma unroll
