@@ -149,6 +149,21 @@ def draw_pooling(draw, device, dtype):
     )
 
 
+def draw_upsampling(draw, device, dtype):
+    axes = draw.randint(2, 3)
+    name = draw.choice(["upsample_nearest", "_upsample_nearest_exact"]) + f"{axes}d"
+    lengths = [draw.choice([1, 4, 5, 9]) for _ in range(axes)]
+    factors = [draw.choice([1, 1, 2, 2, 2, 2, 2, 2, 4, 4, 3, 2.1, 0.5]) for _ in lengths]
+    size = [int(n * factor) for n, factor in zip(lengths, factors, strict=True)]
+    shape = [draw.choice([0, 1, 1, 2, 3]), draw.choice([1, 2, 5, 8]), *lengths]
+    scales = draw.choice([[], factors])
+    return (
+        [draw_tensor(draw, shape, device, dtype)],
+        lambda x: getattr(aten, name)(x, size, *scales),
+        lambda dy, x, _: getattr(aten, f"{name}_backward")(dy, size, x.shape, *scales),
+    )
+
+
 def outcome(function, *arguments):
     try:
         return tree_leaves(function(*arguments))
@@ -196,7 +211,7 @@ def check_operator(function, *arguments):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("draw_case", [draw_convolution, draw_pooling])
+@pytest.mark.parametrize("draw_case", [draw_convolution, draw_pooling, draw_upsampling])
 def test_random_calls_have_pytorchs_values_strides_and_errors(device, draw_case, dtype):
     draw, taken = random.Random(str(dtype)), 0
     for _ in range(150):
@@ -640,21 +655,11 @@ def test_large_windows_that_overlap_run_on_pyconv(device, pool):
     assert [call.ran_on for call in report.calls] == runners
 
 
-def test_gradients_that_pytorch_keeps_on_a_gpu_only(device):
-    """The kernel spans the input, and only the CPU has a quick full-accuracy gradient for that."""
-
-    def program():
-        model = nn.Conv2d(2, 8, (3, 100)).to(device, memory_format=torch.channels_last)
-        x = torch.randn(40, 20, 100, 2, device=device).permute(0, 3, 1, 2)
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            return step(model, x)
-
-    want = program()
-    torch.manual_seed(0)
-    with accelerated() as report:
-        assert_close(program(), want, rtol=1e-3, atol=1e-3)
+def test_a_layer_of_few_pixels_is_kept_by_pytorch_on_a_gpu_only(device):
+    model = nn.Conv2d(64, 64, 3).to(device, torch.half, memory_format=torch.channels_last)
+    x = torch.randn(1, 6, 6, 64, device=device, dtype=torch.half).permute(0, 3, 1, 2)
     runner = "PyTorch" if device == "cuda" else "pyconv"
-    assert ("conv_backward", runner) in {(c.operation, c.ran_on) for c in report.calls}
+    assert_unchanged(lambda: step(model, x), [runner], rtol=0.02, atol=0.05)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "core/api/internal.h"
+
 namespace pyconv::torch {
 namespace {
 
@@ -56,6 +58,43 @@ std::string algorithms(const pyconv_plan* plan, const pyconv_options& options) {
   return options.precision == PYCONV_PRECISION_TF32 ? names + " (TF32 allowed)" : names;
 }
 
+// Allocates the results, runs a new plan, and destroys it.
+Reason execute(const Call& call, pyconv_plan* created, const pyconv_options& options,
+               const Operands& inputs, Operands& outputs, std::span<const Result> results) {
+  const Plan plan(created, pyconv_plan_destroy);
+  const Tensor& input = call.input;
+  Tensor made[kMaxResults], workspace;
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].rank) continue;
+    made[i] = Tensor::empty(results[i].layout());
+    if (!(outputs.data[i] = made[i].data)) return kOutOfMemory;
+  }
+  // A GPU's allocator orders reuse by stream, so the workspace can be freed while kernels still
+  // run. On the CPU, pyconv's own allocation is the quicker.
+  pyconv_execution execution{sizeof execution};
+  if (input.is_on_gpu() && (execution.workspace_size = pyconv_plan_workspace_size(created))) {
+    size_t room = execution.workspace_size + kWorkspaceAlignment;
+    const int64_t length = room, stride = 1;
+    workspace = Tensor::empty({nullptr, input.device, 1, {PYCONV_UINT, 8, 1}, &length, &stride});
+    if (!(execution.workspace = workspace.data)) return kOutOfMemory;
+    std::align(kWorkspaceAlignment, execution.workspace_size, execution.workspace, room);
+  }
+
+  if (uint32_t threads; input.is_on_gpu())
+    shim.current_stream(input.device.id, &execution.stream);
+  else
+    shim.thread_count(&threads);  // which gives a new thread PyTorch's OpenMP setting
+  if (pyconv_plan_run(created, inputs.data, outputs.data, &execution)) {
+    // A GPU's failure may be an earlier call's, and must not go unseen.
+    if (input.is_on_gpu()) throw std::runtime_error(std::string("pyconv: ") + pyconv_last_error());
+    return pyconv_last_error();
+  }
+  if (call.operation && observer.load(std::memory_order_relaxed))
+    report(call, true, algorithms(created, options).c_str());
+  for (size_t i = 0; i < results.size(); ++i) call.stack[i] = made[i].release();
+  return nullptr;
+}
+
 }  // namespace
 
 Result::Result(const Tensor& model, std::span<const int64_t> sizes, bool channels_last)
@@ -93,38 +132,19 @@ Reason Call::run(pyconv_op op, const pyconv_options& options, Tensors operands,
   if (pyconv_plan_create(op, &options, inputs.tensors, inputs.count, outputs.tensors, outputs.count,
                          &created))
     return pyconv_last_error();
-  const Plan plan(created, pyconv_plan_destroy);
+  return execute(*this, created, options, inputs, outputs, results);
+}
 
-  Tensor made[kMaxResults], workspace;
-  for (size_t i = 0; i < results.size(); ++i) {
-    if (!results[i].rank) continue;
-    made[i] = Tensor::empty(results[i].layout());
-    if (!(outputs.data[i] = made[i].data)) return kOutOfMemory;
-  }
-  // A GPU's allocator orders reuse by stream, so the workspace can be freed while kernels still
-  // run. On the CPU, pyconv's own allocation is the quicker.
-  pyconv_execution execution{sizeof execution};
-  if (input.is_on_gpu() && (execution.workspace_size = pyconv_plan_workspace_size(created))) {
-    size_t room = execution.workspace_size + kWorkspaceAlignment;
-    const int64_t length = room, stride = 1;
-    workspace = Tensor::empty({nullptr, input.device, 1, {PYCONV_UINT, 8, 1}, &length, &stride});
-    if (!(execution.workspace = workspace.data)) return kOutOfMemory;
-    std::align(kWorkspaceAlignment, execution.workspace_size, execution.workspace, room);
-  }
-
-  if (uint32_t threads; input.is_on_gpu())
-    shim.current_stream(input.device.id, &execution.stream);
-  else
-    shim.thread_count(&threads);  // which gives a new thread PyTorch's OpenMP setting
-  if (pyconv_plan_run(created, inputs.data, outputs.data, &execution)) {
-    // A GPU's failure may be an earlier call's, and must not go unseen.
-    if (input.is_on_gpu()) throw std::runtime_error(std::string("pyconv: ") + pyconv_last_error());
+Reason Call::map(const char* functor, const pyconv_tensor& source, const Result& result,
+                 const pyconv_tensor& view) {
+  const pyconv_options options{.struct_size = sizeof options};
+  Operands inputs(false), outputs(false);
+  inputs.add(&source), outputs.add(&view);
+  pyconv_plan* created;
+  if (pyconv_internal_plan_functor(functor, &options, inputs.tensors, 1, outputs.tensors, 1,
+                                   &created))
     return pyconv_last_error();
-  }
-  if (operation && observer.load(std::memory_order_relaxed))
-    report(*this, true, algorithms(created, options).c_str());
-  for (size_t i = 0; i < results.size(); ++i) stack[i] = made[i].release();
-  return nullptr;
+  return execute(*this, created, options, inputs, outputs, {&result, 1});
 }
 
 bool Call::is_kept(Reason reason) const {

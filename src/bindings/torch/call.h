@@ -49,6 +49,10 @@ struct Call {
   Reason run(pyconv_op op, const pyconv_options& options, Tensors inputs,
              std::span<const Result> results, Tensors updated = {});
 
+  // The same for a functor (core/elementwise/functors.h) that writes its result through `view`.
+  Reason map(const char* functor, const pyconv_tensor& source, const Result& result,
+             const pyconv_tensor& view);
+
   // Whether there is a reason to leave it to PyTorch, which is then reported.
   bool is_kept(Reason reason) const;
 
@@ -69,6 +73,10 @@ Kernel group_norm, group_norm_backward, layer_norm, layer_norm_backward;
 template <int kAxes>
 struct Pooling {
   static Kernel max, max_backward, avg, avg_backward;
+};
+template <int kAxes, bool kIsExact>
+struct Upsampling {
+  static Kernel forward, backward;
 };
 
 }  // namespace pyconv::torch

@@ -52,7 +52,7 @@ struct Conv {
     return shape;
   }
 
-  Reason check_layer(std::span<const int64_t> y_shape, bool tf32, bool runs_adjoint) const {
+  Reason check_layer(std::span<const int64_t> y_shape, bool tf32) const {
     if (std::ranges::min(y_shape) < 1) return kOddArguments;
     ConvLayer layer{.on_gpu = x.is_on_gpu(),
                     .dtype = x.dtype,
@@ -61,13 +61,11 @@ struct Conv {
                     .batch = double(x.shape[0]),
                     .groups = double(groups),
                     .in_channels = double(w.shape[1]),
-                    .out_channels = double(w.shape[0]) / groups,
-                    .runs_adjoint = runs_adjoint};
+                    .out_channels = double(w.shape[0]) / groups};
     for (int axis = 0; axis < axes(); ++axis) {
       layer.in_pixels *= x.shape[2 + axis];
       layer.out_pixels *= y_shape[2 + axis];
       layer.taps *= w.shape[2 + axis];
-      layer.stride *= stride[axis];
     }
     if (transposed) std::swap(layer.in_pixels, layer.out_pixels);
     return why_slower(layer);
@@ -102,7 +100,7 @@ Reason forward(Call& call, const Conv& conv, const Tensor& bias, bool tf32) {
   if (Reason reason = conv.check()) return reason;
   const auto sizes = conv.output_shape();
   const std::span shape(sizes.data(), conv.x.ndim);
-  if (Reason reason = conv.check_layer(shape, tf32, conv.transposed)) return reason;
+  if (Reason reason = conv.check_layer(shape, tf32)) return reason;
   const Result y[] = {{conv.x, shape, conv.is_channels_last()}};
   return call.run(conv.transposed ? PYCONV_CONV_TRANSPOSE : PYCONV_CONV, conv.options(tf32),
                   {&conv.x, &conv.w, &bias}, y);
@@ -115,7 +113,7 @@ Reason backward(Call& call, const Conv& conv, const Tensor& dy, Mask wanted) {
   const bool tf32 = conv.can_use_tf32() && aten.uses_cudnn(aten.context) &&
                     aten.allows_tf32(aten.context, Aten::kConv);
   const std::span shape(dy.shape, dy.ndim);
-  if (Reason reason = conv.check_layer(shape, tf32, wanted[0] && !conv.transposed)) return reason;
+  if (Reason reason = conv.check_layer(shape, tf32)) return reason;
   const bool channels_last = conv.is_channels_last();
   const Result gradients[] = {wanted[0] ? Result(conv.x, channels_last) : Result(),
                               wanted[1] ? Result(conv.w, channels_last) : Result(),

@@ -1,6 +1,6 @@
-/* Puts pyconv's convolution, pooling and norms into PyTorch's dispatcher, as the CPU and CUDA
- * kernels of ATen's own operators. That is below autograd, autocast, torch.func, tracing and
- * export, so none of them sees a difference. The Python bindings call these functions, one at a
+/* Puts pyconv's convolution, pooling, upsampling and norms into PyTorch's dispatcher, as the CPU
+ * and CUDA kernels of ATen's own operators. That is below autograd, autocast, torch.func, tracing
+ * and export, so none of them sees a difference. The Python bindings call these functions, one at a
  * time. */
 #pragma once
 
@@ -18,7 +18,7 @@ typedef struct pyconv_torch_call {
   const char* operation;
   const pyconv_tensor* input; /* its dtype is all zero if pyconv has no use for it */
   int32_t window_rank;
-  const int64_t* window; /* a convolution's weight shape, or a pool's kernel size */
+  const int64_t* window; /* a convolution's weight shape, a pool's kernel, or an upsampled size */
   int32_t on_pyconv;
   const char* why; /* pyconv's algorithms, or the reason that PyTorch kept the call */
 } pyconv_torch_call;

@@ -98,6 +98,20 @@ void load_pools(const Library& library, const char* space, Aten::Pools (&by_axes
   }
 }
 
+void load_upsamplings(const Library& library, const char* space, Aten::Upsamplings (&by_mode)[2]) {
+  for (const bool is_exact : {false, true}) {
+    const auto load = [&](auto& kernels, const char* axes, const std::string& scales) {
+      const std::string name =
+          std::string(is_exact ? "_upsample_nearest_exact" : "upsample_nearest") + axes;
+      library.find(kernels.forward, mangled(space, name, "N3c108ArrayRefIlEE") + scales);
+      library.find(kernels.backward,
+                   mangled(space, name + "_backward", "N3c108ArrayRefIlEES6_") + scales);
+    };
+    load(by_mode[is_exact].first, "2d", "St8optionalIdES8_");
+    load(by_mode[is_exact].second, "3d", "St8optionalIdES8_S8_");
+  }
+}
+
 void load_norms(const Library& library, const char* space, Aten::Norms& norms) {
   library.find(norms.batch, mangled(space, "native_batch_norm", "RKSt8optionalIS1_ES7_S7_S7_bdd"));
   library.find(norms.batch_backward, mangled(space, "native_batch_norm_backward",
@@ -123,6 +137,7 @@ void load_libtorch() {
   aten.has_names = reinterpret_cast<decltype(aten.has_names)>(
       dlsym(cpu.handle, "_ZN2at4impl9has_namesEPKN3c1010TensorImplE"));
   load_pools(cpu, "cpu", aten.pools[0]);
+  load_upsamplings(cpu, "cpu", aten.upsamplings[0]);
   load_norms(cpu, "cpu", aten.norms[0]);
   if (!cuda.handle) return;
   cuda.find(shim.current_stream, "aoti_torch_get_current_cuda_stream");
@@ -131,6 +146,7 @@ void load_libtorch() {
             "10ScalarTypeESt8optionalINS1_6DeviceEE");
   cuda.find(aten.convolution_backward[1], conv_backward_name("cuda"));
   load_pools(cuda, "cuda", aten.pools[1]);
+  load_upsamplings(cuda, "cuda", aten.upsamplings[1]);
   load_norms(cuda, "cuda", aten.norms[1]);
   cuda.find(aten.cudnn_batch_norm,
             mangled("cuda", "cudnn_batch_norm", "S3_RKSt8optionalIS1_ES7_S7_bdd"));

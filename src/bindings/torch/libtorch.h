@@ -115,6 +115,16 @@ struct Aten {
                              bool count_padding, std::optional<int64_t> divisor);
   } pools[2][2];  // by whether they are CUDA's, and whether they have three axes
 
+  template <class... Scales>
+  struct Upsampling {
+    AtTensor (*forward)(T x, Ints size, Scales...);
+    AtTensor (*backward)(T dy, Ints size, Ints x_shape, Scales...);
+  };
+  using Scale = std::optional<double>;
+  using Upsamplings = std::pair<Upsampling<Scale, Scale>, Upsampling<Scale, Scale, Scale>>;
+  Upsamplings upsamplings[2]
+                         [2];  // by whether they are CUDA's, and whether they are "nearest-exact"
+
   struct Norms {
     Three (*batch)(T x, Maybe weight, Maybe bias, Maybe running_mean, Maybe running_var,
                    bool training, double momentum, double eps);

@@ -43,13 +43,15 @@ struct Pool {
     if (is_avg3d && x.dtype.bits == 16 && !x.is_on_gpu()) return "PyTorch may not take this type";
     if (axes == 3 && !is_batched() && (x.strides[0] < x.strides[1] || x.looks_channels_last()))
       return "it has no batch axis, and is in channels-last order";
+    double overlap = 1;
     for (int axis = 0; axis < axes; ++axis) {
+      overlap *= 1.0 * kernel[axis] / steps()[axis];
       // With a dilation above the input's length, a window could hold only padding.
       if (padding[axis] > kernel[axis] / 2 || spacing(axis) > length(axis) ||
           span(axis) > length(axis) + (is_avg3d ? 0 : 2 * padding[axis]))
         return kOddArguments;
     }
-    return is_max && dy.is_defined() ? why_max_gradient_is_slower(x) : nullptr;
+    return is_max && dy.is_defined() ? why_max_gradient_is_slower(x, axes, overlap) : nullptr;
   }
 
   // The output's length, as PyTorch has it. The planner checks it against its own.

@@ -17,12 +17,6 @@ bool is_large_on_cpu(const Tensor& x) { return !x.is_on_gpu() && x.elements() >=
 
 bool is_depthwise(const ConvLayer& layer) { return layer.groups > 1 && layer.in_channels == 1; }
 
-// A GPU's adjoint visits every tap for every input pixel, though some fall outside the output. This
-// is its work over the useful work.
-double adjoint_waste(const ConvLayer& layer) {
-  return layer.runs_adjoint ? layer.in_pixels / (layer.out_pixels * layer.stride) : 1;
-}
-
 Reason on_cpu(const ConvLayer& layer) {
   // Below this many products, PyTorch's cost for a call outweighs its faster kernels.
   constexpr double kTiny = 1 << 16;
@@ -34,11 +28,7 @@ Reason on_cpu(const ConvLayer& layer) {
 }
 
 Reason on_gpu(const ConvLayer& layer) {
-  if (layer.dtype.bits == 64) return nullptr;
-  if (layer.dtype.bits == 32 && !layer.tf32) {
-    const bool is_slower = layer.channels_last && adjoint_waste(layer) > 32;
-    return is_slower ? "PyTorch is faster where the kernel nearly spans the input" : nullptr;
-  }
+  if (layer.dtype.bits > (layer.tf32 ? 32 : 16) || !layer.channels_last) return nullptr;
   if (layer.in_pixels > 1 && layer.batch * layer.out_pixels <= 512 &&
       layer.in_channels * layer.taps >= 256 &&
       layer.in_channels * layer.out_channels * layer.taps >= 1 << 14)
@@ -50,9 +40,19 @@ Reason on_gpu(const ConvLayer& layer) {
 
 Reason why_slower(const ConvLayer& layer) { return layer.on_gpu ? on_gpu(layer) : on_cpu(layer); }
 
-// On a CPU, PyTorch adds each dy at its index, which pyconv must first check.
-Reason why_max_gradient_is_slower(const Tensor& x) {
-  return is_large_on_cpu(x) ? "PyTorch is faster at a maximum's gradient on a CPU" : nullptr;
+// PyTorch adds each dy at its index: on a CPU, and by atomics for a GPU's volumes of floats. pyconv
+// first checks the indices on the one, and visits every window over a pixel on the other.
+Reason why_max_gradient_is_slower(const Tensor& x, int axes, double overlap) {
+  const bool is_slower =
+      x.is_on_gpu() ? axes == 3 && x.dtype.bits >= 32 && overlap >= 27 : is_large_on_cpu(x);
+  return is_slower ? "PyTorch is faster at this maximum's gradient" : nullptr;
+}
+
+// A map-reduce is slow over rows as short as a factor: on a CPU, and in a GPU's sums.
+Reason why_upsampling_is_slower(const Tensor& image, bool is_gradient) {
+  const bool is_slower = image.elements() > 2048 &&
+                         (!image.is_on_gpu() || (is_gradient && !image.looks_channels_last()));
+  return is_slower ? "PyTorch is faster at upsampling on this device, in this order" : nullptr;
 }
 
 Reason why_frozen_norm_is_slower(const Tensor& x) {

@@ -15,13 +15,16 @@ struct ConvLayer {
   bool channels_last;
   double batch, groups;
   double in_channels, out_channels;  // of a group
-  double in_pixels = 1, out_pixels = 1, taps = 1, stride = 1;
-  bool runs_adjoint;  // as the input's gradient and a transposed convolution do
+  double in_pixels = 1, out_pixels = 1, taps = 1;
 };
 
 Reason why_slower(const ConvLayer& layer);
 
-Reason why_max_gradient_is_slower(const Tensor& x);
+// `overlap` is how many windows cover a pixel.
+Reason why_max_gradient_is_slower(const Tensor& x, int axes, double overlap);
+
+// `image` is x, or dy.
+Reason why_upsampling_is_slower(const Tensor& image, bool is_gradient);
 
 // For the forward pass of a batch norm that uses its running statistics.
 Reason why_frozen_norm_is_slower(const Tensor& x);

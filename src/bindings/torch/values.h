@@ -58,7 +58,7 @@ class List {
 
  private:
   size_t size_ = 0;
-  std::array<int64_t, 3> few_{};
+  std::array<int64_t, 5> few_{};
   std::vector<int64_t> many_;  // only for a call that is wrong
 };
 
