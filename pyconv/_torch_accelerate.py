@@ -19,10 +19,11 @@ def accelerate(module: _Module) -> _Module: ...
 @overload
 def accelerate(module: None = None) -> None: ...
 def accelerate(module: nn.Module | None = None) -> nn.Module | None:
-    """Runs PyTorch's convolution, pooling and norms on pyconv, in this process, until `restore`.
+    """Runs PyTorch's convolution, pooling, upsampling and norms on pyconv, until `restore`.
 
-    `module` is returned as it is. PyTorch keeps the calls that pyconv cannot run or would run
-    slower; a `Report` shows which. Call this while no other thread is running PyTorch.
+    It acts on the whole process, and returns `module` as it is. PyTorch keeps the calls that pyconv
+    cannot run or would run slower; a `Report` shows which. Call this while no other thread is
+    running PyTorch.
     """
     if module is not None and not isinstance(module, nn.Module):
         raise TypeError(f"accelerate: module is a {type(module).__name__}; give a torch.nn.Module")

@@ -24,7 +24,9 @@ TESTS = [
     "tests/interop/test_dask.py",
 ]
 FRAMEWORK_TESTS = ["tests/interop"]
-TORCH_TESTS = ["tests/interop/test_accelerate.py", *map(str, ROOT.glob("tests/*/test_torch_*.py"))]
+TORCH_TESTS = [
+    str(path) for name in ("accelerate", "torch_") for path in ROOT.glob(f"tests/*/test_{name}*.py")
+]
 
 
 def minimums(frameworks: bool) -> list[str]:

@@ -1,4 +1,4 @@
-"""Fixtures of the torch.compile tests. Only a test that asks for one imports PyTorch."""
+"""Fixtures of the PyTorch tests. Only a test that asks for one imports PyTorch."""
 
 from collections import Counter
 from functools import partial
@@ -42,3 +42,13 @@ def _as_on_a_gpu(monkeypatch):
 
     monkeypatch.setattr(moments, "_pays", lambda _: True)
     monkeypatch.setattr(moments, "_SHARE", 1 << 30)
+
+
+@pytest.fixture
+def plain_pytorch(torch, monkeypatch):
+    """With no TF32, and with its own kernels again after the test."""
+    from pyconv.torch import restore
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    yield
+    restore()

@@ -44,7 +44,7 @@ Reason why_slower(const ConvLayer& layer) { return layer.on_gpu ? on_gpu(layer) 
 // first checks the indices on the one, and visits every window over a pixel on the other.
 Reason why_max_gradient_is_slower(const Tensor& x, int axes, double overlap) {
   const bool is_slower =
-      x.is_on_gpu() ? axes == 3 && x.dtype.bits >= 32 && overlap >= 27 : is_large_on_cpu(x);
+      x.is_on_gpu() ? axes == 3 && x.dtype.bits >= 32 && overlap >= 100 : is_large_on_cpu(x);
   return is_slower ? "PyTorch is faster at this maximum's gradient" : nullptr;
 }
 
