@@ -122,8 +122,7 @@ struct Aten {
   };
   using Scale = std::optional<double>;
   using Upsamplings = std::pair<Upsampling<Scale, Scale>, Upsampling<Scale, Scale, Scale>>;
-  Upsamplings upsamplings[2]
-                         [2];  // by whether they are CUDA's, and whether they are "nearest-exact"
+  Upsamplings upsamplings[2][2];  // by whether they are CUDA's, and whether they are "exact"
 
   struct Norms {
     Three (*batch)(T x, Maybe weight, Maybe bias, Maybe running_mean, Maybe running_var,
