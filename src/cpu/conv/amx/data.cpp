@@ -6,7 +6,8 @@
 //          The sums have the same rows, and what they get in the halo is never stored. A step takes
 //          32 channels of one tap, or all of a few channels for several taps. Only zeros meet the
 //          zeros that fill up a step, so no NaN spreads. Weights are packed beforehand if there is
-//          scratch and it pays, else by each item as it goes.
+//          scratch and it pays, else by each item as it goes. The sums of small groups lie side by
+//          side, and are stored together.
 // Threads  share out (bundle of groups, box of targets, range of channels).
 #include <utility>
 
@@ -57,9 +58,10 @@ class DataPass {
             [&] { return halve_boxes(32); });
     const int64_t bundles = ceil_div(p_.groups, bundle_);
     parallel_items(items(), nanoseconds(), [&](int64_t item, std::byte* memory) {
-      const int64_t first = item % bundles * bundle_;
-      for (int64_t group = first; group < std::min(first + bundle_, p_.groups); ++group) {
-        make(group, boxes_[item / bundles], *reinterpret_cast<Memory*>(memory));
+      const int64_t first = item % bundles * bundle_, end = std::min(first + bundle_, p_.groups);
+      for (int64_t group = first; group < end; group += groups_together()) {
+        make({group, std::min(group + groups_together(), end)}, boxes_[item / bundles],
+             *reinterpret_cast<Memory*>(memory));
       }
     });
   }
@@ -92,8 +94,16 @@ class DataPass {
     for (int axis : kSpatial) cells[axis] += stencil_.phases()[axis] > 1;
     return stage_for(cells, blocks_.size);
   }
-  static int64_t sum_pitch(int64_t channels) {
-    return spread(round_up(channels, kSide), sizeof(float));
+  // A group's last tile runs on over the sums of the next, so each sum must be written only once.
+  // Many phases would leave room for too few cells.
+  int64_t groups_together() const {
+    const bool is_one_product = blocks_.count() == 1 && stencil_.serves_all_phases(blocks_.size);
+    const bool are_few = boxes_.total[kChannel] <= kPanel && volume(stencil_.phases()) <= 8;
+    return is_one_product && are_few ? bundle_ : 1;
+  }
+  int64_t sum_pitch(int64_t channels) const {
+    const int64_t before_last = (groups_together() - 1) * channels;
+    return spread(round_up(before_last, kSide) + round_up(channels, kSide), sizeof(float));
   }
   // Both include the rows that a last tile runs on into.
   double stage_bytes() const {
@@ -240,19 +250,33 @@ class DataPass {
 
   // The sums are [phase of the depth and height][row of the stage][phase of the width][channel],
   // so that the targets along the width leave together.
-  void make(int64_t group, const Box& box, Memory& memory) const {
-    const View source = operands_.source().part(kChannel, group, p_.groups);
+  void make(Range<int64_t> groups, const Box& box, Memory& memory) const {
     const Index& phases = stencil_.phases();
     const Box cells = stencil_.cells_of(box);
     StagedSource stage = stage_for(cells.size, blocks_.size);
     const Index row_stride = row_strides(stage);
-    const int64_t pitch = sum_pitch(box.size[kChannel]), row_pitch = phases[kWidth] * pitch;
-    const int64_t plane = (cells.size[kOuter] * row_stride[kOuter] + kSide) * row_pitch;
+    const int64_t pitch = sum_pitch(box.size[kChannel]), channels = boxes_.total[kChannel];
+    const int64_t plane =
+        (cells.size[kOuter] * row_stride[kOuter] + kSide) * phases[kWidth] * pitch;
     const Index phase_stride{0, 0, phases[kHeight] * plane, plane, pitch};
-    const int64_t count = phases[kDepth] * phase_stride[kDepth];
+    for (int64_t i = 0; i < groups.size(); ++i)
+      sum(groups.begin + i, box, stage, phase_stride, memory.sums + i * channels, memory);
+    if (should_stop()) return;
+    store(box.along(kChannel, groups.begin * channels + box.begin[kChannel],
+                    groups.size() * box.size[kChannel]),
+          row_stride, phase_stride, memory.sums);
+  }
+
+  void sum(int64_t group, const Box& box, StagedSource& stage, const Index& phase_stride,
+           float* sums, Memory& memory) const {
+    const View source = operands_.source().part(kChannel, group, p_.groups);
+    const Box cells = stencil_.cells_of(box);
+    const Index row_stride = row_strides(stage);
+    const int64_t row_pitch = stencil_.phases()[kWidth] * phase_stride[kWidth];
+    const int64_t count = stencil_.phases()[kDepth] * phase_stride[kDepth];
     const bool overwrites = stencil_.serves_all_phases(blocks_.size);
-    if (!overwrites) std::fill_n(memory.sums, count, 0.f);
-    LongSums long_sums(memory.sums, memory.totals, count);
+    if (!overwrites) std::fill_n(sums, count, 0.f);
+    LongSums long_sums(sums, memory.totals, count);
 
     for (int64_t b = 0, blocks = blocks_.count(); b < blocks; ++b) {
       if (should_stop()) return;
@@ -283,21 +307,20 @@ class DataPass {
               packed_ ? packed_block(group, b, first + j) + skipped / 2 * kSide : memory.panel;
           product.right.tiles =
               multiples(ceil_div(std::min(at_once, width - j), kSide), apart, memory.columns);
-          product.sums = memory.sums + j;
+          product.sums = sums + j;
           multiply(product);
         }
       });
     }
     long_sums.finish();
-    store(group, box, row_stride, phase_stride, memory.sums);
   }
 
-  void store(int64_t group, const Box& box, const Index& row_stride, const Index& phase_stride,
+  // The box's channels count through all the groups.
+  void store(const Box& box, const Index& row_stride, const Index& phase_stride,
              float* all_sums) const {
     const Index& phases = stencil_.phases();
     const Box cells = stencil_.cells_of(box);
     const int64_t pitch = phase_stride[kWidth];
-    const Results results = results_.part(group, p_.groups);
     Index stride = row_stride;
     for (int64_t& each : stride) each *= phases[kWidth] * pitch;
     stride[kChannel] = 1, stride[kWidth] = pitch;
@@ -311,9 +334,8 @@ class DataPass {
       const int64_t corner =
           dot(phase, phase_stride) + dot(with(own_cells.begin, kWidth, skipped), stride);
       const View sums = view_of(all_sums + corner, targets.size, stride);
-      drop_absent_terms(p_, operands_, group * boxes_.total[kChannel], targets,
-                        with(kOnes, kWidth, phases[kWidth]), sums);
-      results.store(targets, sums);
+      drop_absent_terms(p_, operands_, targets, with(kOnes, kWidth, phases[kWidth]), sums);
+      results_.store(targets, sums);
     });
   }
 

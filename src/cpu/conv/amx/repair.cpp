@@ -35,8 +35,8 @@ void repair_channel(const ConvProblem& p, const Operands& operands, const Box& b
 
 }  // namespace
 
-void drop_absent_terms(const ConvProblem& p, const Operands& operands, int64_t first_channel,
-                       const Box& all, const Index& period, const View& all_sums) {
+void drop_absent_terms(const ConvProblem& p, const Operands& operands, const Box& all,
+                       const Index& period, const View& all_sums) {
   if (!operands.source_padding.is_zeros()) return;
   const Box kept = operands.target().inside(all), box = all[kept];
   if (volume(kept.size) == 0) return;
@@ -47,8 +47,7 @@ void drop_absent_terms(const ConvProblem& p, const Operands& operands, int64_t f
   for (int64_t c = 0; c < box.size[kChannel] && !should_stop(); ++c) {
     const View own = sums.part(kChannel, c, box.size[kChannel]);
     if (all_finite(own[{{}, with(corner, kChannel, 1)}])) continue;
-    repair_channel(p, operands, box.along(kChannel, first_channel + box.begin[kChannel] + c, 1),
-                   own);
+    repair_channel(p, operands, box.along(kChannel, box.begin[kChannel] + c, 1), own);
   }
 }
 

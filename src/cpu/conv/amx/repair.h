@@ -6,9 +6,9 @@
 
 namespace pyconv::cpu::PYCONV_ISA::amx {
 
-// Computes such sums again from the definition, for a box of one group's targets in which each
+// Computes such sums again from the definition, for a box of targets in which each
 // phase that occurs does so within `period`.
-void drop_absent_terms(const ConvProblem&, const Operands&, int64_t first_channel, const Box&,
-                       const Index& period, const View& sums);
+void drop_absent_terms(const ConvProblem&, const Operands&, const Box&, const Index& period,
+                       const View& sums);
 
 }  // namespace pyconv::cpu::PYCONV_ISA::amx
