@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 }
 
 // The windows whose span covers one input.
-double overlap_of(const Window& window) {
+double spans_over_input(const Window& window) {
   double count = 1;
   for (const Axis& a : window.axes) count *= std::min<double>(1.0 * a.span() / a.stride, a.output);
   return count;
@@ -122,7 +122,8 @@ void choose_tiles(Arguments& a, const PoolProblem& p) {
   const auto& axes = p.window.axes;
   int64_t size[] = {axes[0].input, axes[1].input, axes[2].input};
   const auto area = [&] { return size[0] * size[1] * size[2]; };
-  const int64_t wanted = std::max<int64_t>(overlap_of(p.window) > 4 ? 8 : 32, kTileInputs / area());
+  const int64_t wanted =
+      std::max<int64_t>(spans_over_input(p.window) > 4 ? 8 : 32, kTileInputs / area());
   const int64_t channels = ceil_div(a.inner, ceil_div(a.inner, wanted));
   while (area() * channels > kTileInputs) {
     const auto ease = [&](int i) {
@@ -151,7 +152,8 @@ void choose_tiles(Arguments& a, const PoolProblem& p) {
 
 const char* scatter_refusal(const PoolProblem& p) {
   if (p.op != PoolOp::kMaxBackward) return "it takes only a maximum's gradient";
-  if (std::max<double>(p.window.taps(), overlap_of(p.window)) < 32) return "the window is small";
+  if (std::max<double>(p.window.taps(), spans_over_input(p.window)) < 32)
+    return "the window is small";
   if (!fits_int(p)) return "its offsets are 32-bit";
   return p.has_indices ? nullptr : "it needs the indices, or room for them in workspace_mb";
 }
