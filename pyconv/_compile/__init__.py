@@ -4,7 +4,8 @@ Before autograd, `fusion` replaces chains of calls in Dynamo's graph by the func
 whose results have the strides that PyTorch's would. After it, the forward and backward passes are
 one graph with no mutation, in which `gradients` removes passes over memory and `layout` moves the
 images to channels-last. `concatenation` and `moments` then have one operator work for the next.
-Inductor compiles what lies between pyconv's operators.
+Once the passes are parted, `results` copies what the caller could spoil. Inductor compiles what
+lies between pyconv's operators.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,12 @@ from typing import Any
 import torch
 import torch._inductor
 from torch import fx
-from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._inductor.custom_graph_pass import (
+    CustomGraphPass,
+    CustomPartitionerFn,
+    get_hash_for_files,
+)
 
 from pyconv._compile import (
     blocks,
@@ -26,6 +32,7 @@ from pyconv._compile import (
     layout,
     lowering,
     moments,
+    results,
 )
 from pyconv._compile.nodes import operator_of
 
@@ -55,6 +62,19 @@ class _JointPass(CustomGraphPass):
         return _source_hash()
 
 
+class _Partitioner(CustomPartitionerFn):
+    def __call__(
+        self, gm: fx.GraphModule, joint_inputs: Sequence[object], **keywords: Any
+    ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, backward = min_cut_rematerialization_partition(gm, joint_inputs, **keywords)
+        results.copy_those_kept(forward.graph, keywords["num_fwd_outputs"])
+        forward.recompile()
+        return forward, backward
+
+    def uuid(self) -> str:
+        return _source_hash()
+
+
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],
@@ -71,6 +91,7 @@ def compile_graph(
         # Otherwise Inductor would choose the order of its sums by timing.
         "deterministic": "autotune" not in (mode or ""),
         "joint_custom_pre_pass": _JointPass(),
+        "custom_partitioner_fn": _Partitioner(),
         "unsafe_marked_cacheable_functions": dict.fromkeys(names, _source_hash()),
         **torch._inductor.list_mode_options(mode or "default"),
         **(options or {}),

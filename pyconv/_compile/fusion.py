@@ -157,15 +157,22 @@ def _can_wait(chain: list[fx.Node]) -> bool:
 
 
 def _is_written(x: fx.Node, after: fx.Node) -> bool:
-    """A call that returns x, or that takes it and returns nothing, may have written to it."""
     node, storage = after.next, _storages([x])
     while node.op != "output":
-        result = example(node)
-        written = [a for a in node.all_input_nodes if result is None or example(a) is result]
-        if storage & _storages(written):
+        if storage & _storages([a for a in node.all_input_nodes if _may_write(node, a)]):
             return True
         node = node.next
     return False
+
+
+def _may_write(node: fx.Node, operand: fx.Node) -> bool:
+    """PyTorch's own calls show it by their name, or by returning the operand or nothing."""
+    module = getattr(node.target, "__module__", None) or "torch"
+    is_known = module.startswith(("torch", "_operator", "pyconv")) and "._ops" not in module
+    result = example(node)
+    return (
+        not is_known or name_of(node).endswith("_") or result is None or result is example(operand)
+    )
 
 
 def _only_reads(node: fx.Node) -> bool:

@@ -373,6 +373,21 @@ def writes_to_what_only_a_block_would_keep(x, a, b):
     return z, last, residual
 
 
+@torch.library.custom_op("tests::double_and_sum", mutates_args=["x"])
+def double_and_sum(x: torch.Tensor) -> torch.Tensor:
+    return x.mul_(2).sum()
+
+
+double_and_sum.register_fake(lambda x: x.new_empty(()))
+
+
+def writes_by_other_calls(x, a, b):
+    first, second = x.detach() + 1, x.detach() + 2
+    y, z = (fn.conv2d(fn.pad(r, (1, 1, 1, 1)), w.weight) for r, w in ((first, a), (second, b)))
+    torch._foreach_mul_([first], 2)
+    return y + z + double_and_sum(second), first
+
+
 def changes_modes_on_the_way(x, a, b):
     y = a(x)
     with torch.no_grad():
@@ -432,6 +447,7 @@ def calls_pyconv_itself(x, a, b):
         writes_to_what_was_padded,
         writes_to_the_residual,
         writes_to_what_only_a_block_would_keep,
+        writes_by_other_calls,
         changes_modes_on_the_way,
         reads_strides,
         changes_a_shape_in_place,
@@ -470,7 +486,34 @@ def test_gradients_see_a_buffer_as_it_was_before_a_write(calls, device):
         model = nn.utils.spectral_norm(conv(dtype=torch.float64, device=device))
         results.append(step(prepare(model), torch.randn(IMAGE).to(model.bias)))
     assert_close(*results)
-    assert calls["snapshot"] == 2
+    assert calls["snapshot"] == 3  # one is of the weight, which the hook leaves in the module
+
+
+def returns_what_fused_calls_keep(x, a, b, c, d):
+    """Eager PyTorch keeps none of these results."""
+    padded, part, pointwise = a(x), b(x), fn.silu(d(x))
+    rows = fn.leaky_relu(fn.layer_norm(c(x).permute(0, 2, 3, 1), (4,)) + x.movedim(1, 3))
+    image = fn.relu6(fn.group_norm(fn.conv2d(fn.pad(padded, (1, 1, 1, 1)), b.weight), 2) + x)
+    joined = torch.cat([part, c(part)], 1), torch.cat([pointwise, c(pointwise).sin()], 2)
+    return padded, rows, image, fn.relu6(d(x) + x), *joined
+
+
+def returns_views_of_what_is_kept(x, a, *_):
+    y = fn.relu6(a(x) + x)
+    return y[:, 1:], y[1], y.detach()
+
+
+@pytest.mark.parametrize("function", [returns_what_fused_calls_keep, returns_views_of_what_is_kept])
+def test_the_caller_may_write_to_the_results(function, device):
+    def writing(model):
+        return Net(lambda x, body: [y.mul_(-2) for y in body(x)], model)
+
+    plain = Net(function, conv(), conv(), conv(), conv())
+    plain = writing(plain).to(device, torch.float64, memory_format=torch.channels_last)
+    compiled = copy.deepcopy(plain)
+    compiled.layers[0].compile(backend=compile_graph)
+    x = torch.randn(IMAGE).to(device, torch.float64, memory_format=torch.channels_last)
+    assert_close(step(compiled, x), step(plain, x))
 
 
 def test_a_layer_norm_over_several_axes_of_symbolic_size(calls, device):
