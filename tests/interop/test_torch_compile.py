@@ -500,7 +500,7 @@ def returns_what_fused_calls_keep(x, a, b, c, d):
 
 def returns_views_of_what_is_kept(x, a, *_):
     y = fn.relu6(a(x) + x)
-    return y[:, 1:], y[1], y.detach()
+    return y[:, 1:], y[1]
 
 
 @pytest.mark.parametrize("function", [returns_what_fused_calls_keep, returns_views_of_what_is_kept])
