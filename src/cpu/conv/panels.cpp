@@ -232,16 +232,25 @@ class Panels {
   void pack_all(W* scratch) {
     packed_ = scratch;
     const int64_t panels = ceil_div(boxes_.total[kChannel], panel_), blocks = blocks_.count();
-    parallel_items(
-        groups_ * panels * blocks, 0.5 * panel_ * volume(blocks_.size), [&](int64_t i, std::byte*) {
-          const int64_t group = i / blocks / panels, first = i / blocks % panels * panel_;
-          W* panel = packed_block(group, first, i % blocks);
-          stencil_.for_each_phase(blocks_[i % blocks], [&](const Box& taps, auto) {
-            pack(weights(group), first, taps, panel);
-            if (!all_finite(as_panel(panel, first, taps.size))) packed_are_finite_ = false;
-            panel += volume(taps.size) * panel_width(first);
-          });
-        });
+    // A strided layer may have few panels, so threads also share out their phases.
+    int64_t shares = 1;
+    const auto items = [&] { return groups_ * panels * blocks * shares; };
+    const auto cost = [&] { return 0.5 * panel_ * volume(blocks_.size) / shares; };
+    balance(items, cost, [&] { return 2 * shares <= volume(stencil_.phases()) && (shares *= 2); });
+    parallel_items(items(), cost(), [&](int64_t item, std::byte*) {
+      const auto [_, group, number, block, share] =
+          unflatten(item, {1, groups_, panels, blocks, shares});
+      const int64_t first = number * panel_;
+      W* panel = packed_block(group, first, block);
+      int64_t phase = 0;
+      stencil_.for_each_phase(blocks_[block], [&](const Box& taps, auto) {
+        if (phase++ % shares == share) {
+          pack(weights(group), first, taps, panel);
+          if (!all_finite(as_panel(panel, first, taps.size))) packed_are_finite_ = false;
+        }
+        panel += volume(taps.size) * panel_width(first);
+      });
+    });
   }
 
   // ---- One item ----

@@ -176,15 +176,19 @@ std::optional<FilterSummary> summarize_filters(const ConvProblem& p, const Opera
                                                const Tiles& tiles) {
   const Index size = operands.weights(0, p.groups).size;
   if (p.window.taps() > kMaxKernel) return {};
-  const int64_t slices = ceil_div(size[kOuter], kSlice);
+  int64_t slice = kSlice;
+  const auto items = [&] { return p.groups * ceil_div(size[kOuter], slice); };
+  const auto cost = [&] { return 0.5 * volume(with(size, kOuter, slice)); };
+  // Narrower slices are slower to gather, so they are only for threads that would be idle.
+  while (items() < pyconv_get_num_threads() && cost() > 20e3 && slice > kLanes<W>) slice /= 2;
+  const int64_t slices = items() / p.groups;
   // In backward-data each phase of the weights is a filter of its own.
   const int64_t phases = operands.backward_data ? 1 : tiles.phases();
   std::optional<FilterSummary> worst = FilterSummary{};
   std::mutex mutex;
-  const double cost = 0.2 * volume(with(size, kOuter, kSlice));
-  parallel_items(p.groups * slices, cost, [&](int64_t item, std::byte* memory) {
-    const int64_t first = item % slices * kSlice;
-    const int64_t width = std::min(kSlice, round_up(size[kOuter] - first, kLanes<W>));
+  parallel_items(items(), cost(), [&](int64_t item, std::byte* memory) {
+    const int64_t first = item % slices * slice;
+    const int64_t width = std::min(slice, round_up(size[kOuter] - first, kLanes<W>));
     static_assert(sizeof(FilterSums<W>) <= kLeastTileBytes<W>);
     auto& sums = *reinterpret_cast<FilterSums<W>*>(memory);
     sums.measure(operands.weights(item / slices, p.groups), first, width);
