@@ -4,8 +4,8 @@ Before autograd, `fusion` replaces chains of calls in Dynamo's graph by the func
 whose results have the strides that PyTorch's would. After it, the forward and backward passes are
 one graph with no mutation, in which `gradients` removes passes over memory and `layout` moves the
 images to channels-last. `concatenation` and `moments` then have one operator work for the next.
-Once the passes are parted, `results` copies what the caller could spoil. Inductor compiles what
-lies between pyconv's operators.
+As the passes are parted, `aliasing` guards what the caller could spoil. Inductor compiles what lies
+between pyconv's operators.
 """
 
 from collections.abc import Sequence
@@ -24,6 +24,7 @@ from torch._inductor.custom_graph_pass import (
 )
 
 from pyconv._compile import (
+    aliasing,
     blocks,
     concatenation,
     fusion,
@@ -32,7 +33,6 @@ from pyconv._compile import (
     layout,
     lowering,
     moments,
-    results,
 )
 from pyconv._compile.nodes import operator_of
 
@@ -66,8 +66,9 @@ class _Partitioner(CustomPartitionerFn):
     def __call__(
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **keywords: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        aliasing.keep_inputs_whole(gm.graph)
         forward, backward = min_cut_rematerialization_partition(gm, joint_inputs, **keywords)
-        results.copy_those_kept(forward.graph, keywords["num_fwd_outputs"])
+        aliasing.copy_kept_results(forward.graph, keywords["num_fwd_outputs"])
         forward.recompile()
         return forward, backward
 

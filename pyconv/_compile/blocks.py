@@ -51,6 +51,11 @@ def _is_recorded(*operands: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in operands)
 
 
+def _result(y: Tensor, order: Order) -> Tensor:
+    """A copy that is no view, or AOTAutograd would remake the views of it from the wrong base."""
+    return in_order(y, order).clone()
+
+
 def _settings(keywords: dict[str, Any], **others: Any) -> str:
     return repr(tuple((keywords | others).items()))
 
@@ -99,7 +104,7 @@ def conv(
         )
         mean, variance, weight, shift, eps = frozen_norm
         y = functional.batch_norm(y, mean, variance, weight, shift, eps=eps)
-        return in_order(_activated(y if residual is None else y + residual, activation), order)
+        return _result(_activated(y if residual is None else y + residual, activation), order)
 
     window = window | {"precision": None if dtype == torch.float32 else "full"}
     scale, is_cast = None, is_stored and w.dtype != dtype
@@ -117,11 +122,11 @@ def conv(
     bias, scale = [None if vector is None else vector.to(dtype) for vector in (bias, scale)]
     if not is_recorded:
         settings = _settings(window, activation=activation)
-        return in_order(operators.conv(x, residual, w, bias, scale, transposed, settings), order)
+        return _result(operators.conv(x, residual, w, bias, scale, transposed, settings), order)
     is_fused = activation is not None and _split(activation)[0] in _GRADIENTS_BY_RESULT
     inner, outer = (activation, None) if is_fused else (None, activation)
     y = _Conv.apply(x, w, bias, residual, inner, is_centred, is_reordered, transposed, window)  # type: ignore[no-untyped-call]
-    return in_order(_activated(y, outer), order)
+    return _result(_activated(y, outer), order)
 
 
 def _is_better_last(w: Tensor, dtype: torch.dtype, groups: int) -> bool:
@@ -179,7 +184,7 @@ def linear(
 ) -> Tensor:
     bias = None if bias is None else bias.to(dtype)
     y = functional.linear(x.to(dtype).flatten(1), w.to(dtype).flatten(1), bias)
-    return in_order(y.reshape(*y.shape, *x.shape[2:]), order)
+    return _result(y.reshape(*y.shape, *x.shape[2:]), order)
 
 
 def linear_as_conv(
@@ -196,7 +201,7 @@ def linear_as_conv(
         image(x), w.unsqueeze(2), bias, x.dtype, False, window, order=channels_last(3),
         residual=None if residual is None else image(residual), activation=activation,
     )  # fmt: skip
-    return in_order(y.transpose(1, 2).reshape(*x.shape[:-1], -1), order)
+    return _result(y.transpose(1, 2).reshape(*x.shape[:-1], -1), order)
 
 
 def norm(
@@ -212,13 +217,13 @@ def norm(
         x, residual = x.movedim(-1, 1), None if residual is None else residual.movedim(-1, 1)
     settings = _settings(keywords, kind=kind, activation=activation)
     y = normalize(x, weight, bias, residual, *running, settings)
-    return in_order(y.movedim(1, -1) if kind == "layer" else y, order)
+    return _result(y.movedim(1, -1) if kind == "layer" else y, order)
 
 
 def pool(
     x: Tensor, dtype: torch.dtype, function: str, keywords: dict[str, Any], *, order: Order
 ) -> Tensor:
-    return in_order(getattr(pyconv.torch, function)(x.to(dtype), **keywords), order)
+    return _result(getattr(pyconv.torch, function)(x.to(dtype), **keywords), order)
 
 
 def upsample(x: Tensor, factors: Sequence[int], dtype: torch.dtype, *, order: Order) -> Tensor:
@@ -226,17 +231,17 @@ def upsample(x: Tensor, factors: Sequence[int], dtype: torch.dtype, *, order: Or
     for axis, factor in reversed(list(enumerate(factors, 2))):
         y = y.unsqueeze(axis).expand(*y.shape[:axis], factor, *y.shape[axis:])
     sizes = [n * factor for n, factor in zip(x.shape[2:], factors, strict=True)]
-    return in_order(y.reshape(x.shape[0], *sizes, x.shape[1]).movedim(-1, 1), order)
+    return _result(y.reshape(x.shape[0], *sizes, x.shape[1]).movedim(-1, 1), order)
 
 
 def interpolate(x: Tensor, dtype: torch.dtype, *arguments: Any, order: Order) -> Tensor:
-    return in_order(Interpolate.apply(x.to(dtype), *arguments), order)  # type: ignore[no-untyped-call]
+    return _result(Interpolate.apply(x.to(dtype), *arguments), order)  # type: ignore[no-untyped-call]
 
 
 def weight_norm(v: Tensor, g: Tensor, axis: int, *, order: Order) -> Tensor:
     """Written out, its gradient is one of Inductor's kernels, with the cast that comes before."""
     others = [i for i in range(v.dim()) if i != axis]
-    return in_order(v * (g * v.square().sum(others, keepdim=True).rsqrt()), order)
+    return _result(v * (g * v.square().sum(others, keepdim=True).rsqrt()), order)
 
 
 ALL = conv, linear, linear_as_conv, norm, pool, upsample, interpolate, weight_norm

@@ -8,6 +8,7 @@ Each link must be the only user of the one before. Every other node stays as it 
 autocast, hooks and custom autograd functions mean what they did.
 """
 
+import inspect
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -166,13 +167,14 @@ def _is_written(x: fx.Node, after: fx.Node) -> bool:
 
 
 def _may_write(node: fx.Node, operand: fx.Node) -> bool:
-    """PyTorch's own calls show it by their name, or by returning the operand or nothing."""
+    """PyTorch's own functions show it by their name, or by returning the operand or nothing."""
+    if isinstance(call := read(node), calls.Norm):
+        return operand in call.running
     module = getattr(node.target, "__module__", None) or "torch"
-    is_known = module.startswith(("torch", "_operator", "pyconv")) and "._ops" not in module
-    result = example(node)
-    return (
-        not is_known or name_of(node).endswith("_") or result is None or result is example(operand)
-    )
+    is_function = isinstance(node.target, str) or inspect.isroutine(node.target)
+    if not (is_function and module.startswith(("torch", "_operator", "pyconv"))):
+        return True
+    return name_of(node).endswith("_") or example(node) is None or example(node) is example(operand)
 
 
 def _only_reads(node: fx.Node) -> bool:

@@ -13,8 +13,16 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from pyconv._compile import orders
-from pyconv._compile.nodes import append, arguments_of, operator_of, refresh, value
+from pyconv._compile import operators, orders
+from pyconv._compile.nodes import (
+    append,
+    arguments_of,
+    is_backward,
+    operator_of,
+    reads_a_scalar,
+    refresh,
+    value,
+)
 from pyconv._torch_ops import keywords_of
 
 aten: Any = torch.ops.aten
@@ -147,6 +155,9 @@ class _Pass:
                 is_stale = True
             elif x in self.changed:
                 self.reorder(node, x, orders.order_of(self.traced[x]))
+        if reads_a_scalar(node) and _is_view(node) and not is_backward(node):
+            # Inductor would take this view's strides from an operand whose layout is not yet fixed.
+            node.update_arg(0, append(node.all_input_nodes[0], operators.snapshot))
         if images := _images(node):
             for x in images:
                 if not (orders.is_channel_slice(value(x)) and reads_slice(node, x)):

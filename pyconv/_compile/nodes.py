@@ -53,6 +53,11 @@ def is_backward(node: fx.Node) -> bool:
     return node.meta.get("partitioner_tag") == "is_backward"
 
 
+def reads_a_scalar(node: fx.Node) -> bool:
+    """Whether its size or offset depends on a tensor's value, as that of x[:n.item()] does."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
 def refresh(node: Any) -> None:
     """Works out a node's value again from its operands'."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value)

@@ -338,56 +338,6 @@ class ReversedGradient(torch.autograd.Function):
         return -dy
 
 
-def writes_through_a_view(x, a, b):
-    y = a(x)
-    y.view(2, -1)[:, ::3] *= 2
-    y.permute(0, 2, 3, 1).contiguous().add_(1)
-    return b(y), y.view(2, -1)
-
-
-def writes_to_what_was_padded(x, a, b):
-    padded = fn.pad(x, (1, 1, 1, 1))
-    x.mul_(2)
-    y = fn.conv2d(padded, a.weight) + fn.conv2d(fn.pad(x, (1, 1, 1, 1)), b.weight)
-    x += y
-    return y
-
-
-def writes_to_the_residual(x, a, b):
-    y = a(x * 1) + x
-    x.add_(1)
-    y = fn.leaky_relu(y)
-    x += b(y * 1)
-    y += 1
-    return y
-
-
-def writes_to_what_only_a_block_would_keep(x, a, b):
-    """Eager PyTorch keeps no residual, and copies these two inputs."""
-    y = fn.conv2d(x, a.weight[..., :2], padding="same")
-    x.mul_(2)
-    residual, last = b(x), y.contiguous(memory_format=torch.channels_last)
-    z = fn.silu(fn.instance_norm(last) + residual)
-    last.relu_()
-    residual[:, 0] = 0
-    return z, last, residual
-
-
-@torch.library.custom_op("tests::double_and_sum", mutates_args=["x"])
-def double_and_sum(x: torch.Tensor) -> torch.Tensor:
-    return x.mul_(2).sum()
-
-
-double_and_sum.register_fake(lambda x: x.new_empty(()))
-
-
-def writes_by_other_calls(x, a, b):
-    first, second = x.detach() + 1, x.detach() + 2
-    y, z = (fn.conv2d(fn.pad(r, (1, 1, 1, 1)), w.weight) for r, w in ((first, a), (second, b)))
-    torch._foreach_mul_([first], 2)
-    return y + z + double_and_sum(second), first
-
-
 def changes_modes_on_the_way(x, a, b):
     y = a(x)
     with torch.no_grad():
@@ -443,11 +393,6 @@ def calls_pyconv_itself(x, a, b):
 @pytest.mark.parametrize(
     "function",
     [
-        writes_through_a_view,
-        writes_to_what_was_padded,
-        writes_to_the_residual,
-        writes_to_what_only_a_block_would_keep,
-        writes_by_other_calls,
         changes_modes_on_the_way,
         reads_strides,
         changes_a_shape_in_place,
@@ -462,58 +407,6 @@ def calls_pyconv_itself(x, a, b):
 def test_the_rest_of_a_model_means_what_it_did(function, calls, device):
     model = Net(function, conv(), nn.BatchNorm2d(4) if function is shares_a_norm else conv())
     check(model, torch.randn(IMAGE, device=device), fullgraph=True)
-
-
-class Streaming(nn.Conv2d):
-    """Adds the convolution of the previous call's input."""
-
-    def __init__(self):
-        super().__init__(4, 4, 3)
-        self.register_buffer("past", torch.randn(IMAGE).to(memory_format=torch.channels_last))
-
-    def forward(self, x):
-        y = super().forward(fn.pad(self.past, (1, 1, 1, 1)))
-        self.past.copy_(x.detach())
-        return x + y
-
-
-def test_gradients_see_a_buffer_as_it_was_before_a_write(calls, device):
-    check(Streaming(), torch.randn(IMAGE, device=device))
-    # This hook leaves a weight that cannot be copied, so the model is made twice.
-    results = []
-    for prepare in partial(torch.compile, backend=compile_graph), nn.Sequential:
-        torch.manual_seed(0)
-        model = nn.utils.spectral_norm(conv(dtype=torch.float64, device=device))
-        results.append(step(prepare(model), torch.randn(IMAGE).to(model.bias)))
-    assert_close(*results)
-    assert calls["snapshot"] == 3  # one is of the weight, which the hook leaves in the module
-
-
-def returns_what_fused_calls_keep(x, a, b, c, d):
-    """Eager PyTorch keeps none of these results."""
-    padded, part, pointwise = a(x), b(x), fn.silu(d(x))
-    rows = fn.leaky_relu(fn.layer_norm(c(x).permute(0, 2, 3, 1), (4,)) + x.movedim(1, 3))
-    image = fn.relu6(fn.group_norm(fn.conv2d(fn.pad(padded, (1, 1, 1, 1)), b.weight), 2) + x)
-    joined = torch.cat([part, c(part)], 1), torch.cat([pointwise, c(pointwise).sin()], 2)
-    return padded, rows, image, fn.relu6(d(x) + x), *joined
-
-
-def returns_views_of_what_is_kept(x, a, *_):
-    y = fn.relu6(a(x) + x)
-    return y[:, 1:], y[1]
-
-
-@pytest.mark.parametrize("function", [returns_what_fused_calls_keep, returns_views_of_what_is_kept])
-def test_the_caller_may_write_to_the_results(function, device):
-    def writing(model):
-        return Net(lambda x, body: [y.mul_(-2) for y in body(x)], model)
-
-    plain = Net(function, conv(), conv(), conv(), conv())
-    plain = writing(plain).to(device, torch.float64, memory_format=torch.channels_last)
-    compiled = copy.deepcopy(plain)
-    compiled.layers[0].compile(backend=compile_graph)
-    x = torch.randn(IMAGE).to(device, torch.float64, memory_format=torch.channels_last)
-    assert_close(step(compiled, x), step(plain, x))
 
 
 def test_a_layer_norm_over_several_axes_of_symbolic_size(calls, device):

@@ -1,24 +1,34 @@
-"""Keeps the results of a compiled call apart from what its backward pass reads.
+"""Keeps the caller's writes from spoiling what the backward pass reads.
 
-A fused call may keep the very memory that it returns, where eager PyTorch has two tensors. The
-caller may write to a result, and autograd would not always notice: Inductor's views of one buffer
-have separate version counters.
+A fused call may keep the very memory that it takes or returns, where eager PyTorch has a copy.
+Autograd would not always notice a write to that, as Inductor's views have version counters of their
+own.
 """
 
+import sys
 from functools import cache
 from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from pyconv._compile import operators
-from pyconv._compile.nodes import append, insert, value
+from pyconv._compile.nodes import append, insert, is_backward, reads_a_scalar, value
 
 aten: Any = torch.ops.aten
 
 
-def copy_those_kept(forward: fx.Graph, count: int) -> None:
+def keep_inputs_whole(joint: fx.Graph) -> None:
+    """Has the backward pass keep an input in place of its views, so that a write to it raises."""
+    for node in joint.nodes:
+        if _is_view(node) and _base(node).op == "placeholder" and not is_backward(node):
+            # PyTorch would keep a node that feeds a checkpoint with a higher number.
+            node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": sys.maxsize}
+
+
+def copy_kept_results(forward: fx.Graph, count: int) -> None:
     """The first `count` outputs of the forward graph are results, and the rest are kept."""
     output: Any = forward.output_node()
     results, others = output.args[0][:count], output.args[0][count:]
@@ -27,7 +37,7 @@ def copy_those_kept(forward: fx.Graph, count: int) -> None:
     @cache
     def copy_of(x: Any) -> fx.Node:
         """Results that are views of one tensor become views of one copy."""
-        if not _is_view(x):
+        if not _is_view(x) or reads_a_scalar(x):
             return append(x, operators.snapshot)
         return insert(output, x, x.target, copy_of(x.args[0]), *x.args[1:], **x.kwargs)
 
