@@ -47,6 +47,7 @@ def _source_hash() -> str:
 
 class _JointPass(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
+        aliasing.first_owners(graph)  # before any clone is removed
         gradients.fold_sums(graph)
         # Norms and pools alone are as quick in either order.
         if any(operator_of(node) in ("block", "conv", "fused_conv") for node in graph.nodes):
@@ -66,9 +67,10 @@ class _Partitioner(CustomPartitionerFn):
     def __call__(
         self, gm: fx.GraphModule, joint_inputs: Sequence[object], **keywords: Any
     ) -> tuple[fx.GraphModule, fx.GraphModule]:
+        owners = aliasing.first_owners(gm.graph)[: keywords["num_fwd_outputs"]]
         aliasing.keep_inputs_whole(gm.graph)
         forward, backward = min_cut_rematerialization_partition(gm, joint_inputs, **keywords)
-        aliasing.copy_kept_results(forward.graph, keywords["num_fwd_outputs"])
+        aliasing.separate_results(forward.graph, owners)
         forward.recompile()
         return forward, backward
 

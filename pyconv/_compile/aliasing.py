@@ -7,6 +7,7 @@ own.
 
 import sys
 from functools import cache
+from itertools import chain
 from operator import getitem
 from typing import Any
 
@@ -28,23 +29,33 @@ def keep_inputs_whole(joint: fx.Graph) -> None:
             node.meta |= {"recompute": CheckpointPolicy.MUST_RECOMPUTE, "ac_graph_id": sys.maxsize}
 
 
-def copy_kept_results(forward: fx.Graph, count: int) -> None:
-    """The first `count` outputs of the forward graph are results, and the rest are kept."""
+def first_owners(joint: fx.Graph) -> Any:
+    """The node whose memory each output had when this was first called."""
+    output: Any = joint.output_node()
+    owners = [_base(x).name if _is_tensor(x) else None for x in output.args[0]]
+    return output.meta.setdefault("owners", owners)
+
+
+def separate_results(forward: fx.Graph, owners: list[str | None]) -> None:
+    """Copies a result that shares memory with a kept tensor, or with a result of another owner.
+
+    The forward graph's outputs are a result for each of `owners`, and then what is kept.
+    """
     output: Any = forward.output_node()
-    results, others = output.args[0][:count], output.args[0][count:]
-    kept = {_base(x) for x in others if _is_tensor(x)}
+    results, kept = list(output.args[0][: len(owners)]), output.args[0][len(owners) :]
+    holders = {part: "backward" for x in filter(_is_tensor, kept) for part in _parts(x)}
 
     @cache
-    def copy_of(x: Any) -> fx.Node:
+    def copy_of(x: Any, owner: str) -> fx.Node:
         """Results that are views of one tensor become views of one copy."""
         if not _is_view(x) or reads_a_scalar(x):
             return append(x, operators.snapshot)
-        return insert(output, x, x.target, copy_of(x.args[0]), *x.args[1:], **x.kwargs)
+        return insert(output, x, x.target, copy_of(x.args[0], owner), *x.args[1:], **x.kwargs)
 
-    def is_kept(x: Any) -> bool:
-        return _is_tensor(x) and _base(x).op != "placeholder" and _holds_any(_base(x), kept)
-
-    output.args = ((*[copy_of(x) if is_kept(x) else x for x in results], *others),)
+    for i, (x, owner) in enumerate(zip(results, owners, strict=True)):
+        if owner and any(holders.setdefault(part, owner) != owner for part in _parts(x)):
+            results[i] = copy_of(x, owner)
+    output.args = ((*results, *kept),)
 
 
 def _is_tensor(x: Any) -> bool:
@@ -61,7 +72,8 @@ def _base(x: Any) -> Any:
     return _base(x.args[0]) if _is_view(x) else x
 
 
-def _holds_any(base: Any, others: set[fx.Node]) -> bool:
-    """Inductor too may write the parts of a concatenation straight into it."""
-    parts = base.args[0] if base.target is aten.cat.default else ()
-    return base in others or any(_holds_any(_base(part), others) for part in parts)
+def _parts(x: Any) -> list[fx.Node]:
+    """The intermediates in its memory. Inductor may write the parts of a concatenation into it."""
+    base = _base(x)
+    joined = base.args[0] if base.target is aten.cat.default else ()
+    return [] if base.op == "placeholder" else [base, *chain(*map(_parts, joined))]

@@ -131,7 +131,14 @@ def returns_views_of_what_is_kept(x, a, *_):
     return y[:, 1:], y[1]
 
 
-@pytest.mark.parametrize("function", [returns_what_fused_calls_keep, returns_views_of_what_is_kept])
+def returns_copies(x, a, *_):
+    y = a(x)
+    return y, y.clone(), torch.cat([y]), fn.pad(y, (0, 0))
+
+
+@pytest.mark.parametrize(
+    "function", [returns_what_fused_calls_keep, returns_views_of_what_is_kept, returns_copies]
+)
 def test_the_caller_may_write_to_the_results(function, device):
     def writing(model):
         return Net(lambda x, body: [y.mul_(-2) for y in body(x)], model)
