@@ -57,8 +57,9 @@ DType tile_type(const FilterProblem& p, const Blocks& blocks) {
 Blocks blocks_for(int64_t window) {
   const auto overhead = [](const Blocks& b) { return (3.0 * b.trailing() + b.totals()) / b.rows; };
   const int64_t root = std::sqrt(window);
+  const int64_t most_rows = std::min(root * 4 / 3, kLargestTileBytes / 64);  // of a cache line each
   Blocks best{window, root};
-  for (Blocks b{window, root * 2 / 3 + 1}; b.rows <= root * 4 / 3; ++b.rows) {
+  for (Blocks b{window, root * 2 / 3 + 1}; b.rows <= most_rows; ++b.rows) {
     if (overhead(b) < overhead(best)) best = b;
   }
   return best;

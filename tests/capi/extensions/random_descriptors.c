@@ -14,7 +14,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_AXES = 12, MOST_BYTES = 1 << 16, INPUTS = 8, OUTPUTS = 4, SECONDS_FOR_A_SEED = 60 };
+enum { MOST_AXES = 12, MOST_BYTES = 1 << 16, INPUTS = 8, OUTPUTS = 4, SECONDS_FOR_A_SEED = 10 };
 #define LENGTH(array) (sizeof(array) / sizeof *(array))
 
 typedef struct {
