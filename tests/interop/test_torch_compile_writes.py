@@ -89,7 +89,7 @@ def writes_by_other_calls(x, a, _):
     ids=lambda function: function.__name__,
 )
 def test_writes_inside_the_graph_mean_what_they_did(function, calls, device):
-    check(Net(function, conv(), conv()), torch.randn(IMAGE, device=device))
+    check(Net(function, conv(), conv()), torch.randn(IMAGE, device=device), fullgraph=True)
 
 
 class Streaming(nn.Conv2d):
