@@ -53,6 +53,7 @@ WINDOWS = [
     ((3, 8, 14, 14), 14, {}),
     ((1, 67, 5, 6), (2, 4), {"stride": 1}),  # packs within a pixel
     ((1, 2, 700), 130, {"stride": 1, "padding": 60}),
+    ((1, 3, 40, 45), (17, 26), {"stride": 1, "padding": 8}),  # one axis at a time
 ]
 # Short and long sets, few and many, with and without whole vectors.
 NORMS = [(2, 6, 7), (3, 64, 8, 8), (2, 4, 40_000), (700, 24, 2), (2, 1030, 3), (33, 4096, 1)]

@@ -59,4 +59,4 @@ optimize($<$<NOT:${is_small}>:-fpeel-loops> fft/sums.cpp)
 # Cost models, last resorts, and sources that only steer kernels.
 optimize(-Os
   conv/definition.cpp conv/direct.cpp conv/winograd/sampled_bound.cpp conv/work.cpp fft/tiling.cpp
-  filter/spoilt_weights.cpp filter/tiling.cpp pool/plain.cpp)
+  filter/spoilt_weights.cpp filter/tiling.cpp pool/lines.cpp pool/plain.cpp)

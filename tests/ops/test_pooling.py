@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from scipy import ndimage
 
 import pyconv
 from support import (
@@ -89,6 +90,17 @@ KINDS = {
         pool((2, 2, 2600), 51, 1, 25),
         pool((1, 4, 3100), 255, 1, ((100, 7),)),
         pool((1, 4, 2, 140, 3), (1, 128, 1), 1, (0, 64, 0)),
+    ],
+    "long on several axes": [
+        pool((3, 2, 33, 41), 8, 1, 4),
+        pool((1, 40, 21, 90), (7, 16), 1, (3, 0)),
+        pool((1, 2, 150, 64), (17, 41), (1, 2), ((0, 16), 20), ceil_mode=True),
+        pool((2, 3, 12, 13, 14), (9, 6, 7), 1, (4, 2, 3)),
+        pool((1, 12, 20, 25, 4), (14, 14, 1), 1),
+        pool((1, 2, 30, 3, 70), (9, 1, 24), (1, 2, 1), (4, 0, 12)),
+        pool((1, 33, 700, 3), (25, 2), 1, (12, 1)),
+        pool((1, 1, 70, 66), (5, 6), 1, 2),
+        pool((1, 1, 17, 16, 19), 3, 1, 1, dilation=(1, 2, 1)),
     ],
     "unusual": [
         pool((1, 8, 20, 20), 13, 1, 6),
@@ -226,6 +238,45 @@ def test_every_algorithm_on_every_kind_of_problem(device):
     assert len(rows[-1].functions) == 4
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("workspace_mb", [0, 0.03])
+def test_long_windows_under_a_cap(device, mode, workspace_mb):
+    """The larger cap has room for a few planes between two axes, but not for all."""
+
+    def capped(function, *operands, **options):
+        plan = pyconv.explain(function, *operands, workspace_mb=workspace_mb, **options)
+        assert plan.workspace_bytes + plan.tile_bytes <= workspace_mb * 2**20
+        function(*operands, workspace_mb=workspace_mb, **options)
+
+    solved = MODES[mode](pool((7, 3, 24, 30), (9, 12), 1, (4, 5)))
+    for variant in list(type_and_layout_sweep(0))[::2]:
+        solved.check(device, *variant, run=capped)
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST], ids=str)
+@pytest.mark.parametrize(("shape", "size"), [((2, 9, 270, 280), 255), ((1, 5, 48, 50, 52), 41)])
+def test_windows_whose_halo_outgrows_a_tile(device, rng, dtype, layout, shape, size):
+    """SciPy's filters are the oracle, as the usual one would take hours."""
+    x = rng.integers(-100, 100, shape) + rng.integers(2, size=shape) * np.arange(shape[-1]) // 4
+    axes = range(2, len(shape))
+    window = {"kernel_size": size, "stride": 1, "padding": size // 2} | layout.keywords
+    x_here, shares = (Guarded(a, device, dtype, layout).array for a in (x, np.ones(shape) / 256))
+    assert pyconv.explain(pyconv.max_pool_backward, shares, x_here, **window).algorithm == "lines"
+
+    y, indices = pyconv.max_pool(x_here, return_indices=True, **window)
+    want = ndimage.maximum_filter(x, size, mode="constant", cval=-1000, axes=axes)
+    assert_equal(y, want)
+    planes = pyconv.to_device(indices, "cpu").reshape(shape[0] * shape[1], -1)
+    assert_equal(np.take_along_axis(x.reshape(planes.shape), planes, 1).reshape(shape), want)
+    wins = np.reshape([np.bincount(p, minlength=len(p)) for p in planes], shape) / 256
+    assert_close(pyconv.max_pool_backward(shares, x_here, **window), wins, "from x")
+    assert_close(pyconv.max_pool_backward(shares, shape, indices=indices, **window), wins)
+
+    means = ndimage.uniform_filter(1.0 * x, size, mode="constant", axes=axes)
+    assert_close(pyconv.avg_pool(x_here, **window), means)
+    assert_close(pyconv.avg_pool_backward(x_here, shape, **window), means)
+
+
 FILLED = [
     pool((2, 8, 10, 32), 3, 2, 1),
     pool((1, 8, 16, 16), 3, 2, ((0, 1), (0, 1))),
@@ -239,6 +290,7 @@ FILLED = [
     pool((1, 4, 3, 4), 3, 1, 2),
     pool((1, 4, 12, 14), 3, (1, 2), 2, dilation=2),
     pool((1, 4, 4500), 40, 20, (17,)),
+    pool((1, 1, 66, 70), (7, 9), 1, (3, 4)),
 ]
 FILLS = [{"padding_mode": mode} for mode in ("reflect", "symmetric", "replicate", "circular")]
 
@@ -297,7 +349,12 @@ def test_tiny_problems(device, mode):
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_divisor_override(device, layout):
-    for problem in [pool((2, 8, 8, 16), 2), pool((2, 8, 7, 7), 7), *KINDS["strided"][1:3]]:
+    for problem in [
+        pool((2, 8, 8, 16), 2),
+        pool((2, 8, 7, 7), 7),
+        *KINDS["strided"][1:3],
+        *KINDS["long on several axes"][-2:],
+    ]:
         AveragePooling(problem, divisor_override=5).check(device, FLOAT32, layout, False)
 
 

@@ -233,7 +233,8 @@ def test_few_pixels_go_to_cublas_only_beside_many_weights():
 
 def test_a_large_windows_maxima_are_found_first_if_the_cap_allows():
     gpu = pretend(CARDS["H100"])
-    x, options = Phantom(gpu, (8, 4, 300, 300), FLOAT32), {"kernel_size": 25, "stride": 1}
+    x = Phantom(gpu, (8, 4, 300, 300), FLOAT32)
+    options = {"kernel_size": 13, "stride": 1, "dilation": 2}
     dy = pyconv.max_pool(x, **options)
     roomy, tight = (
         pyconv.explain(pyconv.max_pool_backward, dy, x, workspace_mb=cap, **options)
@@ -242,6 +243,15 @@ def test_a_large_windows_maxima_are_found_first_if_the_cap_allows():
     assert roomy.algorithm == "scatter"
     assert 8 * 8 * 4 * 276**2 <= roomy.workspace_bytes <= 64 * 2**20
     assert (tight.algorithm, tight.workspace_bytes) == ("direct", 0)
+
+
+def test_a_large_window_slides_along_one_axis_at_a_time():
+    gpu = pretend(CARDS["H100"])
+    x = Phantom(gpu, (8, 4, 300, 300), FLOAT32)
+    for cap, planes in (64, 32), (1, 2):
+        plan = pyconv.explain(pyconv.avg_pool, x, 25, stride=1, workspace_mb=cap)
+        assert plan.algorithm == "lines"
+        assert plan.workspace_bytes == pytest.approx(planes * 300 * 276 * 4, abs=256)
 
 
 def test_bfloat16_is_kept_from_cublas_on_turing():

@@ -21,7 +21,7 @@ struct Pooling {
   Tensor x, y, indices, dy, dx;
   std::optional<Padding> padding;  // if it takes part
 
-  bool is_backward() const { return op == PoolOp::kMaxBackward || op == PoolOp::kAverageBackward; }
+  bool is_backward() const { return is_gradient(op); }
   const Tensor& image() const { return is_backward() ? dx : x; }
 };
 
@@ -77,7 +77,8 @@ PoolProblem problem_of(const Plan& plan, const pyconv_options& options, const Po
           .accumulate = pool.dx.accumulate,
           .has_indices = pool.indices.has_values(),
           .aligned = pool.x.aligned && pool.y.aligned && pool.indices.aligned && pool.dy.aligned &&
-                     pool.dx.aligned};
+                     pool.dx.aligned,
+          .scratch_limit = plan.scratch_limit()};
 }
 
 bool is_in_place(const Plan& plan, const Pooling& pool) {
@@ -110,25 +111,43 @@ const char* algorithm_with_padding(const Plan& plan, const pyconv_options& optio
   return nullptr;
 }
 
+bool is_better_widened(const Plan& plan, const pyconv_options& options, const Pooling& pool) {
+  const PoolProblem given = problem_of(plan, options, pool);
+  PoolProblem wide = given;
+  wide.dtype = wide_type(given.dtype), wide.scratch_limit /= 4;  // as the copies take the most
+  return is_16_bit(given.dtype) && !options.algorithm &&
+         std::ranges::any_of(plan.backend().pool_algorithms, [&](const PoolAlgorithm* row) {
+           return row->prefers_wide_copies && row->refusal(given) && !row->refusal(wide);
+         });
+}
+
+size_t scratch_size(const PoolAlgorithm& algorithm, const PoolProblem& problem) {
+  return algorithm.scratch_size ? algorithm.scratch_size(problem) : 0;
+}
+
 struct PoolPlaces {
   Place x, y, indices, dy, dx;
 };
 
-void add_launch(Plan& plan, const PoolProblem& problem, const char* name, const PoolPlaces& places,
-                size_t scratch_size = 0) {
+// Some places may be in the first `taken` bytes of the scratch. The algorithm has the rest.
+void add_launch(Plan& plan, PoolProblem problem, const char* name, const PoolPlaces& places,
+                size_t taken = 0) {
+  problem.scratch_limit -= taken;
   const PoolAlgorithm& algorithm = choose_algorithm(plan, problem, name);
   const PoolRun run =
       algorithm.prepare ? algorithm.prepare(problem) : std::bind_front(algorithm.run, problem);
-  plan.add_step(scratch_size, [=](Addresses at, const Context& context) {
-    const auto& [x, y, indices, dy, dx] = places;
-    run({at[x], at[y], static_cast<int64_t*>(at[indices]), at[dy], at[dx]}, context);
-  });
+  plan.add_step(taken + scratch_size(algorithm, problem),
+                [=](Addresses at, const Context& context) {
+                  const auto& [x, y, indices, dy, dx] = places;
+                  run({at[x], at[y], static_cast<int64_t*>(at[indices]), at[dy], at[dx]},
+                      {context.stream, context.scratch + taken});
+                });
 }
 
 enum : int { kX, kY, kIndices, kDx };  // the staged operands; kY may be dy
 
 Staging stage(const Plan& plan, const Pooling& pool, const std::optional<Region>& region,
-              DType dtype, bool kernel_finishes) {
+              DType dtype, bool kernel_finishes, size_t limit) {
   const auto operand = [&](const Tensor& tensor, StagedOperand::Shaped shaped, DType type,
                            bool is_written) -> StagedOperand {
     return {.tensor = with_staged_axes(tensor, "ng", pool.geometry.rank),
@@ -153,7 +172,7 @@ Staging stage(const Plan& plan, const Pooling& pool, const std::optional<Region>
   problem.operands[kIndices] =
       operand(pool.indices, StagedOperand::kLikeY, DType::kInt64, !backward);
   problem.operands[kDx] = operand(pool.dx, StagedOperand::kLikeX, dtype, true);
-  return Staging(plan, problem, plan.scratch_limit());
+  return Staging(plan, problem, limit);
 }
 
 struct StagedPool {
@@ -167,19 +186,23 @@ std::optional<StagedPool> stage_pool(Plan& plan, const pyconv_options& options, 
   const DType given = plan.dtype();
   PoolProblem model = problem_of(plan, options, pool);
   if (is_integer(given)) model.dtype = size_of(given) < 4 ? DType::kFloat32 : DType::kFloat64;
-  std::optional<Staging> staging(stage(plan, pool, region, model.dtype, true));
+  const bool widens = !region && is_better_widened(plan, options, pool);
+  if (widens) model.dtype = wide_type(given);
+  const size_t limit = plan.scratch_limit() - (widens ? plan.scratch_limit() / 4 : 0);
+  std::optional<Staging> staging(stage(plan, pool, region, model.dtype, !widens, limit));
   model.accumulate &= staging->fits() && staging->kernel_finishes();
   if (staging->fits() && staging->is_summed()) {
     model.dtype = wide_type(model.dtype);
-    staging.emplace(stage(plan, pool, region, model.dtype, false));
+    staging.emplace(stage(plan, pool, region, model.dtype, false, limit));
   }
   const double terms =
       1.0 * model.batch * model.channels * pool.geometry.outputs() * pool.geometry.taps();
   const bool is_forced = options.algorithm && std::strcmp(options.algorithm, kDirect) != 0;
   if (!staging->fits() || (!is_forced && staging->is_futile(terms))) return {};
 
-  const auto problem_for = [model](const Piece& piece, bool aligned) {
+  const auto problem_for = [model](const Piece& piece, bool aligned, size_t scratch_limit) {
     PoolProblem problem = model;
+    problem.scratch_limit = scratch_limit;
     problem.window = piece.window;
     problem.batch = piece.size(kSample);
     problem.channels = piece.size(kGroup);
@@ -187,12 +210,14 @@ std::optional<StagedPool> stage_pool(Plan& plan, const pyconv_options& options, 
     problem.aligned = aligned;
     return problem;
   };
-  const PoolAlgorithm& planned = choose_algorithm(
-      plan, problem_for(staging->largest(), staging->is_aligned()), options.algorithm);
+  const PoolProblem largest = problem_for(staging->largest(), staging->is_aligned(),
+                                          plan.scratch_limit() - staging->scratch_size());
+  const PoolAlgorithm& planned = choose_algorithm(plan, largest, options.algorithm);
+  const size_t own_scratch = scratch_size(planned, largest);
   const auto kernel = [=, &planned, &backend = plan.backend(), backward = pool.is_backward()](
                           const Piece& piece, void* const* data, bool aligned,
                           const Context& context) {
-    const PoolProblem problem = problem_for(piece, aligned);
+    const PoolProblem problem = problem_for(piece, aligned, own_scratch);
     std::string reasons;
     const PoolAlgorithm& algorithm =
         planned.refusal(problem) ? choose_algorithm(backend, problem, nullptr, reasons) : planned;
@@ -201,7 +226,7 @@ std::optional<StagedPool> stage_pool(Plan& plan, const pyconv_options& options, 
                    backward ? data[kY] : nullptr, data[kDx]},
                   context);
   };
-  return StagedPool{staging->scratch_size(), staging->step(kernel)};
+  return StagedPool{staging->scratch_size() + own_scratch, staging->step(kernel)};
 }
 
 // The steps that make the border again, after a launch that left out the padding; or none.
@@ -258,7 +283,7 @@ bool add_kernels(Plan& plan, const pyconv_options& options, const Pooling& pool)
   }
   std::vector<StagedPool> steps;
   const char* reader = nullptr;  // of the padding
-  if (is_in_place(plan, pool) &&
+  if (is_in_place(plan, pool) && !is_better_widened(plan, options, pool) &&
       (!pool.padding || (reader = algorithm_with_padding(plan, options, pool)) ||
        !(steps = stage_border(plan, options, pool)).empty())) {
     PoolProblem problem = problem_of(plan, options, pool);

@@ -12,6 +12,10 @@ namespace pyconv {
 
 enum class PoolOp : uint8_t { kMax, kMaxBackward, kAverage, kAverageBackward };
 
+inline bool is_gradient(PoolOp op) {
+  return op == PoolOp::kMaxBackward || op == PoolOp::kAverageBackward;
+}
+
 // No size is zero, every window holds an input element, and all tensors are dense in `order`.
 struct PoolProblem {
   PoolOp op;
@@ -25,6 +29,7 @@ struct PoolProblem {
   bool accumulate;  // add to dx instead of overwriting it
   bool has_indices;
   bool aligned;  // every tensor starts on a multiple of 16 bytes
+  size_t scratch_limit;
   // Windows leave out their padding, unless it has a mode other than kConstant, or a value.
   PaddingMode padding_mode;
   std::optional<double> padding_value;
@@ -49,8 +54,7 @@ inline constexpr char kStrayIndex[] =
 
 using PoolRun = std::function<void(const PoolData&, const Context&)>;
 
-// A row of a back end's table. The planner takes the first row that does not refuse. None of them
-// needs scratch.
+// A row of a back end's table. The planner takes the first row that does not refuse.
 struct PoolAlgorithm {
   const char* name;
   // Null if the algorithm can run the problem, else the reason why not.
@@ -61,6 +65,10 @@ struct PoolAlgorithm {
   // Which filled padding it is offered, and may still refuse: that which is circular or repeats
   // only each window's own elements; or all that leaves no window without a pixel.
   bool takes_padding_mode, takes_any_padding;
+  // Optional. It is within the limit of any problem that the algorithm does not refuse.
+  size_t (*scratch_size)(const PoolProblem&);
+  // Whether 16-bit operands are worth copying to the wide type, if it would then take the problem.
+  bool prefers_wide_copies;
 };
 
 }  // namespace pyconv

@@ -95,6 +95,12 @@ inline Brick inputs_read(const Window& window, const Brick& outputs) {
   return inputs;
 }
 
+// How many windows an input lies in, on average.
+inline double overlap_of(const Window& window) {
+  return 1.0 * window.taps() * window.outputs() / window.inputs();
+}
+inline constexpr double kMuchOverlap = 16;
+
 // The most that a sliding pass keeps for each tap of a window.
 inline constexpr int64_t kFoldBytes = 2 * kVectorBytes;
 
@@ -115,6 +121,8 @@ struct PoolTiling {
   }
 
   bool is_sliding() const { return slides[0] || slides[1] || slides[2]; }
+  // How often the bricks read each element, with their halos.
+  double readings(const PoolProblem&) const;
 
   bool fits;                           // if not, a single window is too large for the tile
   bool separate;                       // one pass for each axis, not one in all
@@ -138,6 +146,6 @@ bool are_taps(const Window&, const BrickView<I>& indices, const Brick& outputs, 
 // Fails with kStrayIndex unless that is true of them all.
 void check_indices(const PoolProblem&, const int64_t* indices);
 
-extern const PoolAlgorithm kGlobalPool, kSlidingPool, kTiledPool, kDirectPool;
+extern const PoolAlgorithm kGlobalPool, kLinesPool, kSlidingPool, kTiledPool, kDirectPool;
 
 }  // namespace pyconv::cpu::PYCONV_ISA

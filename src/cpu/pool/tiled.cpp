@@ -428,8 +428,19 @@ const char* refusal(const PoolProblem& given) {
       return "this circular padding needs a copy";
     }
   }
+  // A mean visits each tap of a window that meets such padding.
+  const auto has_long_border = [](const Axis& a) {
+    return a.kernel >= 32 && 1.0 * (a.before + a.after) * a.kernel > 16.0 * a.input * a.stride;
+  };
+  const bool is_mean = p.op == PoolOp::kAverage || p.op == PoolOp::kAverageBackward;
+  if (is_mean && p.is_filled() && std::ranges::any_of(p.window.axes, has_long_border))
+    return "so deep a padding is quicker in a copy";
   const PoolTiling tiling(p, kSlides);
   if (kSlides && !tiling.is_sliding()) return "the windows are dilated, or overlap too little";
+  if (p.op == PoolOp::kMaxBackward && p.has_indices && overlap_of(p.window) >= kMuchOverlap &&
+      tiling.readings(p) > 32) {
+    return "its bricks would read each index many times";
+  }
   return tiling.fits ? nullptr : "a window or a plane is too large for a thread's tile";
 }
 
@@ -476,8 +487,8 @@ const PoolAlgorithm kSlidingPool{"sliding", refusal<true>, run<true>, prepare<tr
 const PoolAlgorithm kTiledPool{"tiled", refusal<false>, run<false>, prepare<false>, true};
 
 std::span<const PoolAlgorithm* const> pool_algorithms() {
-  static constexpr const PoolAlgorithm* kTable[] = {&kGlobalPool, &kSlidingPool, &kTiledPool,
-                                                    &kDirectPool};
+  static constexpr const PoolAlgorithm* kTable[] = {&kGlobalPool, &kLinesPool, &kSlidingPool,
+                                                    &kTiledPool, &kDirectPool};
   return kTable;
 }
 

@@ -13,10 +13,6 @@ constexpr int64_t kBrickBytes = 400 << 10;  // what a brick should need, if its 
 constexpr int64_t kSampleBytes = 32 << 10;  // with which a task's setting out costs little
 constexpr int64_t kMaxTapsAtOnce = 32, kMaxOverlapAtOnce = 12;
 
-double overlap_of(const Window& window) {
-  return 1.0 * window.taps() * window.outputs() / window.inputs();
-}
-
 // With so many windows over each pixel of a line, sliding is quicker than visiting their taps.
 int64_t enough_to_slide(const PoolProblem& p) {
   if (p.op == PoolOp::kMax && !p.has_indices) return 21;
@@ -53,6 +49,17 @@ bool halve(const Window& window, Extents& size, bool of_inputs, double halo) {
 }
 
 }  // namespace
+
+double PoolTiling::readings(const PoolProblem& p) const {
+  double times = 1;
+  for (int a = 0; a < kMaxAxes; ++a) {
+    const Axis& axis = p.window.axes[a];
+    const int64_t bricks = ceil_div(is_gradient(p.op) ? axis.input : axis.output, brick[a]);
+    times *=
+        1.0 * bricks * source[a] / (p.op == PoolOp::kAverageBackward ? axis.output : axis.input);
+  }
+  return times;
+}
 
 PoolProblem reshaped(PoolProblem p) {
   if (p.has_indices) return p;

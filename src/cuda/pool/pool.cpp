@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/elementwise/map_reduce.h"
+#include "core/pool/stages.h"
 #include "core/tensor/repeats.h"
 #include "cuda/conv/load.h"
 #include "cuda/device/index.h"
@@ -113,13 +114,16 @@ void pool_any(const PoolProblem& p, const PoolData& data, const Context& context
   (data.dx ? pool_any_backward : pool_any_forward)(p, data, context);
 }
 
-template <auto kRefusal, auto kRun>
+size_t no_scratch(const PoolProblem&) { return 0; }
+
+template <auto kRefusal, auto kRun, auto kScratchSize = no_scratch>
 constexpr PoolAlgorithm row(const char* name, bool takes_padding = false) {
   return {.name = name,
           .refusal = [](const PoolProblem& p) { return kRefusal(merge_whole_rows(p)); },
           .run = [](const PoolProblem& p, const PoolData& data,
                     const Context& context) { kRun(merge_whole_rows(p), data, context); },
-          .takes_any_padding = takes_padding};
+          .takes_any_padding = takes_padding,
+          .scratch_size = [](const PoolProblem& p) { return kScratchSize(merge_whole_rows(p)); }};
 }
 
 }  // namespace
@@ -136,13 +140,13 @@ bool has_whole_packs(const PoolProblem& p) {
 std::span<const PoolAlgorithm* const> pool_algorithms() {
   static constexpr PoolAlgorithm
       kGlobal = row<global_refusal, average_globally>("global"),
-      kLines = row<lines_refusal, pool_in_lines>("lines"),
       kHalves = row<small_window_refusal<halves_refusal>, pool_in_halves>("halves", true),
       kStrips = row<small_window_refusal<strips_refusal>, pool_in_strips>("strips", true),
+      kLines = row<lines_refusal, pool_in_lines, stages_scratch_size>("lines"),
       kColumns = row<plain_window_refusal<columns_refusal>, pool_in_columns>("columns"),
       kScatter = row<scatter_refusal, pool_by_scattering>("scatter"),
       kAny = row<any_refusal, pool_any>("direct", true);
-  static constexpr const PoolAlgorithm* kTable[] = {&kGlobal,  &kLines,   &kHalves, &kStrips,
+  static constexpr const PoolAlgorithm* kTable[] = {&kGlobal,  &kHalves,  &kStrips, &kLines,
                                                     &kColumns, &kScatter, &kAny};
   return kTable;
 }
