@@ -52,6 +52,7 @@ class Consumer {
         if (k3xTf32 && a_.trusts_nan & !Retries::own().met_huge) hazard = Hazard::kWeights;
       }
       if (a_.splits > 1) [[unlikely]] {
+        ptx::let_next_kernel_start();  // any sooner, its blocks delay this kernel's first fetches
         if (first_column < to.depth_map.count())
           store_partials(sums, partials_of(a_, index, index_, kPixels), to.rows - tile.first_row);
         continue;

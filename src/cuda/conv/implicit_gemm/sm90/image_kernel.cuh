@@ -20,17 +20,18 @@ __global__ void __launch_bounds__(3 * ptx::kWarpgroup, 1)
   constexpr int kRegisters = 168, kFewRegisters = kPixels <= 128 ? 88 : kIsHalf ? 56 : 40;
   const bool gathers = kIsHalf && a.patches.padded.data;
   const int warp = ptx::uniform_warp_index();
-  if (warp < 2) {
-    PipelineState(warp ? a.weight_pipeline : a.pixel_pipeline, warp)
-        .initialize(a.cooperative ? 8 : 4, gathers && warp == 0 ? kGatherThreads : 1);
-  } else if (warp == 2) {
+  static_assert(kMostStages == 3 * 4, "each warp sets up a stage");
+  if (warp == 2) {
     ptx::prefetch(a.patches.map);
     ptx::prefetch(a.weights.maps[0]);
     Retries::own().initialize();
   }
+  PipelineState(a.pixel_pipeline, 0)
+      .initialize(warp, a.cooperative ? 8 : 4, gathers ? kGatherThreads : 1);
+  PipelineState(a.weight_pipeline, 1).initialize(warp, a.cooperative ? 8 : 4);
+  ptx::fence_for_async_proxy();
   __syncthreads();
   ptx::wait_for_earlier_kernels();
-  if (a.splits > 1) ptx::let_next_kernel_start();
   if (warp < 4) {
     ptx::shrink_registers<kFewRegisters>();
     if constexpr (kMath == Math::k3xTf32) {

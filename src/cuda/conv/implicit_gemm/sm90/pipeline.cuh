@@ -23,14 +23,13 @@ class PipelineState {
       : pipeline_(pipeline),
         barriers_(ptx::shared_address(ptx::shared_memory()) + index * kBytes) {}
 
-  // One warp calls this before the block synchronises.
-  PYCONV_DEVICE void initialize(int consumer_warps, int producers = 1) const {
-    const int stage = threadIdx.x % 32;
-    if (stage >= pipeline_.stages) return;
+  // A warp sets up one barrier at a time, whichever lanes ask. So each takes a stage of its own.
+  // It must then fence for the async proxy, and the block synchronise.
+  PYCONV_DEVICE void initialize(int stage, int consumer_warps, int producers = 1) const {
+    if (!ptx::elect()) return;
     ptx::initialize_barrier(barrier(kFull, stage), producers);
     ptx::initialize_barrier(barrier(kTransformed, stage), 32 * kTransformWarps);
     ptx::initialize_barrier(barrier(kEmpty, stage), consumer_warps);
-    ptx::fence_for_async_proxy();
   }
 
   PYCONV_DEVICE std::byte* data() const {

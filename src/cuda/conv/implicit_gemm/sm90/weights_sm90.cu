@@ -48,10 +48,10 @@ class Block {
   PYCONV_DEVICE bool transforms() const { return converts() || cleans_; }
   PYCONV_DEVICE bool sums_y() const { return sizeof(T) == 2 && a_.y_sums && !cleans_; }
   PYCONV_DEVICE bool gathers() const { return sizeof(T) == 2 && a_.patches.padded.data; }
-  PYCONV_DEVICE void initialize() const {
-    stage_.initialize(4 * min(fragments(), kConsumers) + (sums_y() ? kTransformWarps : 0),
+  PYCONV_DEVICE void initialize(int stage) const {
+    stage_.initialize(stage, 4 * min(fragments(), kConsumers) + (sums_y() ? kTransformWarps : 0),
                       gathers() ? 1 + kGatherThreads : 1);
-    if (cleans_) Table(a_).initialize();
+    if (cleans_ && stage == 0) Table(a_).initialize();
   }
 
   // Every thread calls it once in an attempt. Returns whether there must be another.
@@ -596,11 +596,14 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
                 kFewRegisters = kConsumers == 4 ? 64 : 80;
   constexpr int kRegisters = 512 / (kConsumers + 1) / 8 * 8 * (kConsumers + 1);  // at the launch
   const int warp = ptx::uniform_warp_index();
-  if (warp == 0 || warp == 2) {
-    Block<kMath, kFilters>(a, warp == 2).initialize();
-  } else if (warp == 1) {
+  if (warp == 1) {
     ptx::prefetch(a.patches.map);
     ptx::prefetch(a.gradient.maps[0]);
+  }
+  if (warp < a.pipeline.stages) {
+    Block<kMath, kFilters>(a, false).initialize(warp);
+    Block<kMath, kFilters>(a, true).initialize(warp);
+    ptx::fence_for_async_proxy();
   }
   __syncthreads();
   ptx::wait_for_earlier_kernels();
