@@ -27,7 +27,7 @@
 namespace pyconv::cuda {
 namespace {
 
-constexpr int64_t kMostGroups = 64;
+constexpr int64_t kMostGroups = 64, kShortestSplit = 512;
 constexpr size_t kMostPartialBytes = 32 << 20, kMostColumnBytes = size_t{1} << 30;
 
 // The positions of a piece, as a batch of matrix rows. Channels-last samples run on into each
@@ -57,6 +57,14 @@ ProductSize product_size(const ConvProblem& p, const Piece& piece) {
                                          : ProductSize{filters, patch, positions, batch};
 }
 
+// Whether the rows of some matrix are not whole 16-byte chunks, which tensor cores need for speed.
+bool is_ragged(const ConvProblem& p) {
+  const int64_t pitches =
+      p.w_strides().outer |
+      (p.x_order == Order::kChannelsLast ? p.group_filters() : p.window.outputs());
+  return pitches * size_of(p.dtype) % 16 != 0;
+}
+
 // How split-K cuts a sum: into whole matrices of a batch, or within them.
 struct Splits {
   int64_t count = 0, length = 0;
@@ -69,7 +77,8 @@ struct Splits {
     count = std::min<int64_t>(ceil_div(int64_t{2} * p.device.multiprocessors, tiles),
                               std::min(kMostPartialBytes, p.scratch_limit / 4) / bytes);
     count = std::max<int64_t>(count, 1);
-    length = std::min(std::max<int64_t>(round_up(ceil_div(depth, count), 64), 512), longest);
+    length =
+        std::min(std::max<int64_t>(round_up(ceil_div(depth, count), 64), kShortestSplit), longest);
     if (size.batch >= depth / length) {
       length = std::min(round_up(ceil_div(depth, ceil_div(depth, longest)), 8), depth);
     } else {  // splits that leave no remainder save a product
@@ -104,6 +113,20 @@ int64_t term_spacing(const ConvProblem& p) {
                                          : std::max({x.position, y.position, patch});
 }
 
+// Whether an image's product is quicker by split-K, though its sums are short enough without. With
+// few tiles its runs would follow one another on a few multiprocessors. And for ragged 16-bit
+// matrices of that shape, cuBLAS has a kernel that takes ten to twenty times as long.
+bool is_quicker_split(const ConvProblem& p, const ProductSize& size) {
+  if (p.pass == Pass::kBackwardWeight || size.batch > 1 ||
+      PartialSums::bytes(p.dtype, size.rows * size.columns, 16) > p.scratch_limit) {
+    return false;
+  }
+  const double waves =
+      1.0 * ceil_div(size.rows, 128) * ceil_div(size.columns, 128) / p.device.multiprocessors;
+  if (!is_16_bit(p.dtype)) return size.depth >= 2 * longest_run(p) && waves <= 0.5;
+  return is_ragged(p) && writes_result(p) && size.depth >= 2 * kShortestSplit && waves <= 1.5;
+}
+
 struct Scratch {
   std::span<std::byte> for_cublas;
   void *columns = nullptr, *partials = nullptr, *old = nullptr;
@@ -136,7 +159,7 @@ struct Scratch {
     const bool adds_to_halves =
         is_16_bit(p.dtype) && (p.epilogue.accumulate || is_cut) && writes_result(p);
     const bool is_short =
-        !adds_to_halves &&
+        !adds_to_halves && !is_quicker_split(p, product) &&
         product.depth <= longest_run(p) * (is_16_bit(p.dtype) ? 1 : 2 * kShortRun);
     if (weights || !is_short) {
       if (!weights) product.batch = 1;
@@ -382,21 +405,17 @@ void count_products(Work& work, const ConvProblem& p, const Pieces& pieces) {
                                      round_up(columns, size == 2 ? 64 : 32) * round_up(depth, 16)) /
                         cublas_rate(p);
   const double tiles = share(p, runs * batch * ceil_div(rows, 128) * ceil_div(columns, 128));
-  const int64_t pitches =
-      p.w_strides().outer |
-      (p.x_order == Order::kChannelsLast ? p.group_filters() : p.window.outputs());
-  const bool has_tensor_cores = cublas_rate(p) > 128,
-             is_ragged = has_tensor_cores && pitches * size % 16 != 0;
+  const bool has_tensor_cores = cublas_rate(p) > 128, is_slow = has_tensor_cores && is_ragged(p);
 
   work[kCublasCalls] = times * calls;
   work[kSmallLaunches] += sums;
   work[kMemory] += traffic(p, sums * rows * columns * splits.count * wide);
   work[cycles < moving ? kMemory : kCublasCycles] += std::max(cycles, moving);
   work[kCublasHidden] = std::min(cycles, moving);
-  work[kCublasRagged] = is_ragged * cycles;
-  work[kCublasRaggedBytes] = is_ragged * moving;
+  work[kCublasRagged] = is_slow * cycles;
+  work[kCublasRaggedBytes] = is_slow * moving;
   work[kCublasTiles] = times * tiles;
-  work[has_tensor_cores && !is_ragged ? kCublasChain : kCublasSlowChain] =
+  work[has_tensor_cores && !is_slow ? kCublasChain : kCublasSlowChain] =
       times * calls * length / (1 + tiles / calls / 2);
 }
 
