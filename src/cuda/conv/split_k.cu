@@ -130,7 +130,8 @@ void PartialSums::sum(const Matrix& result, const WeightTerms<I>& terms, I first
                       const Context& context) const {
   constexpr int64_t kEnoughThreads = 1 << 16;
   with_float_type(dtype_, [&]<class T>() {
-    constexpr int kSize = kPackSize<Wide<T>>;
+    // Sums with 64-bit offsets are too rare to have a second kernel.
+    constexpr int kSize = sizeof(I) == 4 ? kPackSize<Wide<T>> : 1;
     const bool in_packs = result.columns == count_ && result.column_stride == 1 &&
                           count_ % kSize == 0 && is_aligned(result.data);
     const int64_t packs = count_ / (in_packs ? kSize : 1);
