@@ -36,7 +36,6 @@ NAMED_LAYERS = [
 
 library = ctypes.CDLL("libpyconv.so")  # the copy that is loaded
 old_prices = read_prices(PRICES)
-gpu_clock = cache(clocks.GpuClock)
 
 
 @cache
@@ -64,13 +63,14 @@ def time_pass(call: Any, record: Record) -> dict[str, float]:
     works = {name: work_of(name, record) for name in pyconv.algorithms("conv", "cuda")[:-1]}
     expected = {name: work @ old_prices / 1e9 for name, work in works.items() if work is not None}
     times: dict[str, float] = {}
+    clock = clocks.GpuClock()  # a new one, as it keeps each call and so its arrays
     for name in sorted(expected, key=expected.__getitem__):
         if times and expected[name] > PATIENCE * min(times.values()) + 2e-4:
             break
         forced = partial(call, algorithm=name)
         with suppress(pyconv.UnsupportedError):
             forced()
-            times[name] = gpu_clock()(forced)[0]
+            times[name] = clock(forced)[0]
     return times
 
 

@@ -8,8 +8,8 @@ namespace pyconv {
 const Backend& cuda_backend() {
   using namespace cuda;
   static constexpr const ConvAlgorithm* kAlgorithms[] = {
-      &kFft,     &kBanded,       &kDiagonal,     &kChannelwise, &kSignal, &kHalo,
-      &kStencil, &kImplicitSm90, &kImplicitSm80, &kGemm,        &kDirect};
+      &kFft,     &kBanded, &kDiagonal,     &kChannelwise,  &kSignal, &kHalo,
+      &kStencil, &kThin,   &kImplicitSm90, &kImplicitSm80, &kGemm,   &kDirect};
   static constexpr const FilterAlgorithm* kFilters[] = {
       &kMarchingFilter, &kTiledFilter,     &kBandsFilter, &kScansFilter,
       &kFftFilter,      &kPolyphaseFilter, &kDirectFilter};

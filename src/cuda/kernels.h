@@ -14,7 +14,7 @@ void map_reduce(const MapReduce&, void* const* operands, size_t scratch_size, co
 
 extern const PadKernel kPad;
 extern const NormKernel kNorm;
-extern const ConvAlgorithm kFft, kBanded, kDiagonal, kChannelwise, kSignal, kHalo, kStencil,
+extern const ConvAlgorithm kFft, kBanded, kDiagonal, kChannelwise, kSignal, kHalo, kStencil, kThin,
     kImplicitSm90, kImplicitSm80, kGemm, kDirect;
 
 }  // namespace pyconv::cuda

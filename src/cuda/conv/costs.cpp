@@ -27,6 +27,7 @@ constexpr Rival kRivals[] = {{&kFft, fft_work, nullptr},
                              {&kSignal, signal_work, "signal would be quicker"},
                              {&kHalo, halo_work, "halo would be quicker"},
                              {&kStencil, stencil_work, "stencil would be quicker"},
+                             {&kThin, thin_work, "thin would be quicker"},
                              {&kImplicitSm90, implicit_sm90_work, "implicit_sm90 would be quicker"},
                              {&kImplicitSm80, implicit_sm80_work, "implicit_sm80 would be quicker"},
                              {&kGemm, gemm_work, "gemm would be quicker"}};

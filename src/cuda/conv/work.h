@@ -29,6 +29,8 @@ enum WorkKind : int {
   kChannelwisePixels,
   kSignalTaps,  // a warp's multiply-adds
   kSignalWeightTaps,
+  kSignalLines,  // that a stride makes a load touch, beyond one
+  kSignalChain,
   kHaloTaps,  // a warp's multiply-adds
   kHaloWeightTaps,
   kHaloStaged,  // a warp's loads of neighbouring elements
@@ -38,8 +40,18 @@ enum WorkKind : int {
   kStencilSlides,  // of a run of taps down a warp's strips
   kStencilWeightSlides,
   kStencilStrips,
-  kStencilSectors,  // that loads touch, beyond those of a coalesced one
+  kStencilSectors,  // touched beyond those of a coalesced access; a store's count fourfold
+  kStencilSkips,    // of outputs whose dilated taps pass over an input
   kStencilChain,
+
+  kThinSteps,  // a warp's products for one tap and channel
+  kThinWeightSteps,
+  kThinTaps,
+  kThinLines,    // of the cache, that loads touch
+  kThinStrays,   // the same where each lane has a line of its own
+  kThinWarps,    // what each does once for its pixels, or its split
+  kThinSectors,  // that stores fill only in part
+  kThinChain,
 
   kHopperLaunches,
   kHopperCycles,  // by the model that chooses tiles, where they bound the kernel
@@ -57,6 +69,7 @@ enum WorkKind : int {
   kUnpackedWeights,  // of a gradient
   kSingleResults,    // that are not stored in chunks
   kScattered,        // traffic of those that lie a stride apart
+  kScatteredFar,     // the same where they leave the cache before their neighbours come
   kScatteredGroups,  // and of those whose neighbours are another group's
 
   kCublasCalls,
@@ -111,6 +124,7 @@ Work channelwise_work(const ConvProblem&);
 Work signal_work(const ConvProblem&);
 Work halo_work(const ConvProblem&);
 Work stencil_work(const ConvProblem&);
+Work thin_work(const ConvProblem&);
 Work implicit_sm90_work(const ConvProblem&);
 Work implicit_sm80_work(const ConvProblem&);
 Work gemm_work(const ConvProblem&);

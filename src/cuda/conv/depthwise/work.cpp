@@ -1,11 +1,12 @@
 // The work of the depthwise algorithms (cuda/conv/work.h). The counts are closed formulas that
-// follow the kernels' loops, but not their exact tiles. Most are of a warp's steps.
+// follow the kernels' loops, and only for `halo` its exact tiles. Most are of a warp's steps.
 #include "cuda/conv/work.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 
+#include "cuda/conv/depthwise/halo/arguments.h"
 #include "cuda/conv/depthwise/upright.h"
 #include "cuda/conv/taps.h"
 
@@ -67,7 +68,9 @@ Work diagonal_work(const ConvProblem& p) {
                    std::min(round_up(length(p, h), 7), round_up(length(p, h), 8)) *
                    round_up(length(p, w), 2));
   Work work = least_work(p);
-  work[weights ? kDiagonalWeightTaps : kDiagonalTaps] = pixels * taps * tensor_slowness(p);
+  // These are bound by the tensor cores even on an H100.
+  work[weights ? kDiagonalWeightTaps : kDiagonalTaps] =
+      pixels * taps * 2048 / float16_rate(p.device);
   work[kDiagonalPixels] = pixels * d.kernel * ceil_div(h.kernel, rows) * ceil_div(columns, widest);
   work[kDiagonalChain] = weights ? 0 : taps;
   return work;
@@ -89,6 +92,9 @@ Work signal_work(const ConvProblem& p) {
   Work work = least_work(p);
   work[p.pass == Pass::kBackwardWeight ? kSignalWeightTaps : kSignalTaps] =
       results * taps * slowness(p);
+  if (!backward)
+    work[kSignalLines] = results * taps * std::max(w.stride * size_of(p.dtype) / 4 - 1.0, 0.0);
+  if (p.pass != Pass::kBackwardWeight) work[kSignalChain] = taps;
   return work;
 }
 
@@ -97,21 +103,15 @@ Work halo_work(const ConvProblem& p) {
   const bool weights = p.pass == Pass::kBackwardWeight;
   const bool across = p.x_order == Order::kChannelsLast && p.channels > 1;
   const int strip = p.dtype == DType::kFloat64 ? 8 : 16;
-  const double planes = 1.0 * p.batch * p.channels;
-  const int64_t strips = length(p, d) * ceil_div(length(p, h), strip) * length(p, w);
-  const int64_t in_block = std::min<double>(
-      1.0 * strips * (across ? std::min<int64_t>(p.channels, 32 / size_of(p.dtype)) : p.channels),
-      512);
+  const auto [blocks, strips, staged] = halo::tile_sizes(p);
   const double taps =
       1.0 * d.kernel * w.kernel *
       (h.kernel < 8 && h.kernel % 2 && h.kernel > 1 ? h.kernel : round_up(h.kernel, 8));
-  const double blocks = planes * strips / in_block;
   Work work = least_work(p);
   work[weights ? kHaloWeightTaps : kHaloTaps] =
-      warps(p, blocks * round_up(in_block, 32) * strip * taps) * slowness(p);
+      warps(p, blocks * round_up(strips, 32) * strip * taps) * slowness(p);
   work[(across ? p.channels : w.input) >= 8 ? kHaloStaged : kHaloStrays] =
-      warps(p, (1 + weights) * planes * (length(p, d) + d.kernel - 1) *
-                   (round_up(length(p, h), strip) + h.kernel - 1) * (length(p, w) + w.kernel - 1));
+      warps(p, blocks * (staged + weights * strips * strip));
   work[kHaloBlocks] = share(p, blocks);
   work[kHaloChain] = weights ? 0 : taps;
   return work;
@@ -142,8 +142,9 @@ Work stencil_work(const ConvProblem& p) {
                 : p.group_channels() * std::min<int64_t>(down.period(), h.kernel));
 
   // The 32-byte sectors that a warp's load touches.
-  const double row = w.input == 1 ? std::min({step, height, int64_t{32}})
-                                  : std::min<int64_t>(across ? channels(p) : width, 32);
+  const bool is_signal = w.input == 1 && !across;
+  const double row = is_signal ? std::min({weights ? 1 : step, height, int64_t{32}})
+                               : std::min<int64_t>(across ? channels(p) : width, 32);
   const double apart =
       size * (across ? 1
                      : p.x_strides().position *
@@ -159,6 +160,13 @@ Work stencil_work(const ConvProblem& p) {
       strips * slides * slowness(p) * (size == 8 ? 0.6 : 1);
   work[kStencilSectors] = strips * slides * loads * std::max(sectors - size, 0.0);
   if (weights) return work;
+  const auto covering = [](const Axis& a) {
+    return std::min<double>(1.0 * a.span() / a.stride, a.output);
+  };
+  if (backward && d.dilation * w.dilation > 1)
+    work[kStencilSkips] =
+        strips * slides / (reach(d) * reach(w)) * (covering(d) + reach(d) * covering(w));
+  work[kStencilSectors] += 4 * strips * std::min(strip, height) * std::max(sectors - size, 0.0);
   work[kStencilStrips] = strips;
   work[kStencilChain] = slides;
   return work;

@@ -132,7 +132,8 @@ class Job {
     const double count = all.count(), size = size_of(p_.dtype);
     const bool is_hopper = &family_ == &kSm90;
     Work work{};
-    work[is_hopper ? kHopperLaunches : kLaunches] = count * (1 + (!weights_ && layout.splits > 1));
+    work[is_hopper ? kHopperLaunches : kLaunches] = count;
+    work[kSmallLaunches] = !weights_ && layout.splits > 1;
     double bytes = w_bytes(p_) + (backward_ ? x_bytes(p_) : weights_ ? 0 : y_bytes(p_));
     for (const bool x : {true, false}) {
       if (x ? backward_ : p_.pass == Pass::kForward) continue;

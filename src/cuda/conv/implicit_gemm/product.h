@@ -66,6 +66,11 @@ struct Product {
     return by_phases() ? ceil_div(a.kernel, TapAxis(a).period()) : a.kernel;
   }
 
+  // Phases differ in their taps, and some may have none.
+  int64_t most_taps() const {
+    return most_taps(window.depth()) * most_taps(window.height()) * most_taps(window.width());
+  }
+
   Box<int> phases() const {
     return by_phases() ? box_of<int>(window, &Axis::stride) : Box<int>{1, 1, 1};
   }

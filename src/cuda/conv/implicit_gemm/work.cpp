@@ -37,8 +37,10 @@ double count_portable_kernel(Work& work, const Family& family, const Product& p,
   work[kPortableNarrowSteps] = p.channels % depth ? times * blocks * steps : 0;
   work[kPortableTiles] = times * blocks;
   // Three blocks on a multiprocessor hide each other's latency.
+  const double most_steps = weights ? steps : ceil_div(p.most_taps() * p.channels, depth);
+  const double busy_blocks = blocks * steps / most_steps;
   work[kPortableChain] =
-      times * steps * (step_cycles + kStepLatency) * std::max(1 - blocks / 3, 0.0);
+      times * most_steps * (step_cycles + kStepLatency) * std::max(1 - busy_blocks / 3, 0.0);
   return times * blocks * steps * step_cycles;
 }
 
@@ -46,15 +48,17 @@ void count_stray_results(Work& work, const ConvProblem& p, const Lowering& lower
                          const Product& product, int step) {
   const SpaceToDepth columns = lowering.columns(p);
   const bool is_last = columns.channels_last, has_groups = is_last && product.groups > 1;
-  if (is_last && columns.channels % lowering.chunk == 0) return;
+  if (is_last && !product.is_ragged) return;
   const double size = size_of(p.dtype), run = is_last ? columns.channels * size : size;
   const double pitch = step * run * (is_last ? product.groups : 1);
   const double bytes = p.pass == Pass::kBackwardData ? x_bytes(p) : y_bytes(p);
   const bool has_gaps = pitch > run && (!is_last || has_groups || product.by_phases());
   if (is_last || has_gaps) work[kSingleResults] = share(p, bytes / size);
+  const bool is_far = product.by_phases() && pitch >= 16 && bytes > 16 << 20;
   if (has_gaps)
-    work[has_groups ? kScatteredGroups : kScattered] =
-        traffic(p, bytes / run * std::min(pitch, 64.0));
+    work[has_groups ? kScatteredGroups
+         : is_far   ? kScatteredFar
+                    : kScattered] = traffic(p, bytes / run * std::min(pitch, 64.0));
 }
 
 }  // namespace pyconv::cuda::implicit

@@ -80,4 +80,11 @@ using Kernel = void (*)(Arguments);
 // `run` is 3, 5, 7 or kRunSlots taps.
 Kernel kernel_for(DType, Pass, int run);
 
+// For the cost model: how many tiles there are, and the strips and the staged elements of each.
+struct TileSizes {
+  double count;
+  int64_t strips, staged;
+};
+TileSizes tile_sizes(const ConvProblem&);
+
 }  // namespace pyconv::cuda::halo

@@ -54,6 +54,13 @@ class Tiling {
   }
   int64_t partial_rows() const { return split_count() * lanes(); }
 
+  TileSizes sizes() const {
+    int64_t staged = planes_;
+    for (int i = 0; i < kMaxAxes; ++i)
+      staged *= size_[i] * (i == 1 ? strip_ : 1) + window_.axes[i].kernel - 1;
+    return {1.0 * plane_groups() * tile_count(), planes_ * size_[0] * size_[1] * size_[2], staged};
+  }
+
   Arguments arguments(const ConvData& data, void* scratch) const {
     const auto& [d, h, w] = window_.axes;
     const bool flipped = p_.pass == Pass::kBackwardData;
@@ -199,6 +206,8 @@ ConvRun prepare(const ConvProblem& p) {
 }
 
 }  // namespace
+
+TileSizes halo::tile_sizes(const ConvProblem& p) { return Tiling(p).sizes(); }
 
 const ConvAlgorithm kHalo{.name = "halo",
                           .refusal = refusal,

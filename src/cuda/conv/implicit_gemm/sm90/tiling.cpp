@@ -120,15 +120,18 @@ double image_time(const Product& p, const ImageTiling& t, double share, double u
   const double epilogue = 1200 + consumers * kWgmmaM * t.pixels * size / kStoreRate * awkwardness;
 
   const double tiles = 1.0 * phases * t.row_tiles * t.column_tiles * p.groups;
+  // `multiplying` is for the mean tile, and this for one of the phase with the most taps.
+  const double longest = multiplying * phases * p.most_taps() / p.window.taps();
   if (t.splits > 1) {
     const double stored = consumers * kWgmmaM * t.pixels * 4;
     const double read = t.splits * std::max(tiles * stored / p.device.multiprocessors,
                                             4.0 * kWgmmaM * kStripPixels);
-    return multiplying * share + (stored + read) / kPartialRate + kSecondKernelCycles;
+    return longest * share + (stored + read) / kPartialRate + kSecondKernelCycles;
   }
   const double waves = std::ceil(tiles / p.device.multiprocessors);
-  if (t.cooperative) return waves * (multiplying + epilogue);
-  return waves * std::max(multiplying + epilogue / 3, (multiplying + epilogue) / 2) + epilogue;
+  const double turn = std::max(multiplying + epilogue / 3, (multiplying + epilogue) / 2);
+  return std::max(t.cooperative ? waves * (multiplying + epilogue) : waves * turn + epilogue,
+                  longest + epilogue);
 }
 
 // Tries each size of tile, and each way for the warpgroups to work, on the lines that `t` has.
