@@ -43,7 +43,7 @@ add_library(cuda_backend OBJECT ${sources})
 foreach(source ${sources})
   if(source MATCHES "_sm90.cu$")
     set(options -gencode=arch=compute_90a,code=sm_90a)
-  elseif(source MATCHES "/(packing|split_k).cu$")  # whose kernels start early on Hopper
+  elseif(source MATCHES "(conv/direct|packing|patches|split_k).cu$")  # whose kernels start early on Hopper
     string(REPLACE "80,code=sm_90" "90,code=sm_90" options "${portable}")
   elseif(source MATCHES ".cu$")
     set(options ${portable})

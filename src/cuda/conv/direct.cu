@@ -7,6 +7,7 @@
 #include "core/conv/element.h"
 #include "cuda/conv/direct.h"
 #include "cuda/conv/epilogue.cuh"
+#include "cuda/device/early_start.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
 
@@ -75,6 +76,7 @@ __global__ void __launch_bounds__(kThreads) repair_filter(const Repair a) {
           *bias = static_cast<const T*>(a.data.epilogue.bias);
   const int64_t filter = filters.begin + blockIdx.x, patch = p.w_strides().outer;
   T* const y = static_cast<T*>(a.data.y) + p.y_strides().at(samples.begin, filter, outputs.begin);
+  ptx::wait_for_earlier_kernels();
   if (isfinite(widen(*y))) return;
   bool is_spoilt = false;
   for (int64_t i = threadIdx.x; i < patch; i += kThreads)
@@ -107,6 +109,7 @@ __global__ void __launch_bounds__(kThreads) repair_gradient(const Repair a) {
     }
     return __syncthreads_or(is_found);
   };
+  ptx::wait_for_earlier_kernels();
   if (isfinite(widen(*weights)) || !any_y([](auto value, int) { return !isfinite(value); })) return;
 
   PYCONV_ROLLED for (int64_t tap = 0; tap < p.window.taps(); ++tap) {
@@ -147,13 +150,16 @@ void run(const ConvProblem& p, const ConvData& data, const Context& context) {
 void repair_forward(const ConvProblem& p, const ConvData& data, const ForwardPart& part,
                     const Context& context) {
   with_float_type(p.dtype, [&]<class T>() {
-    launch(repair_filter<T>, {part.filters.size(), kThreads}, context, {p, data, part});
+    launch(repair_filter<T>,
+           {.blocks = part.filters.size(), .threads = kThreads, .starts_early = true}, context,
+           {p, data, part});
   });
 }
 
 void repair_weights(const ConvProblem& p, const ConvData& data, const Context& context) {
   with_float_type(p.dtype, [&]<class T>() {
-    launch(repair_gradient<T>, {p.filters, kThreads}, context, {p, data});
+    launch(repair_gradient<T>, {.blocks = p.filters, .threads = kThreads, .starts_early = true},
+           context, {p, data});
   });
 }
 

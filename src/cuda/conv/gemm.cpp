@@ -405,17 +405,19 @@ void count_products(Work& work, const ConvProblem& p, const Pieces& pieces) {
                                      round_up(columns, size == 2 ? 64 : 32) * round_up(depth, 16)) /
                         cublas_rate(p);
   const double tiles = share(p, runs * batch * ceil_div(rows, 128) * ceil_div(columns, 128));
-  const bool has_tensor_cores = cublas_rate(p) > 128, is_slow = has_tensor_cores && is_ragged(p);
+  const bool has_tensor_cores = cublas_rate(p) > 128,
+             has_ragged_rows = has_tensor_cores && is_ragged(p);
 
-  work[kCublasCalls] = times * calls;
+  const bool is_quick = has_tensor_cores && !has_ragged_rows;
+  work[is_quick ? kCublasCalls : kCublasSlowCalls] = times * calls;
   work[kSmallLaunches] += sums;
   work[kMemory] += traffic(p, sums * rows * columns * splits.count * wide);
   work[cycles < moving ? kMemory : kCublasCycles] += std::max(cycles, moving);
   work[kCublasHidden] = std::min(cycles, moving);
-  work[kCublasRagged] = is_slow * cycles;
-  work[kCublasRaggedBytes] = is_slow * moving;
+  work[kCublasRagged] = has_ragged_rows * cycles;
+  work[kCublasRaggedBytes] = has_ragged_rows * moving;
   work[kCublasTiles] = times * tiles;
-  work[has_tensor_cores && !is_slow ? kCublasChain : kCublasSlowChain] =
+  work[is_quick ? kCublasChain : kCublasSlowChain] =
       times * calls * length / (1 + tiles / calls / 2);
 }
 

@@ -7,74 +7,75 @@
 namespace pyconv::cuda {
 
 inline constexpr Work kPrices{
-    3545.399,  // kLaunches
-    1747.496,  // kSmallLaunches
-    0.526,     // kMemory
-    1.383,     // kFftTime
-    2672.468,  // kBandedSteps
-    4024.324,  // kBandedWeightSteps
-    157.934,   // kBandedRows
-    825.636,  // kBandedChain
+    3561.163,  // kLaunches
+    1730.930,  // kSmallLaunches
+    0.530,     // kMemory
+    1.382,     // kFftTime
+    2667.156,  // kBandedSteps
+    4015.682,  // kBandedWeightSteps
+    157.547,   // kBandedRows
+    827.643,   // kBandedChain
     0.077,     // kDiagonalTaps
-    0.107,     // kDiagonalWeightTaps
-    1.790,     // kDiagonalPixels
-    31.442,    // kDiagonalChain
-    2.889,     // kChannelwisePixels
-    0.863,     // kSignalTaps
-    1.213,     // kSignalWeightTaps
-    0.513,     // kSignalLines
-    221.192,   // kSignalChain
+    0.106,     // kDiagonalWeightTaps
+    1.783,     // kDiagonalPixels
+    31.419,    // kDiagonalChain
+    2.815,     // kChannelwisePixels
+    0.860,     // kSignalTaps
+    1.208,     // kSignalWeightTaps
+    0.512,     // kSignalLines
+    220.662,   // kSignalChain
     0.126,     // kHaloTaps
     0.267,     // kHaloWeightTaps
-    2.281,     // kHaloStaged
-    4.535,     // kHaloStrays
-    360.947,   // kHaloBlocks
-    34.449,    // kHaloChain
-    26.484,    // kStencilSlides
-    47.813,    // kStencilWeightSlides
-    29.067,    // kStencilStrips
+    2.266,     // kHaloStaged
+    4.521,     // kHaloStrays
+    360.246,   // kHaloBlocks
+    34.483,    // kHaloChain
+    26.433,    // kStencilSlides
+    47.702,    // kStencilWeightSlides
+    28.909,    // kStencilStrips
     0.045,     // kStencilSectors
-    3.545,     // kStencilSkips
-    173.805,   // kStencilChain
-    9.103,     // kThinSteps
-    21.663,    // kThinWeightSteps
-    10.959,     // kThinTaps
+    3.543,     // kStencilSkips
+    174.336,   // kStencilChain
+    9.074,     // kThinSteps
+    21.652,    // kThinWeightSteps
+    10.956,    // kThinTaps
     0.131,     // kThinLines
     0.410,     // kThinStrays
-    54.380,    // kThinWarps
+    54.502,    // kThinWarps
     0.549,     // kThinSectors
-    268.205,   // kThinChain
-    2912.552,  // kHopperLaunches
-    0.475,     // kHopperCycles
+    268.999,   // kThinChain
+    2885.260,  // kHopperLaunches
+    0.476,     // kHopperCycles
     0.461,     // kHopperWeightCycles
-    0.755,     // kPortableCycles
-    99.937,   // kPortableSteps
-    108.890,   // kPortableWeightSteps
-    92.730,    // kPortableNarrowSteps
-    647.596,   // kPortableTiles
-    0.589,     // kPortableChain
-    0.371,     // kHidden
-    1.087,     // kTransposed
-    1.148,     // kGathered
-    0.532,     // kPackedWeights
-    0.419,     // kUnpackedWeights
+    0.757,     // kPortableCycles
+    99.213,    // kPortableSteps
+    107.737,   // kPortableWeightSteps
+    92.926,    // kPortableNarrowSteps
+    642.966,   // kPortableTiles
+    0.587,     // kPortableChain
+    0.366,     // kHidden
+    1.086,     // kTransposed
+    1.150,     // kGathered
+    0.529,     // kPackedWeights
+    0.422,     // kUnpackedWeights
     0.023,     // kSingleResults
-    0.036,     // kScattered
+    0.035,     // kScattered
     0.351,     // kScatteredFar
-    0.198,     // kScatteredGroups
-    4817.814,  // kCublasCalls
+    0.199,     // kScatteredGroups
+    3953.346,  // kCublasCalls
+    5228.823,  // kCublasSlowCalls
     0.520,     // kCublasCycles
-    0.585,     // kCublasHidden
-    2.373,     // kCublasRagged
-    0.184,     // kCublasRaggedBytes
-    310.745,   // kCublasTiles
-    0.725,     // kCublasChain
-    8.046,     // kCublasSlowChain
-    0.455,     // kColumnPacks
-    0.450,     // kColumnElements
-    0.460,     // kFolded
+    0.569,     // kCublasHidden
+    2.407,     // kCublasRagged
+    0.164,     // kCublasRaggedBytes
+    317.271,   // kCublasTiles
+    1.227,     // kCublasChain
+    7.216,     // kCublasSlowChain
+    0.465,     // kColumnPacks
+    0.455,     // kColumnElements
+    0.470,     // kFolded
     0.103,     // kFoldedResults
-    0.137,     // kFoldSteps
+    0.136,     // kFoldSteps
 };
 
 }  // namespace pyconv::cuda

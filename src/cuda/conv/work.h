@@ -73,16 +73,17 @@ enum WorkKind : int {
   kScatteredGroups,  // and of those whose neighbours are another group's
 
   kCublasCalls,
-  kCublasCycles,  // of products, where they bound the kernel
+  kCublasSlowCalls,  // without tensor cores, or with ragged rows
+  kCublasCycles,     // of products, where they bound the kernel
   kCublasHidden,
   kCublasRagged,       // cycles of products whose rows are not whole chunks
   kCublasRaggedBytes,  // and their traffic
   kCublasTiles,
-  kCublasChain,      // terms of a sum, on tensor cores
-  kCublasSlowChain,  // and without them, or with ragged rows
-  kColumnPacks,      // traffic of im2col in packs of channels
-  kColumnElements,   // and element by element
-  kFolded,           // traffic of col2im
+  kCublasChain,  // terms of a sum
+  kCublasSlowChain,
+  kColumnPacks,     // traffic of im2col in packs of channels
+  kColumnElements,  // and element by element
+  kFolded,          // traffic of col2im
   kFoldedResults,
   kFoldSteps,  // of its loops over windows
   kWorkKinds

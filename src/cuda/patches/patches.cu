@@ -11,6 +11,7 @@
 #include "core/patches/problem.h"
 #include "cuda/conv/filled_axis.h"
 #include "cuda/device/channels.cuh"
+#include "cuda/device/early_start.cuh"
 #include "cuda/device/long_sum.cuh"
 #include "cuda/kernels.h"
 #include "cuda/launch.cuh"
@@ -104,6 +105,7 @@ template <class T, class I>
 __global__ void __launch_bounds__(kThreads) gather_columns(const Arguments<I> a) {
   constexpr int kSize = kPackSize<T>;
   const I index = I(blockIdx.x) * kThreads + threadIdx.x;
+  ptx::wait_for_earlier_kernels();
   if (index >= a.threads) return;
   const auto [n, c, count] = a.template plane<kSize>(index);
   const I run = a.along == Along::kTaps ? kSize : 1;
@@ -133,6 +135,7 @@ template <class Column, class T, class I, bool kRepeats>
 __global__ void __launch_bounds__(kThreads, 16 / sizeof(I)) gather_image(const Arguments<I> a) {
   constexpr int kSize = kPackSize<T>;
   const I index = I(blockIdx.x) * kThreads + threadIdx.x;
+  ptx::wait_for_earlier_kernels();
   if (index >= a.threads) return;
   const auto plane = a.template plane<kSize>(index);
   const I run = a.along == Along::kTaps ? kSize : 1, position = a.position.of(index);
@@ -286,7 +289,9 @@ void im2col(const Patches& p, const void* image, void* columns, const Context& c
   with_size(p.dtype, [&]<class T>() {
     with_index(p, [&]<class I>() {
       const Arguments<I> a = arguments<I>(p, true, image, columns);
-      launch(gather_columns<T, I>, {ceil_div(a.threads, kThreads), kThreads}, context, a);
+      launch(gather_columns<T, I>,
+             {.blocks = ceil_div(a.threads, kThreads), .threads = kThreads, .starts_early = true},
+             context, a);
     });
   });
 }
@@ -303,7 +308,8 @@ void col2im(const Patches& p, const void* columns, void* image, const ImageEpilo
       launch(epilogue.wide_columns ? gather_image<Wide<T>, T, I, kIsRare>
              : a.repeats           ? gather_image<T, T, I, true>
                                    : gather_image<T, T, I, kIsRare>,
-             {ceil_div(a.threads, kThreads), kThreads}, context, a);
+             {.blocks = ceil_div(a.threads, kThreads), .threads = kThreads, .starts_early = true},
+             context, a);
     });
   });
 }
