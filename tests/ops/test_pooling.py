@@ -277,6 +277,12 @@ def test_windows_whose_halo_outgrows_a_tile(device, rng, dtype, layout, shape, s
     assert_close(pyconv.avg_pool_backward(x_here, shape, **window), means)
 
 
+def test_the_algorithm_that_explain_names_can_be_asked_for(device, dtype):
+    x, window = put(np.ones((1, 1, 128, 128)), device, dtype), {"kernel_size": 9, "stride": 1}
+    name = pyconv.explain(pyconv.avg_pool, x, **window).algorithm
+    assert_close(pyconv.avg_pool(x, algorithm=name, **window), np.ones((1, 1, 120, 120)))
+
+
 FILLED = [
     pool((2, 8, 10, 32), 3, 2, 1),
     pool((1, 8, 16, 16), 3, 2, ((0, 1), (0, 1))),

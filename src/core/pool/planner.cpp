@@ -48,6 +48,10 @@ std::optional<Padding> padding_of(const pyconv_options& options, const Pooling& 
   return adds_nothing ? std::nullopt : std::optional(padding);
 }
 
+bool is_allowed(const pyconv_options& options, const PoolAlgorithm& row) {
+  return !options.algorithm || std::strcmp(options.algorithm, row.name) == 0;
+}
+
 const PoolAlgorithm& choose_algorithm(const Backend& backend, const PoolProblem& problem,
                                       const char* name, std::string& reasons) {
   return choose_from(
@@ -103,10 +107,9 @@ const char* algorithm_with_padding(const Plan& plan, const pyconv_options& optio
                            return repeats_own_elements(axis, problem.padding_mode, false);
                          });
   for (const PoolAlgorithm* row : plan.backend().pool_algorithms) {
-    const bool is_allowed = !options.algorithm || std::strcmp(options.algorithm, row->name) == 0;
     const bool is_offered = row->takes_any_padding ? !has_empty_window(pool.geometry)
                                                    : row->takes_padding_mode && is_simple;
-    if (is_offered && is_allowed && !row->refusal(problem)) return row->name;
+    if (is_offered && is_allowed(options, *row) && !row->refusal(problem)) return row->name;
   }
   return nullptr;
 }
@@ -115,9 +118,10 @@ bool is_better_widened(const Plan& plan, const pyconv_options& options, const Po
   const PoolProblem given = problem_of(plan, options, pool);
   PoolProblem wide = given;
   wide.dtype = wide_type(given.dtype), wide.scratch_limit /= 4;  // as the copies take the most
-  return is_16_bit(given.dtype) && !options.algorithm &&
+  return is_16_bit(given.dtype) &&
          std::ranges::any_of(plan.backend().pool_algorithms, [&](const PoolAlgorithm* row) {
-           return row->prefers_wide_copies && row->refusal(given) && !row->refusal(wide);
+           return row->prefers_wide_copies && is_allowed(options, *row) && row->refusal(given) &&
+                  !row->refusal(wide);
          });
 }
 
@@ -258,8 +262,7 @@ bool add_through_indices(Plan& plan, const pyconv_options& options, const Poolin
   routed.has_indices = true;
   const auto first_row = [&](const PoolProblem& problem) {
     return std::ranges::find_if(plan.backend().pool_algorithms, [&](const PoolAlgorithm* row) {
-      return (!options.algorithm || std::strcmp(options.algorithm, row->name) == 0) &&
-             !row->refusal(problem);
+      return is_allowed(options, *row) && !row->refusal(problem);
     });
   };
   if (first_row(routed) >= first_row(given)) return false;
@@ -277,15 +280,15 @@ bool add_through_indices(Plan& plan, const pyconv_options& options, const Poolin
 
 // False if only the generic kernel will do.
 bool add_kernels(Plan& plan, const pyconv_options& options, const Pooling& pool) {
-  if (pool.op == PoolOp::kMaxBackward && !pool.padding && is_in_place(plan, pool) &&
+  const bool needs_no_copy = is_in_place(plan, pool) && !is_better_widened(plan, options, pool);
+  if (pool.op == PoolOp::kMaxBackward && !pool.padding && needs_no_copy &&
       add_through_indices(plan, options, pool)) {
     return true;
   }
   std::vector<StagedPool> steps;
   const char* reader = nullptr;  // of the padding
-  if (is_in_place(plan, pool) && !is_better_widened(plan, options, pool) &&
-      (!pool.padding || (reader = algorithm_with_padding(plan, options, pool)) ||
-       !(steps = stage_border(plan, options, pool)).empty())) {
+  if (needs_no_copy && (!pool.padding || (reader = algorithm_with_padding(plan, options, pool)) ||
+                        !(steps = stage_border(plan, options, pool)).empty())) {
     PoolProblem problem = problem_of(plan, options, pool);
     if (reader) problem = with_padding(problem, *pool.padding);
     add_launch(plan, problem, reader ? reader : options.algorithm,

@@ -1,5 +1,4 @@
-// Nanoseconds for each kind of work, as benchmarks/fit_costs.py writes them. These are from an
-// H100.
+// Nanoseconds for each kind of work on an H100, as benchmarks/fit_costs.py writes them.
 #pragma once
 
 #include "cuda/conv/work.h"

@@ -1,8 +1,7 @@
 // Layers with few channels on one side or both, on the ordinary cores.
 //
 // Layout   any mixture of orders, read and written in place. A warp's lanes are neighbouring
-// pixels,
-//          and the cache serves a pixel's other taps.
+//          pixels, and the cache serves a pixel's other taps.
 // Threads  in an image, a thread makes kColumns channels of kParts pixels, from weights in shared
 //          memory. In a weight gradient, a warp adds up kColumns filters by kDepth channels of one
 //          tap, over a split of the pixels.

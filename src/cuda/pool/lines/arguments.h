@@ -3,9 +3,8 @@
 // Layout   either order. Each axis is a stage (core/pool/stages.h), which sees its images as (line,
 //          position, element).
 // Threads  a block takes a segment of some lines, with its halo, and a thread a chunk of it. A
-// window
-//          is the end of one chunk, some whole ones and the start of another. Nothing is ever
-//          subtracted, so a NaN or a rounding error stays in its own windows.
+//          window is the end of one chunk, some whole ones and the start of another. Nothing is
+//          ever subtracted, so a NaN or a rounding error stays in its own windows.
 // Limits   no dilation, and no stored indices in backward.
 // Wins     when an input lies in a few dozen windows, or in a dozen along one axis.
 #pragma once

@@ -16,7 +16,7 @@ int64_t halo_of(PoolOp op, const Axis& a) {
   return (a.kernel - 1) * (op == PoolOp::kMaxBackward ? 2 : 1);
 }
 
-// Below this, other kernels are quicker. `columns` is so for longest, on images.
+// Below this, other kernels are quicker. `columns` is a strong rival for the maxima of images.
 double least_overlap(const PoolProblem& p) {
   if (pooled_axes(p.window).size() == 1) return 12;
   const bool suits_columns = p.window.depth().kernel == 1 && !p.has_indices;

@@ -23,8 +23,8 @@ class PipelineState {
       : pipeline_(pipeline),
         barriers_(ptx::shared_address(ptx::shared_memory()) + index * kBytes) {}
 
-  // A warp sets up one barrier at a time, whichever lanes ask. So each takes a stage of its own.
-  // It must then fence for the async proxy, and the block synchronise.
+  // A warp sets up barriers one at a time, so each warp takes a stage of its own. It must then
+  // fence for the async proxy, and the block must synchronise.
   PYCONV_DEVICE void initialize(int stage, int consumer_warps, int producers = 1) const {
     if (!ptx::elect()) return;
     ptx::initialize_barrier(barrier(kFull, stage), producers);

@@ -600,6 +600,7 @@ __global__ void __launch_bounds__(kThreads<kMath, kFilters>, 1)
     ptx::prefetch(a.patches.map);
     ptx::prefetch(a.gradient.maps[0]);
   }
+  static_assert(kThreads<kMath, kFilters> >= 32 * kMostStages, "each warp sets up a stage");
   if (warp < a.pipeline.stages) {
     Block<kMath, kFilters>(a, false).initialize(warp);
     Block<kMath, kFilters>(a, true).initialize(warp);
