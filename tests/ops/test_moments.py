@@ -10,6 +10,7 @@ from pyconv._bindings import calls
 from pyconv._norm import _BATCH, _GROUP, _INSTANCE, _LAYER
 from pyconv.functional import _OPS
 from support import BFLOAT16, FLOAT16, FLOAT32, Guarded, gaussian, host, in_last_order, put, seeded
+from support.cards import architecture
 from support.norms import Norm, assert_within
 
 KINDS = {"batch": _BATCH, "group": _GROUP, "instance": _INSTANCE}
@@ -55,8 +56,7 @@ LAYERS = {
 
 
 def is_hopper(device):
-    x = put(np.zeros((1, 64, 8, 8)), device, FLOAT16)
-    return pyconv.explain(pyconv.conv, x, x).algorithm == "implicit_sm90"
+    return device == "cuda" and architecture() == 90
 
 
 def normalize(kind, y, moments, eps=1e-5):
