@@ -208,4 +208,5 @@ def test_tensors_of_over_2_to_the_31_elements(torch, device):
                 with failures.case(calls[-1], dtype, f"{last=}"):
                     took |= repeated.check(calls, dtype, last, forced)
             torch.cuda.empty_cache()
-    assert took == {None, *names} - {"fft"}  # which needs a larger kernel
+    # `fft` needs a larger kernel, and `thin` refuses as its offsets are 32-bit.
+    assert took == {None, *names} - {"fft", "thin"}

@@ -254,6 +254,15 @@ def test_a_large_window_slides_along_one_axis_at_a_time():
         assert plan.workspace_bytes == pytest.approx(planes * 300 * 276 * 4, abs=256)
 
 
+def test_a_layer_with_few_channels_needs_no_packed_copy():
+    gpu = pretend(CARDS["H100"])
+    x, w = Phantom(gpu, (16, 10, 256, 256), FLOAT32), Phantom(gpu, (3, 10, 1, 2), FLOAT32)
+    plan = pyconv.explain(pyconv.conv, x, w)
+    assert (plan.algorithm, plan.workspace_bytes) == ("thin", 0)
+    with pytest.raises(pyconv.UnsupportedError, match="32-bit"):
+        pyconv.conv(Phantom(gpu, (2000, 10, 256, 256), FLOAT32), w, algorithm="thin")
+
+
 def test_bfloat16_is_kept_from_cublas_on_turing():
     gpu = pretend(CARDS["T4"])
     x, w = Phantom(gpu, (8, 64, 32, 32), BFLOAT16), Phantom(gpu, (64, 64, 1, 1), BFLOAT16)
