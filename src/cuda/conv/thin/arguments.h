@@ -5,7 +5,7 @@
 // Threads  in an image, a thread makes kColumns channels of kParts pixels, from weights in shared
 //          memory. In a weight gradient, a warp adds up kColumns filters by kDepth channels of one
 //          tap, over a split of the pixels.
-// Limits   arrays of under 2^31 elements, and at most 256 terms in an image's sum.
+// Limits   arrays of under 2^30 elements, and at most 256 terms in an image's sum.
 // Wins     where tensor cores would multiply mostly zeros, after a copy that pads each pixel. It
 //          leaves out absent terms, so it has nothing to repair beside a NaN.
 #pragma once
