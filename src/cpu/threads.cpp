@@ -126,48 +126,69 @@ bool is_interrupted(Thread& caller) {
 
 // ---- Loops ----
 
+// Each thread starts on a share of its own, and then helps with the others. So it gets the same
+// part of a tensor from one call to the next, and may still have that in its second-level cache.
 class Loop {
  public:
   Loop(int64_t count, double cost, int threads, size_t tile_size, const RangeBody& body)
       : count_(count),
         shortest_(std::max(1.0, kNanosecondsWorthAThread / cost)),
         longest_(std::clamp<double>(kLongestRange / cost, 1, count)),
-        shares_(threads > 1 ? 2 * threads : 1),
+        threads_(threads),
+        share_count_(std::min(threads, kMostShares)),
         has_long_items_(cost >= kLongItem),
         tile_size_(tile_size),
-        body_(body) {}
+        body_(body) {
+    for (int i = 0; i < share_count_; ++i) {
+      shares_[i].next.store(count * i / share_count_, std::memory_order_relaxed);
+      shares_[i].end = count * (i + 1) / share_count_;
+    }
+  }
 
-  // A thread that cannot get a tile leaves the work to the others.
-  void work(Thread& self, bool is_caller) {
-    self.with_tile(tile_size_, [&](std::byte* tile) { take_ranges(self, is_caller, tile); });
+  // The caller is thread 0. One that cannot get a tile leaves the work to the others.
+  void work(Thread& self, int thread) {
+    self.with_tile(tile_size_, [&](std::byte* tile) { take_shares(self, thread, tile); });
   }
 
   // The same for one of several threads, which all round and flush to zero as the caller does.
-  void join(bool is_caller, const std::fenv_t& callers) {
+  void join(int thread, const std::fenv_t& callers) {
     std::fenv_t own;
     std::fegetenv(&own);
     std::fesetenv(&callers);
-    work(this_thread, is_caller);
+    work(this_thread, thread);
     std::fesetenv(&own);
   }
 
   bool was_stopped() const { return stopped_; }
 
  private:
-  // Until none is left. They shrink as the work runs out, so threads finish together.
-  void take_ranges(Thread& self, bool is_caller, std::byte* tile) {
+  static constexpr int kMostShares = 64;
+
+  struct alignas(64) Share {
+    std::atomic<int64_t> next;
+    int64_t end;
+  };
+
+  void take_shares(Thread& self, int thread, std::byte* tile) {
     self.stopped = &stopped_;
-    self.is_caller = is_caller;
-    for (int64_t begin = next_; begin < count_ && !should_stop();) {
-      const int64_t length = std::min(std::max(shortest_, (count_ - begin) / shares_), longest_);
-      const int64_t end = std::min(count_, begin + length);
-      if (!next_.compare_exchange_weak(begin, end)) continue;
+    self.is_caller = thread == 0;
+    const int own = thread * share_count_ / threads_;
+    for (int i = 0; i < share_count_; ++i) take_ranges(shares_[(own + i) % share_count_], tile);
+    while (thread == 0 && has_long_items_ && !is_done_soon() && !should_stop()) continue;
+    self.stopped = nullptr;
+  }
+
+  // Until none is left. They shrink as the share runs out, so threads finish together.
+  void take_ranges(Share& share, std::byte* tile) {
+    for (int64_t begin = share.next; begin < share.end && !should_stop();) {
+      const int64_t part = (share.end - begin) / std::min(threads_, 2);
+      const int64_t end =
+          std::min(share.end, begin + std::min(std::max(shortest_, part), longest_));
+      if (!share.next.compare_exchange_weak(begin, end)) continue;
       body_(begin, end, tile);
       if (has_long_items_) note_done(end - begin);
-      begin = next_;
+      begin = share.next;
     }
-    while (is_caller && has_long_items_ && !is_done_soon() && !should_stop()) continue;
-    self.stopped = nullptr;
   }
 
   void note_done(int64_t items) {
@@ -179,15 +200,16 @@ class Loop {
     return all_done_.wait_for(lock, std::chrono::milliseconds(20), [&] { return done_ == count_; });
   }
 
-  const int64_t count_, shortest_, longest_, shares_;
+  const int64_t count_, shortest_, longest_;
+  const int threads_, share_count_;
   const bool has_long_items_;
   const size_t tile_size_;
   const RangeBody& body_;
-  std::atomic<int64_t> next_ = 0;
   std::atomic<bool> stopped_ = false;
   std::mutex mutex_;
   std::condition_variable all_done_;
   int64_t done_ = 0;
+  Share shares_[kMostShares];
 };
 
 // A borrowed pool may be busy, even with callers like this one. So the caller waits only for the
@@ -197,20 +219,21 @@ void run_on_borrowed_pool(Loop& loop, int threads, const std::fenv_t& environmen
     Loop* loop;
     const std::fenv_t* environment;
     std::shared_mutex in_use;
+    std::atomic<int> helpers;  // that have started
   };
   using Ticket = std::shared_ptr<Invitation>;
   const auto help = [](void* data) {
     const std::unique_ptr<Ticket> ticket(static_cast<Ticket*>(data));
     Invitation& invitation = **ticket;
     const std::shared_lock lock(invitation.in_use);
-    if (invitation.loop) invitation.loop->join(false, *invitation.environment);
+    if (invitation.loop) invitation.loop->join(++invitation.helpers, *invitation.environment);
   };
   const Ticket invitation(new Invitation{&loop, &environment});
   for (int i = 1; i < threads; ++i) {
     Ticket* ticket = new (std::nothrow) Ticket(invitation);
     if (ticket && !this_thread.schedule(this_thread.pool, help, ticket)) delete ticket;
   }
-  loop.work(this_thread, true);
+  loop.work(this_thread, 0);
   const std::lock_guard lock(invitation->in_use);
   invitation->loop = nullptr;
 }
@@ -238,7 +261,7 @@ void run_in_parallel(int64_t count, double cost, const RangeBody& body) {
       std::min<double>({1.0 * allowed, 1.0 * count, count * cost / kNanosecondsWorthAThread});
   Loop loop(count, cost, threads, caller.tile_size, body);
   if (threads <= 1) {
-    loop.work(caller, true);
+    loop.work(caller, 0);
   } else {
     std::fenv_t environment;
     std::fegetenv(&environment);
@@ -248,7 +271,7 @@ void run_in_parallel(int64_t count, double cost, const RangeBody& body) {
     } else {
       // A team that changes size makes libgomp end and start threads, so all of them wake.
 #pragma omp parallel num_threads(available)
-      if (omp_get_thread_num() < allowed) loop.join(&this_thread == &caller, environment);
+      if (omp_get_thread_num() < threads) loop.join(omp_get_thread_num(), environment);
     }
   }
   if (loop.was_stopped()) fail_as_interrupted();

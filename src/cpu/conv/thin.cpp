@@ -60,12 +60,14 @@ class Lines {
               return positions(boxes_.size) > kPanelWidth<W> &&
                      stencil_.halve_positions(boxes_, kOnes);
             });
-    const int64_t count = boxes_.count();
+    const int64_t count = boxes_.count(), bundles = items() / count;
+    // Neighbouring groups share cache lines if channels come last.
+    const bool last = operands_.target().stride[kChannel] == 1;
     parallel_items(items(), nanoseconds<W>(products()), [&](int64_t i, std::byte* tile) {
       Memory memory(limits_, Arena(tile));
-      Box cells = boxes_[i % count];
+      Box cells = boxes_[last ? i / bundles : i % count];
       for (int axis : kSpatial) cells.begin[axis] += cells_.begin[axis];
-      const int64_t first = i / count * bundle_;
+      const int64_t first = (last ? i % bundles : i / count) * bundle_;
       make({first, std::min(first + bundle_, p_.groups)}, cells, memory);
     });
   }
