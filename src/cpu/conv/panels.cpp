@@ -231,22 +231,27 @@ class Panels {
 
   void pack_all(W* scratch) {
     packed_ = scratch;
-    const int64_t panels = ceil_div(boxes_.total[kChannel], panel_), blocks = blocks_.count();
-    // A strided layer may have few panels, so threads also share out their phases.
-    int64_t shares = 1;
-    const auto items = [&] { return groups_ * panels * blocks * shares; };
-    const auto cost = [&] { return 0.5 * panel_ * volume(blocks_.size) / shares; };
-    balance(items, cost, [&] { return 2 * shares <= volume(stencil_.phases()) && (shares *= 2); });
-    parallel_items(items(), cost(), [&](int64_t item, std::byte*) {
-      const auto [_, group, number, block, share] =
-          unflatten(item, {1, groups_, panels, blocks, shares});
-      const int64_t first = number * panel_;
+    const int64_t panels = ceil_div(boxes_.total[kChannel], panel_);
+    const int64_t blocks = groups_ * panels * blocks_.count();
+    const Grid slices = slices_to_pack(blocks_.size, blocks);
+    // A strided layer may have few channels, so threads also share out their phases.
+    const int64_t threads_each =
+        ceil_div<int64_t>(pyconv_get_num_threads(), blocks * slices.count());
+    const int64_t shares = std::min(threads_each, volume(stencil_.phases()));
+    const Index counts{groups_, panels, blocks_.count(), slices.count(), shares};
+    const double cost = 1.0 * panel_ * volume(slices.size) / shares;
+    parallel_items(volume(counts), cost, [&](int64_t item, std::byte*) {
+      const auto [group, number, block, slice, share] = unflatten(item, counts);
+      const int64_t first = number * panel_, c = slice * slices.size[kChannel];
       W* panel = packed_block(group, first, block);
       int64_t phase = 0;
       stencil_.for_each_phase(blocks_[block], [&](const Box& taps, auto) {
-        if (phase++ % shares == share) {
-          pack(weights(group), first, taps, panel);
-          if (!all_finite(as_panel(panel, first, taps.size))) packed_are_finite_ = false;
+        if (phase++ % shares == share && c < taps.size[kChannel]) {
+          const View whole = as_panel(panel, first, taps.size);
+          const Box part = Box{{}, whole.size}.along(
+              kChannel, c, std::min(slices.size[kChannel], taps.size[kChannel] - c));
+          gather(weights(group), taps.along(kOuter, first, panel_width(first))[part], whole[part]);
+          if (!all_finite(whole[part])) packed_are_finite_ = false;
         }
         panel += volume(taps.size) * panel_width(first);
       });

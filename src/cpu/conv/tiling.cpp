@@ -55,6 +55,13 @@ void Grid::halve(int axis, int64_t granule) {
   size[axis] = size[axis] > granule ? round_up(half, granule) : half;
 }
 
+Grid slices_to_pack(const Index& block, int64_t blocks) {
+  Grid slices(block);
+  while (blocks * slices.count() < pyconv_get_num_threads() && slices.size[kChannel] > 16)
+    slices.halve(kChannel, 16);
+  return slices;
+}
+
 Table& Table::repeat(const Index& count, const Index& stride) {
   for (int axis = kAxes - 1; axis >= 0; --axis) {
     const int32_t step = stride[axis];

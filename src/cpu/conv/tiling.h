@@ -60,6 +60,9 @@ struct Grid {
   Index total, size;
 };
 
+// Cuts the channels of a block of weights, if so many blocks would leave threads with none to pack.
+Grid slices_to_pack(const Index& block, int64_t blocks);
+
 // Builds a table of offsets, from the innermost axis outwards.
 class Table {
  public:

@@ -33,8 +33,8 @@ void WeightChunks::finish(const Context& context) const {
         view_of(reinterpret_cast<W*>(context.scratch), operands_.w.size, operands_.w.stride);
     const int64_t pitch = copy_bytes() / sizeof(W);
     Grid boxes(all.size);  // of whole filters, which are contiguous
-    while (volume(boxes.size) > 2048 && boxes.size[kOuter] > 1) boxes.halve(kOuter);
-    parallel_items(boxes.count(), 0.2 * volume(boxes.size) * count_, [&](int64_t item, std::byte*) {
+    while (volume(boxes.size) * count_ > 8192 && boxes.size[kOuter] > 1) boxes.halve(kOuter);
+    parallel_items(boxes.count(), 0.5 * volume(boxes.size) * count_, [&](int64_t item, std::byte*) {
       const Box box = boxes[item];
       W* sums = static_cast<W*>(all[box].data);
       const int64_t length = volume(box.size);

@@ -168,7 +168,7 @@ class WeightGradient {
     const auto too_few = [&] {
       return items() < kEnoughItems && nanoseconds<W>(products()) > 20e3;
     };
-    while (too_few() && volume(boxes_.total) >= 1024 * chunks_.count() && chunks_.split());
+    while (too_few() && volume(boxes_.total) >= 512 * chunks_.count() && chunks_.split());
     while (boxes_.count() < chunks_.count() && fewer_outputs(0));
     // What follows depends on the threads, so its items must nest in those that it starts from.
     checked_groups_ = bundle_, checked_filters_ = blocks_.size[kOuter];

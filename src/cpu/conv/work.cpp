@@ -219,7 +219,7 @@ class Counter {
 
   // Into how many chunks a weight gradient cuts its outputs, if its weights make so many items.
   double chunks(double items) const {
-    return std::clamp(std::min(32 / items, outputs_ / 512), 1.0, 32.0);
+    return std::clamp(std::min(32 / items, outputs_ / 256), 1.0, 32.0);
   }
 
   void panel_weights(bool lanewise) {

@@ -125,10 +125,15 @@ class DataPass {
         .along(kChannel, block.begin[kChannel], block.size[kChannel]);
   }
 
-  // Transforms one panel of them.
-  void pack(int64_t index, int64_t first, W* panel, int64_t point_stride, W* taps) const {
+  // Transforms one panel of them, or only its source channels in `slice`.
+  void pack(int64_t index, int64_t first, const Box& slice, W* panel, int64_t point_stride,
+            W* taps) const {
     const int64_t blocks = blocks_.count(), width = panel_width(first);
-    const Box own = weights_in(index, first, width);
+    const Box whole = weights_in(index, first, width);
+    const int64_t skipped = slice.begin[kChannel], channels = whole.size[kChannel];
+    if (skipped >= channels) return;
+    const Box own = whole.along(kChannel, whole.begin[kChannel] + skipped,
+                                std::min(slice.size[kChannel], channels - skipped));
     // Every other tap of a row would be moved one by one. With the rows between, the taps are
     // evenly spaced, and can be transposed in vectors.
     const View& w = operands_.w;
@@ -138,29 +143,36 @@ class DataPass {
                               w.size[kHeight] <= points_for(own.size[kHeight]);
     Box box = own;
     if (has_all_rows) box = box.along(kHeight, 0, w.size[kHeight]), box.step[kHeight] = 1;
-    const int64_t length = box.size[kChannel] * box.size[kDepth] * width;
-    const int64_t pitch = spread(length, sizeof(W)), row = box.size[kWidth] * pitch;
+    const int64_t length = box.size[kChannel] * width;
+    const int64_t pitch = spread(box.size[kDepth] * length, sizeof(W)),
+                  row = box.size[kWidth] * pitch;
     gather(operands_.weights(index / blocks / tiles_.phases(), p_.groups), box,
-           view_of(taps, box.size, {1, width, box.size[kChannel] * width, row, pitch}));
+           view_of(taps, box.size, {1, width, length, row, pitch}));
     Runs<W> runs{taps, row, pitch};
     if (has_all_rows) runs = {taps + own.begin[kHeight] * row, 2 * row, pitch};
     if (operands_.backward_data) {  // which meets the taps in reverse
       runs.data += (own.size[kHeight] - 1) * runs.row_stride + row - pitch;
       runs.row_stride *= -1, runs.column_stride *= -1;
     }
-    tiles_.transform(Matrix::kTapsToPoints, runs, tiles_.runs_of_points(panel, point_stride),
-                     length);
+    for (int64_t d = 0; d < box.size[kDepth]; ++d, runs.data += length) {
+      W* const to = panel + (d * channels + skipped) * width;
+      tiles_.transform(Matrix::kTapsToPoints, runs, tiles_.runs_of_points(to, point_stride),
+                       length);
+    }
   }
 
   void pack_all(W* scratch) {
     packed_ = scratch;
     const int64_t panels = ceil_div(boxes_.total[kChannel], kPanel);
-    parallel_items(packed_blocks() * panels, 0.1 * tiles_.points() * terms() * kPanel,
-                   [&](int64_t item, std::byte* memory) {
-                     const int64_t index = item / panels, first = item % panels * kPanel;
-                     pack(index, first, packed_ + index * packed_block_size() + first * terms(),
-                          packed_point_stride(), Memory<W>::in(memory, p_).taps);
-                   });
+    const Grid slices = slices_to_pack(blocks_.size, packed_blocks() * panels);
+    const Index counts{1, 1, packed_blocks(), panels, slices.count()};
+    const double cost = 0.3 * tiles_.points() * terms() * kPanel / slices.count();
+    parallel_items(volume(counts), cost, [&](int64_t item, std::byte* memory) {
+      const Index at = unflatten(item, counts);
+      const int64_t index = at[2], first = at[3] * kPanel;
+      pack(index, first, slices[at[4]], packed_ + index * packed_block_size() + first * terms(),
+           packed_point_stride(), Memory<W>::in(memory, p_).taps);
+    });
   }
 
   // ---- One item ----
@@ -318,7 +330,8 @@ class DataPass {
     for (int64_t begin = 0; begin < width; begin += span) {
       const W* panels = memory.panels;
       if (packed_) panels = packed_ + index * packed_block_size() + first * terms();
-      if (!packed_) pack(index, first + begin, memory.panels, point_stride, memory.taps);
+      if (!packed_)
+        pack(index, first + begin, {{}, block.size}, memory.panels, point_stride, memory.taps);
       for_each_slab(box.size[kDepth], live, [&](Range<int64_t> planes, Range<int64_t> taps) {
         const Box rows =
             Box{{}, with(box.size, kChannel, 1)}.along(kDepth, planes.begin, planes.size());

@@ -180,7 +180,7 @@ std::optional<FilterSummary> summarize_filters(const ConvProblem& p, const Opera
   const auto items = [&] { return p.groups * ceil_div(size[kOuter], slice); };
   const auto cost = [&] { return 0.5 * volume(with(size, kOuter, slice)); };
   // Narrower slices are slower to gather, so they are only for threads that would be idle.
-  while (items() < pyconv_get_num_threads() && cost() > 20e3 && slice > kLanes<W>) slice /= 2;
+  while (items() < pyconv_get_num_threads() && cost() > 4e3 && slice > kLanes<W>) slice /= 2;
   const int64_t slices = items() / p.groups;
   // In backward-data each phase of the weights is a filter of its own.
   const int64_t phases = operands.backward_data ? 1 : tiles.phases();
