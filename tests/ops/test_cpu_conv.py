@@ -1,5 +1,7 @@
 """What is particular to the CPU's convolution kernels: their tiles' limits, and their choice."""
 
+import ctypes
+import mmap
 from pathlib import Path
 
 import numpy as np
@@ -299,6 +301,46 @@ def test_fused_and_folded_results_do_not_depend_on_the_cuts(algorithm, arrange, 
     assert results[0] == results[1] == results[2]
     assert results[0][0] == results[0][1]
     assert_close(y, reference.conv(x, w, bias, residual=residual, **fused))
+
+
+def before_a_closed_page(image):
+    """A channels-last copy, such that reading past its end is a segmentation fault."""
+    size = -(-image.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    page = ctypes.c_void_p(memory.ctypes.data + size)
+    assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    pixels = np.moveaxis(image, 1, -1)
+    copy = memory[size - image.nbytes : size].view(image.dtype).reshape(pixels.shape)
+    copy[...] = pixels
+    return np.moveaxis(copy, -1, 1)
+
+
+@pytest.mark.parametrize("algorithm", ["implicit_gemm", pytest.param("amx", marks=needs_amx)])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        conv((2, 64, 8, 16), 40, 1),
+        conv((3, 64, 37, 29), 32, 1),
+        conv((1, 32, 1, 1), 32, 1),
+        conv((5, 6, 9, 1), 20, 1),
+        conv((2, 96, 31, 33), 64, 1, groups=2),
+        conv((2, 600, 5, 7), 33, 1),
+        conv((1, 32, 2001), 24, 1, stride=3),
+        conv((2, 32, 21, 21), 24, 1, stride=2, padding=1),
+        transposed((2, 64, 23, 19), 48, 2, stride=2),
+        transposed((1, 32, 3, 5, 7), 20, 2, stride=3, dilation=2),
+        transposed((2, 64, 45), 16, 4, stride=4, padding=3, groups=2),
+    ],
+    ids=repr,
+)
+def test_a_source_with_no_halo_is_read_within_its_bounds(problem, algorithm, rng):
+    dtype = dtype_for(algorithm)
+    x, w = (integers(rng, shape, limit=1).astype(dtype) for shape in (problem.x, problem.w))
+    x[0, -1].flat[-1] = np.nan
+    function = getattr(pyconv, problem.op)
+    got = function(before_a_closed_page(x), w, algorithm=algorithm, **problem.options)
+    want = getattr(reference, problem.op)(x, w, **problem.options)
+    np.testing.assert_array_equal(got.astype(FLOAT64), want)
 
 
 def test_amx_runs_where_the_processor_has_it(capsys):

@@ -129,10 +129,11 @@ void StagedSource::load(const View& source, const Padding& padding, const Box& c
   });
 }
 
-const void* StagedSource::borrow(const View& source, const Box& cells, const Box& block) {
-  if (source.stride[kChannel] != 1 || source.dtype != wide_type(source.dtype) ||
-      PYCONV_ISA::positions(with(block.size, kOuter, 1)) > 1 ||
-      dot(source.size, source.stride) > INT32_MAX)
+const void* StagedSource::borrow(const View& source, const Box& cells, const Box& block,
+                                 int64_t at_once) {
+  const int64_t count = PYCONV_ISA::positions(cells.size);
+  if (source.stride[kChannel] != 1 || (widens_ && source.dtype != wide_type(source.dtype)) ||
+      positions_ > count || dot(source.size, source.stride) > INT32_MAX)
     return nullptr;
   Box box = cells.along(kChannel, block.begin[kChannel], block.size[kChannel]);
   for (int axis : kSpatial) {
@@ -145,6 +146,16 @@ const void* StagedSource::borrow(const View& source, const Box& cells, const Box
   }
   if (source.inside(box).size != box.size) return nullptr;
   const View pixels = source[box];
+  if (at_once > 1) {
+    const int64_t pitch = pixels.stride[kWidth];
+    const Index even = interleaved_strides(box.size, pitch);
+    for (int axis : {kOuter, kDepth, kHeight}) {
+      if (box.size[axis] > 1 && pixels.stride[axis] != even[axis]) return nullptr;
+    }
+    const int64_t last = dot(box.begin, source.stride) + (round_up(count, at_once) - 1) * pitch;
+    if (last + box.size[kChannel] - 1 > dot(source.size, source.stride) - dot(kOnes, source.stride))
+      return nullptr;
+  }
   first_cell_ = cells.begin, anchor_ = block.begin;
   stride_ = cell_stride_ = pixels.stride;
   return pixels.data;

@@ -44,7 +44,8 @@ class StagedSource {
 
   // In place of that, reads the source where it lies, if that is as good: each cell is one pixel
   // inside it, of the stage's type, with its channels side by side. Returns the address, or null.
-  const void* borrow(const View& source, const Box& cells, const Box& block);
+  // Runs of `at_once` cells must be evenly spaced, and the last run must end inside the source.
+  const void* borrow(const View& source, const Box& cells, const Box& block, int64_t at_once = 1);
 
   // Of backward-data: whether what was loaded is also all that these cells read through these taps.
   bool holds(const Box& cells, const Box& taps) const;

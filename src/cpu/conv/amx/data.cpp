@@ -3,11 +3,11 @@
 //   sums[cell, channel] = sum over terms of  stage[cell, term] * panel[term, channel]
 //
 // Layout   any mixture of orders. The stage is channels last, and a left tile is 16 of its rows.
-//          The sums have the same rows, and what they get in the halo is never stored. A step takes
-//          32 channels of one tap, or all of a few channels for several taps. Only zeros meet the
-//          zeros that fill up a step, so no NaN spreads. Weights are packed beforehand if there is
-//          scratch and it pays, else by each item as it goes. The sums of small groups lie side by
-//          side, and are stored together.
+//          A channels-last source with no halo is its own stage. The sums have the same rows, and
+//          what they get in the halo is never stored. A step takes 32 channels of one tap, or all
+//          of a few channels for several taps. Only zeros meet the zeros that fill up a step, so no
+//          NaN spreads. Weights are packed beforehand if there is scratch and it pays, else by each
+//          item as it goes. The sums of small groups lie side by side, and are stored together.
 // Threads  share out (bundle of groups, box of targets, range of channels).
 #include <utility>
 
@@ -128,7 +128,7 @@ class DataPass {
   double cycles(const Index& size) const {
     const double loaded = largest_stage(size).positions() * blocks_.count();
     return kStepCycles * steps(size) + loaded * (4 + 0.25 * blocks_.size[kChannel]) +
-           0.2 * volume(blocks_.total) * size[kChannel] +
+           0.05 * volume(blocks_.total) * size[kChannel] +
            positions(size) * (8 + 0.5 * size[kChannel]) + 2000;
   }
   double nanoseconds() const { return bundle_ * cycles(boxes_.size) / kCyclesPerNanosecond; }
@@ -173,7 +173,7 @@ class DataPass {
            (fewer_cells(256) || shorter_block(64) || fewer_cells(128)));
     while (stage_bytes() > Memory::kBytes &&
            (shorter_block(kMaxDepth) || fewer_cells(32) || fewer_taps() || fewer_cells(0)));
-    while (sum_bytes() > 256 << 10 && halve_boxes(128));
+    while (sum_bytes() > 600 << 10 && halve_boxes(32));
     while (sum_bytes() > Memory::kBytes && (halve_boxes(32) || fewer_taps() || fewer_cells(0)));
     while (items() < 2 * kEnoughItems && nanoseconds() > 10e3 && halve_boxes(64));
   }
@@ -203,8 +203,9 @@ class DataPass {
     return taps;
   }
 
-  // Up to kPanel channels from `first` on, as columns that lie `apart`.
-  void pack(int64_t group, int64_t first, const Box& taps, Pair* panel, int64_t apart,
+  // Up to kPanel target channels from `first` on, as columns that lie `apart`. It takes one step's
+  // worth of source channels, from `c` on.
+  void pack(int64_t group, int64_t first, const Box& taps, int64_t c, Pair* panel, int64_t apart,
             Memory& memory) const {
     const View all = operands_.weights(group, p_.groups);
     const View weights = all[in_stage_order(taps)
@@ -212,21 +213,19 @@ class DataPass {
                                  .along(kChannel, 0, all.size[kChannel])];
     const int64_t width = std::min(kPanel, columns() * kSide - first);
     const int64_t count = positions(taps.size), channels = taps.size[kChannel];
-    for (int64_t c = 0; c < channels; c += kMaxDepth) {
-      const int64_t depth = std::min(kMaxDepth, channels - c);
-      const Box box = Box{{}, taps.size}.along(kOuter, first, width);
-      gather_panel(weights, box.along(kChannel, taps.begin[kChannel] + c, depth), memory.widened);
-      for (int64_t tap = 0; tap < count; ++tap) {
-        for (int64_t j = 0; j < width; j += kSide) {
-          Pair* to = panel + j / kSide * apart + (tap * channels + c) / 2 * kSide;
-          const float* from = memory.widened + tap * width + j;
-          for (int64_t k = 0; k < depth; k += 2, to += kSide, from += 2 * count * width) {
-            Lanes<Pair, kSide> even, odd;
-            std::memcpy(&even, from, sizeof even);
-            std::memcpy(&odd, from + count * width, sizeof odd);
-            odd |= even >> 16;
-            std::memcpy(to, &odd, sizeof odd);
-          }
+    const int64_t depth = std::min(kMaxDepth, channels - c);
+    const Box box = Box{{}, taps.size}.along(kOuter, first, width);
+    gather_panel(weights, box.along(kChannel, taps.begin[kChannel] + c, depth), memory.widened);
+    for (int64_t tap = 0; tap < count; ++tap) {
+      for (int64_t j = 0; j < width; j += kSide) {
+        Pair* to = panel + j / kSide * apart + (tap * channels + c) / 2 * kSide;
+        const float* from = memory.widened + tap * width + j;
+        for (int64_t k = 0; k < depth; k += 2, to += kSide, from += 2 * count * width) {
+          Lanes<Pair, kSide> even, odd;
+          std::memcpy(&even, from, sizeof even);
+          std::memcpy(&odd, from + count * width, sizeof odd);
+          odd |= even >> 16;
+          std::memcpy(to, &odd, sizeof odd);
         }
       }
     }
@@ -234,13 +233,17 @@ class DataPass {
 
   void pack_all(Pair* scratch) {
     packed_ = scratch;
-    const Index counts{1, 1, p_.groups, blocks_.count(), ceil_div(boxes_.total[kChannel], kPanel)};
-    const double cost = 0.4 * kPanel * volume(blocks_.size);
-    parallel_items(volume(counts), cost, [&](int64_t i, std::byte* memory) {
-      const Index at = unflatten(i, counts);
-      Pair* panel = packed_block(at[2], at[3], at[4] * kPanel);
-      stencil_.for_each_phase(blocks_[at[3]], [&](const Box& taps, auto) {
-        pack(at[2], at[4] * kPanel, taps, panel, column_size(), *reinterpret_cast<Memory*>(memory));
+    const Index counts{1, p_.groups, blocks_.count(), ceil_div(blocks_.size[kChannel], kMaxDepth),
+                       ceil_div(boxes_.total[kChannel], kPanel)};
+    const double cost = 0.4 * kPanel * volume(blocks_.size) / counts[3];
+    parallel_items(volume(counts), cost, [&](int64_t item, std::byte* memory) {
+      const Index at = unflatten(item, counts);
+      const int64_t group = at[1], c = at[3] * kMaxDepth, first = at[4] * kPanel;
+      const Box block = blocks_[at[2]];
+      if (c >= block.size[kChannel]) return;
+      Pair* panel = packed_block(group, at[2], first);
+      stencil_.for_each_phase(block, [&](const Box& taps, auto) {
+        pack(group, first, taps, c, panel, column_size(), *reinterpret_cast<Memory*>(memory));
         panel += volume(taps.size) / 2 * kSide;
       });
     });
@@ -253,7 +256,7 @@ class DataPass {
   void make(Range<int64_t> groups, const Box& box, Memory& memory) const {
     const Index& phases = stencil_.phases();
     const Box cells = stencil_.cells_of(box);
-    StagedSource stage = stage_for(cells.size, blocks_.size);
+    const StagedSource stage = stage_for(cells.size, blocks_.size);
     const Index row_stride = row_strides(stage);
     const int64_t pitch = sum_pitch(box.size[kChannel]), channels = boxes_.total[kChannel];
     const int64_t plane =
@@ -267,11 +270,11 @@ class DataPass {
           row_stride, phase_stride, memory.sums);
   }
 
-  void sum(int64_t group, const Box& box, StagedSource& stage, const Index& phase_stride,
+  void sum(int64_t group, const Box& box, const StagedSource& layout, const Index& phase_stride,
            float* sums, Memory& memory) const {
     const View source = operands_.source().part(kChannel, group, p_.groups);
     const Box cells = stencil_.cells_of(box);
-    const Index row_stride = row_strides(stage);
+    const Index row_stride = row_strides(layout);
     const int64_t row_pitch = stencil_.phases()[kWidth] * phase_stride[kWidth];
     const int64_t count = stencil_.phases()[kDepth] * phase_stride[kDepth];
     const bool overwrites = stencil_.serves_all_phases(blocks_.size);
@@ -283,13 +286,18 @@ class DataPass {
       const Box block = blocks_[b];
       long_sums.expect(runs_in_steps(stencil_.terms_in(
           with(block.size, kChannel, ceil_div(block.size[kChannel], kMaxDepth)))));
-      stage.load(source, operands_.source_padding, cells, block, memory.source);
+      StagedSource stage = layout;
+      const void* staged = stage.borrow(source, cells, block, kSide);
+      if (!staged) {
+        stage.load(source, operands_.source_padding, cells, block, memory.source);
+        staged = memory.source;
+      }
       int64_t terms_before = 0;
       stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
         const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));
         const Box own_cells = stencil_.share_of(box, phase).first;
         if (volume(own_cells.size) == 0) return;
-        Product product = steps_of(taps, stage, memory);
+        Product product = steps_of(taps, staged, stage, memory);
         product.left.tiles = cover(own_cells, row_stride, kSide, 1, memory.rows);
         for (size_t i = 0; i < product.left.tiles.size(); ++i) {
           memory.sum_rows[i] = dot(phase, phase_stride) + memory.rows[i] * row_pitch;
@@ -302,7 +310,8 @@ class DataPass {
         const int64_t apart = packed_ ? column_size() : volume(taps.size) / 2 * kSide;
         const int64_t at_once = packed_ ? width : kPanel;
         for (int64_t j = 0; j < width; j += at_once) {
-          if (!packed_) pack(group, first + j, taps, memory.panel, apart, memory);
+          for (int64_t c = 0; !packed_ && c < taps.size[kChannel]; c += kMaxDepth)
+            pack(group, first + j, taps, c, memory.panel, apart, memory);
           product.right.data =
               packed_ ? packed_block(group, b, first + j) + skipped / 2 * kSide : memory.panel;
           product.right.tiles =
@@ -340,7 +349,8 @@ class DataPass {
   }
 
   // The part of a phase's product that its taps decide.
-  Product steps_of(const Box& taps, const StagedSource& stage, Memory& memory) const {
+  Product steps_of(const Box& taps, const void* staged, const StagedSource& stage,
+                   Memory& memory) const {
     const int64_t together = taps_per_step(taps.size[kWidth]);
     const int64_t depth = std::min(kMaxDepth, together * taps.size[kChannel]);
     const Offsets offsets =
@@ -350,7 +360,10 @@ class DataPass {
       for (int64_t c = 0; c < taps.size[kChannel]; c += depth)
         memory.steps[count++] = offsets[tap] + c;
     }
-    return {.left = {memory.source, {}, {memory.steps, count}, stage.cell_stride()[kWidth]},
+    return {.left = {static_cast<const BFloat16*>(staged),
+                     {},
+                     {memory.steps, count},
+                     stage.cell_stride()[kWidth]},
             .right = {nullptr, {}, multiples(count, depth / 2 * kSide, memory.panel_steps), kSide},
             .depth = depth,
             .sum_tiles = memory.sum_rows};

@@ -42,16 +42,12 @@ template <int kRows, int kColumns>
   const Offsets left_steps = p.left.steps, right_steps = p.right.steps;
   for (size_t k = 0; k < left_steps.size(); ++k) {
     const int32_t left_step = left_steps[k], right_step = right_steps[k];
-    const int32_t next_step = right_steps[std::min(k + 1, left_steps.size() - 1)];
     // Registers are not renamed, so a load waits for the last use of the old tile. Each comes as
-    // late as it can, and the right tiles, which the first-level cache cannot keep, are prefetched.
+    // late as it can.
     for_each_sum([&]<int kRow, int kColumn, int kTile>() {
       if (kColumn == 0) load_tile<kLeft + kRow>(left[kRow] + left_step, left_pitch);
       if (kRow == 0) load_tile<kRight + kColumn>(right[kColumn] + right_step, right_pitch);
       multiply_tiles<kTile, kLeft + kRow, kRight + kColumn>();
-      const char* next = reinterpret_cast<const char*>(right[kColumn] + next_step);
-#pragma GCC unroll 16
-      for (int row = kRow; row < kSide; row += kRows) __builtin_prefetch(next + row * right_pitch);
     });
   }
   for_each_sum([&]<int kRow, int kColumn, int kTile>() {
