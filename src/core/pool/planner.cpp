@@ -114,10 +114,13 @@ const char* algorithm_with_padding(const Plan& plan, const pyconv_options& optio
   return nullptr;
 }
 
+// What is kept for an algorithm beside widened copies of its operands, which take the most.
+size_t scratch_beside_copies(const Plan& plan) { return plan.scratch_limit() / 4; }
+
 bool is_better_widened(const Plan& plan, const pyconv_options& options, const Pooling& pool) {
   const PoolProblem given = problem_of(plan, options, pool);
   PoolProblem wide = given;
-  wide.dtype = wide_type(given.dtype), wide.scratch_limit /= 4;  // as the copies take the most
+  wide.dtype = wide_type(given.dtype), wide.scratch_limit = scratch_beside_copies(plan);
   return is_16_bit(given.dtype) &&
          std::ranges::any_of(plan.backend().pool_algorithms, [&](const PoolAlgorithm* row) {
            return row->prefers_wide_copies && is_allowed(options, *row) && row->refusal(given) &&
@@ -192,7 +195,7 @@ std::optional<StagedPool> stage_pool(Plan& plan, const pyconv_options& options, 
   if (is_integer(given)) model.dtype = size_of(given) < 4 ? DType::kFloat32 : DType::kFloat64;
   const bool widens = !region && is_better_widened(plan, options, pool);
   if (widens) model.dtype = wide_type(given);
-  const size_t limit = plan.scratch_limit() - (widens ? plan.scratch_limit() / 4 : 0);
+  const size_t limit = plan.scratch_limit() - (widens ? scratch_beside_copies(plan) : 0);
   std::optional<Staging> staging(stage(plan, pool, region, model.dtype, !widens, limit));
   model.accumulate &= staging->fits() && staging->kernel_finishes();
   if (staging->fits() && staging->is_summed()) {

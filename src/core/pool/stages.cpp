@@ -36,8 +36,6 @@ struct Levels {
   }
 };
 
-int64_t planes_of(const PoolProblem& p) { return p.batch * p.channels / channels_in_plane(p); }
-
 int64_t planes_at_once(const PoolProblem& p) {
   const size_t limit = std::min(p.scratch_limit, usual_scratch(p.device));
   int64_t planes = planes_of(p);
@@ -50,7 +48,7 @@ int64_t planes_at_once(const PoolProblem& p) {
 std::vector<int> pooled_axes(const Window& window) {
   std::vector<int> axes;
   for (int i = kMaxAxes - 1; i >= 0; --i) {
-    if (!window.axes[i].is_identity() || window.axes[i].after) axes.push_back(i);
+    if (has_window(window.axes[i])) axes.push_back(i);
   }
   return axes;
 }

@@ -27,9 +27,13 @@ struct PoolStage {
   bool is_outermost, accumulate;
 };
 
-// Those that have a window, from the innermost.
+inline bool has_window(const Axis& axis) { return !axis.is_identity() || axis.after > 0; }
+// Those that have one, from the innermost.
 std::vector<int> pooled_axes(const Window&);
 int64_t channels_in_plane(const PoolProblem&);
+inline int64_t planes_of(const PoolProblem& p) {
+  return p.batch * p.channels / channels_in_plane(p);
+}
 // The elements of a plane after the stage on this axis.
 double elements_after(const PoolProblem&, int axis);
 

@@ -1,6 +1,7 @@
 // The sizes of the tiled pooling kernel's bricks.
 #include <utility>
 
+#include "core/pool/stages.h"
 #include "cpu/pool/circular.h"
 #include "cpu/pool/pass.h"
 #include "cpu/threads.h"
@@ -63,7 +64,6 @@ double PoolTiling::readings(const PoolProblem& p) const {
 
 PoolProblem reshaped(PoolProblem p) {
   if (p.has_indices) return p;
-  const auto has_window = [](const Axis& axis) { return !axis.is_identity() || axis.after > 0; };
   const int64_t item = size_of(wide_type(p.dtype));
   Axis* const axes = p.window.axes;
   // Takes out an axis, and returns its length.

@@ -84,9 +84,7 @@ const char* lines_refusal(const PoolProblem& p) {
     overlap *= 1.0 * std::min(a.kernel, a.input) * a.output / a.input;
   }
   if (overlap < least_overlap(p)) return "the windows overlap little";
-  const auto is_large = [&](int i) {
-    return p.batch * p.channels / channels_in_plane(p) * elements_after(p, i) >= kIntLimit / 2;
-  };
+  const auto is_large = [&](int i) { return planes_of(p) * elements_after(p, i) >= kIntLimit / 2; };
   if (!fits_int(p) || std::ranges::any_of(axes, is_large)) return "its offsets are 32-bit";
   return stages_refusal(p);
 }
