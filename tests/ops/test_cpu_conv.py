@@ -343,6 +343,53 @@ def test_a_source_with_no_halo_is_read_within_its_bounds(problem, algorithm, rng
     np.testing.assert_array_equal(got.astype(FLOAT64), want)
 
 
+@pytest.mark.parametrize("workspace_mb", [4096, 1, 0.25])
+@pytest.mark.parametrize("padding_mode", ["zeros", "reflect", "replicate"])
+@pytest.mark.parametrize(
+    "problem",
+    [
+        conv((2, 21, 40, 37), 21, 3, padding=1, groups=21),
+        conv((1, 5, 7, 900), 5, 3, padding=(1, 0), groups=5),
+        conv((1, 19, 6, 2500), 19, (3, 1), padding=(1, 0), groups=19),
+        conv((1, 24, 70, 66), 24, (4, 7), stride=(2, 3), dilation=(3, 1), padding=2, groups=24),
+        conv((3, 35, 500), 35, 9, stride=5, dilation=10, groups=35),
+        conv((1, 9, 21, 20, 22), 9, 2, dilation=(1, 2, 1), padding=(1, 0, 1), groups=9),
+        conv((1, 17, 45, 50), 17, 10, stride=5, padding=1, groups=17),
+        conv((1, 150, 30, 30), 150, 3, padding=1, groups=150),
+    ],
+    ids=repr,
+)
+def test_depthwise_layers_whose_idle_lanes_meet_other_pixels(
+    problem, padding_mode, workspace_mb, rng
+):
+    """A NaN in the first channel lies just after the last channel of the pixel before."""
+    options = problem.options | {"padding_mode": padding_mode}
+    keywords = options | {"algorithm": "depthwise", "workspace_mb": workspace_mb}
+    x, w = (integers(rng, shape).astype(FLOAT32) for shape in (problem.x, problem.w))
+    dy = integers(rng, reference.conv(x, w, **options).shape).astype(FLOAT32)
+    x[0, 0].flat[x[0, 0].size // 2] = np.nan
+    y = pyconv.conv(before_a_closed_page(x), w, **keywords)
+    dx, dw, _ = pyconv.conv_backward(*map(before_a_closed_page, (dy, x)), w, **keywords)
+    wanted = reference.conv(x, w, **options), *reference.conv_backward(dy, x, w, **options)[:2]
+    for got, want in zip((y, dx, dw), wanted, strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT32, FLOAT64], ids=str)
+@pytest.mark.parametrize("groups", [1, None], ids=["dense", "depthwise"])
+@pytest.mark.parametrize("filters", [3, 9, 21, 67, 259, 281])
+def test_results_that_hold_their_sums_leave_their_neighbours_alone(filters, groups, dtype, rng):
+    channels, groups = (5, 1) if groups else (filters, filters)
+    shapes = (2, channels, 9, 40), (filters, channels // groups, 1, 2), (filters,)
+    x, w, bias = (integers(rng, shape).astype(dtype) for shape in shapes)
+    options = {"groups": groups, "activation": "relu"}
+    whole = in_last_order(np.full((2, filters + 7, 9, 39), -5, dtype))
+    algorithm = "implicit_gemm" if groups == 1 else "depthwise"
+    pyconv.conv(in_last_order(x), w, bias, out=whole[:, 2:-5], algorithm=algorithm, **options)
+    np.testing.assert_array_equal(whole[:, 2:-5], reference.conv(x, w, bias, **options))
+    np.testing.assert_array_equal(np.delete(whole, np.s_[2:-5], axis=1), -5)
+
+
 def test_amx_runs_where_the_processor_has_it(capsys):
     pyconv.show_config()
     is_built = "avx512" in capsys.readouterr().out

@@ -190,6 +190,14 @@ Results Results::part(int64_t group, int64_t groups) const {
   return part;
 }
 
+bool Results::can_hold_sums(int64_t channels) const {
+  // With less than a vector of channels, `store` would run on over their neighbours.
+  const bool fills_vector =
+      (channels - 1) % kChannelsAtOnce + 1 >= kVectorBytes / size_of(tensor_.dtype);
+  return fills_vector && tensor_.stride[kChannel] == 1 && residual_.data != tensor_.data &&
+         tensor_.dtype == wide_type(tensor_.dtype);
+}
+
 void Results::store(const Box& box, const View& all_sums) const {
   const Box kept = tensor_.inside(box), inside = box[kept];
   if (volume(kept.size) == 0) return;

@@ -13,10 +13,8 @@ class Results {
   const View& tensor() const { return tensor_; }
   // Those of one group.
   Results part(int64_t group, int64_t groups) const;
-  // Whether the tensor itself may hold the sums, which `store` then finishes in place.
-  bool can_hold_sums() const {
-    return residual_.data != tensor_.data && tensor_.dtype == wide_type(tensor_.dtype);
-  }
+  // Whether the tensor itself may hold the sums of so many channels, which `store` then finishes.
+  bool can_hold_sums(int64_t channels) const;
 
   // tensor[box] = epilogue(sums), where the box is inside the tensor. The sums of an image are
   // channels last, or planes. They are spoilt, and so are the gaps between a plane's rows, and what

@@ -70,8 +70,8 @@ StagedSource::StagedSource(const Stencil& stencil, const Index& cells, const Ind
                            StageOrder order, int element_bytes)
     : stencil_(stencil),
       extent_(with(cells, kChannel, block[kChannel])),
-      widens_(element_bytes > 2) {
-  Index hop = kOnes;  // from one cell to the next
+      widens_(element_bytes > 2),
+      is_rows_(order == StageOrder::kRows) {
   for (int axis : kSpatial) {
     const Axis& a = stencil[axis];
     const int64_t reach = (block[axis] - 1) * a.dilation;
@@ -85,30 +85,30 @@ StagedSource::StagedSource(const Stencil& stencil, const Index& cells, const Ind
       continue;
     }
     const int64_t common = std::gcd(a.stride, a.dilation);
-    const bool rows = order == StageOrder::kRows;
     const bool sorted = order == StageOrder::kLines || reach + common < a.stride ||
-                        (rows && (axis != kWidth || block[kChannel] > kFewChannels));
+                        (is_rows_ && (axis != kWidth || block[kChannel] > kFewChannels));
     step_[axis] = sorted ? a.stride : common;
-    hop[axis] = a.stride / step_[axis];
+    hop_[axis] = a.stride / step_[axis];
     slots_[axis] = std::min(block[axis], step_[axis] / common);
-    extent_[axis] = (cells[axis] - 1) * hop[axis] + reach / step_[axis] + 1;
-    if (rows) extent_[axis] = round_up(extent_[axis], hop[axis]);
+    extent_[axis] = (cells[axis] - 1) * hop_[axis] + reach / step_[axis] + 1;
+    if (is_rows_) extent_[axis] = round_up(extent_[axis], hop_[axis]);
   }
   for (int axis : {kOuter, kDepth, kHeight, kWidth})
     positions_ *= 1.0 * slots_[axis] * extent_[axis];
   bytes_ = positions_ * block[kChannel] * element_bytes;
   if (bytes_ > kTileBytes) return;
 
-  const bool interleaved = order == StageOrder::kInterleaved || order == StageOrder::kRows;
+  const bool interleaved = order == StageOrder::kInterleaved || is_rows_;
   const int64_t pitch = spread(interleaved ? block[kChannel] : positions_, element_bytes);
   bytes_ = (interleaved ? positions_ : block[kChannel]) * pitch * element_bytes;
   stride_ = interleaved ? interleaved_strides(extent_, pitch) : planar_strides(extent_, pitch);
   slot_stride_ = interleaved_strides(slots_, extent_[kOuter] * stride_[kOuter]);
-  for (int axis = 0; axis < kAxes; ++axis) cell_stride_[axis] = hop[axis] * stride_[axis];
+  for (int axis = 0; axis < kAxes; ++axis) cell_stride_[axis] = hop_[axis] * stride_[axis];
 }
 
-void StagedSource::load(const View& source, const Padding& padding, const Box& cells,
-                        const Box& block, void* memory) {
+const void* StagedSource::load(const View& source, const Padding& padding, const Box& cells,
+                               const Box& block, void* memory, Borrow when) {
+  if (const void* borrowed = borrow(source, cells, block, when)) return borrowed;
   const DType dtype = widens_ ? wide_type(source.dtype) : source.dtype;
   Box box{with(cells.begin, kChannel, block.begin[kChannel]),
           with(extent_, kChannel, block.size[kChannel]), step_};
@@ -127,37 +127,56 @@ void StagedSource::load(const View& source, const Padding& padding, const Box& c
     }
     gather(source, box, {slots[{slot, kOnes}].data, dtype, box.size, stride_}, padding);
   });
+  return memory;
 }
 
 const void* StagedSource::borrow(const View& source, const Box& cells, const Box& block,
-                                 int64_t at_once) {
-  const int64_t count = PYCONV_ISA::positions(cells.size);
-  if (source.stride[kChannel] != 1 || (widens_ && source.dtype != wide_type(source.dtype)) ||
-      positions_ > count || dot(source.size, source.stride) > INT32_MAX)
+                                 Borrow when) {
+  if (when == Borrow::kNever || source.stride[kChannel] != 1 ||
+      (widens_ && source.dtype != wide_type(source.dtype)) ||
+      dot(source.size, source.stride) > INT32_MAX)
     return nullptr;
-  Box box = cells.along(kChannel, block.begin[kChannel], block.size[kChannel]);
+  const int64_t first_channel = block.begin[kChannel];
+  const int64_t channels = std::min(block.size[kChannel], source.size[kChannel] - first_channel);
+  const int64_t idle = block.size[kChannel] - channels;
+  if (when == Borrow::kWithoutHalo && (idle || positions_ > PYCONV_ISA::positions(cells.size)))
+    return nullptr;
+
+  Box hull = cells.along(kChannel, first_channel, channels);
+  Index anchor = block.begin;
   for (int axis : kSpatial) {
     const Axis& a = stencil_[axis];
+    const int64_t first = cells.begin[axis], last_tap = block.begin[axis] + block.size[axis] - 1;
     if (stencil_.is_backward()) {
-      box.begin[axis] -= block.begin[axis] * a.dilation / a.stride;
+      anchor[axis] = last_tap;
+      hull = hull.along(axis, first - last_tap * a.dilation / a.stride, extent_[axis]);
     } else {
-      box.begin[axis] = a.source(cells.begin[axis], block.begin[axis]), box.step[axis] = a.stride;
+      hull.begin[axis] = a.source(first, anchor[axis]);
+      hull.size[axis] = a.source(first + cells.size[axis] - 1, last_tap) + 1 - hull.begin[axis];
     }
   }
-  if (source.inside(box).size != box.size) return nullptr;
-  const View pixels = source[box];
-  if (at_once > 1) {
-    const int64_t pitch = pixels.stride[kWidth];
-    const Index even = interleaved_strides(box.size, pitch);
-    for (int axis : {kOuter, kDepth, kHeight}) {
-      if (box.size[axis] > 1 && pixels.stride[axis] != even[axis]) return nullptr;
-    }
-    const int64_t last = dot(box.begin, source.stride) + (round_up(count, at_once) - 1) * pitch;
-    if (last + box.size[kChannel] - 1 > dot(source.size, source.stride) - dot(kOnes, source.stride))
-      return nullptr;
+  if (source.inside(hull).size != hull.size) return nullptr;
+
+  const View pixels = source[hull];
+  Index stride = pixels.stride, slot_stride{}, cell_stride = stride;
+  for (int axis : kSpatial) {  // where no step is taken, it may be too long to multiply
+    if (slots_[axis] > 1) slot_stride[axis] = stencil_[axis].dilation * stride[axis];
+    stride[axis] *= extent_[axis] > 1 ? step_[axis] : 0;
+    cell_stride[axis] = stride[axis] * (cells.size[axis] > 1 ? hop_[axis] : 1);
   }
-  first_cell_ = cells.begin, anchor_ = block.begin;
-  stride_ = cell_stride_ = pixels.stride;
+  const auto is_on_grid = [&](int axis) {
+    return cells.size[axis] == 1 ||
+           cell_stride[axis] * cell_stride_[kWidth] == cell_stride_[axis] * cell_stride[kWidth];
+  };
+  if (is_rows_ && !(is_on_grid(kOuter) && is_on_grid(kDepth) && is_on_grid(kHeight)))
+    return nullptr;
+  const int64_t overrun = idle + (is_rows_ ? kRowsAtOnce * cell_stride[kWidth] : 0);
+  if (dot(hull.begin, source.stride) + dot(hull.size, source.stride) + overrun >
+      dot(source.size, source.stride))
+    return nullptr;
+
+  first_cell_ = cells.begin, anchor_ = anchor;
+  stride_ = stride, slot_stride_ = slot_stride, cell_stride_ = cell_stride;
   return pixels.data;
 }
 
@@ -203,6 +222,26 @@ Offsets StagedSource::vector_offsets(const Box& taps, int64_t step, int32_t* mem
   Table table(memory, 0);
   table.repeat(with(kOnes, kChannel, taps.size[kChannel] / step), with({}, kChannel, step));
   return repeat_for_taps(table, taps);
+}
+
+void for_interior_and_strips(const Stencil& stencil, const Box& cells, const Box& taps,
+                             const std::function<void(const Box&)>& visit) {
+  Box rest{{}, cells.size}, interior = rest;
+  for (int axis : kSpatial) {
+    const Range<int64_t> a = stencil.cells_inside(axis, taps.begin[axis]);
+    const Range<int64_t> b = stencil.cells_inside(axis, taps.begin[axis] + taps.size[axis] - 1);
+    const int64_t first = std::max({a.begin, b.begin, cells.begin[axis]});
+    const int64_t end = std::min({a.end, b.end, cells.begin[axis] + cells.size[axis]});
+    interior = interior.along(axis, first - cells.begin[axis], std::max<int64_t>(end - first, 0));
+  }
+  if (positions(interior.size) < 0.8 * positions(cells.size)) return visit(rest);
+  visit(interior);
+  for (int axis : kSpatial) {
+    const int64_t first = interior.begin[axis], end = first + interior.size[axis];
+    if (first > 0) visit(rest.along(axis, 0, first));
+    if (end < rest.size[axis]) visit(rest.along(axis, end, rest.size[axis] - end));
+    rest = rest.along(axis, first, end - first);
+  }
 }
 
 }  // namespace pyconv::cpu::PYCONV_ISA

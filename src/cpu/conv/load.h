@@ -28,6 +28,23 @@ enum class StageOrder {
 // With at most so many channels, a row of a kRows stage goes on into the taps along the width.
 inline constexpr int64_t kFewChannels = 16;
 
+// A kernel reads a kRows stage so many rows at a time, and may run on past its last cell.
+inline constexpr int64_t kRowsAtOnce = 16;
+
+// When a stage is *borrowed*: the source is read where it lies, with no copy. That needs a source
+// of the stage's type with its channels side by side, and cells that reach no padding.
+enum class Borrow {
+  kNever,
+  kWithoutHalo,  // since the lines of several taps may share sets of the cache
+  kLanewise,     // with any halo, for a kernel whose idle lanes may hold anything
+};
+
+// kLanewise if the source has the layout and the type for it.
+inline Borrow lanewise_borrowing(const View& source) {
+  const bool fits = source.stride[kChannel] == 1 && source.dtype == wide_type(source.dtype);
+  return fits ? Borrow::kLanewise : Borrow::kNever;
+}
+
 // The part of the source that a box of cells reads through a block of taps, padding included. It
 // has the wide type, unless `element_bytes` is 2.
 class StagedSource {
@@ -39,13 +56,10 @@ class StagedSource {
   double positions() const { return positions_; }
   double bytes() const { return bytes_; }
 
-  // Copies it in, from the channels of `block`, which may be smaller than the constructor's.
-  void load(const View& source, const Padding&, const Box& cells, const Box& block, void* memory);
-
-  // In place of that, reads the source where it lies, if that is as good: each cell is one pixel
-  // inside it, of the stage's type, with its channels side by side. Returns the address, or null.
-  // Runs of `at_once` cells must be evenly spaced, and the last run must end inside the source.
-  const void* borrow(const View& source, const Box& cells, const Box& block, int64_t at_once = 1);
+  // Copies it into `memory`, from the channels of `block`, which may be smaller than the
+  // constructor's. Returns its address. A stage that may have been borrowed is not loaded again.
+  const void* load(const View& source, const Padding&, const Box& cells, const Box& block,
+                   void* memory, Borrow = Borrow::kNever);
 
   // Of backward-data: whether what was loaded is also all that these cells read through these taps.
   bool holds(const Box& cells, const Box& taps) const;
@@ -61,17 +75,24 @@ class StagedSource {
   int64_t tap_offset(int axis, int64_t tap) const;
 
  private:
+  const void* borrow(const View& source, const Box& cells, const Box& block, Borrow);
   Table& repeat_for_taps(Table&, const Box& taps) const;
 
   const Stencil& stencil_;
   // Along each axis the stage has `slots` rows of `extent` elements, `step` apart in the source.
   Index slots_ = kOnes, extent_, step_ = kOnes;
+  Index hop_ = kOnes;  // the elements from one cell to the next
 
   Index slot_stride_{}, stride_{}, cell_stride_{};
   Index anchor_{};  // the tap that reads the stage's first element for the first cell
   Index first_cell_{};
   double positions_ = 1, bytes_;
-  bool widens_;
+  bool widens_, is_rows_;
 };
+
+// Visits a box of cells as an interior, which reaches no padding, and the strips around it. If they
+// would be much of it, it is visited whole. Parts count from its corner.
+void for_interior_and_strips(const Stencil&, const Box& cells, const Box& taps,
+                             const std::function<void(const Box& part)>& visit);
 
 }  // namespace pyconv::cpu::PYCONV_ISA

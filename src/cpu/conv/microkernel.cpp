@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
+#include "cpu/partial_vectors.h"
+
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
 
 // sums(i)[vector j] += sum over k in `run` of left(k, i, j) * right(k, j).
 template <int kRows, int kVectors, class W, class Left, class Right, class Sums>
-PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums sums,
+PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums sums, int tail,
                                bool overwrite, PrefetchQueue* prefetches) {
   static constexpr W kZeros[kVectors * kLanes<W>] = {};
   Vector<W> block[kRows][kVectors] = {};
@@ -39,7 +41,11 @@ PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums 
     const W* old = overwrite ? kZeros : row;
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j, row += kLanes<W>) {
-      store(row, block[i][j] + load(old + j * kLanes<W>));
+      if (j == kVectors - 1 && tail) {
+        store_first(row, block[i][j] + load_first(old + j * kLanes<W>, tail), tail);
+      } else {
+        store(row, block[i][j] + load(old + j * kLanes<W>));
+      }
     }
   }
 }
@@ -66,8 +72,8 @@ template <int kRows, int kVectors, bool kLanewise, class W>
           return kLanewise ? load(rows[i] + terms[k] + j * kLanes<W>) : splat(rows[i][terms[k]]);
         },
         [&](int64_t k, int j) { return load(panel + (k * kVectors + j) * kLanes<W>); },
-        [&](int i) { return p.sums + p.sum_rows[first + i]; }, run.begin == 0 && p.overwrite,
-        p.prefetches);
+        [&](int i) { return p.sums + p.sum_rows[first + i]; }, p.tail,
+        run.begin == 0 && p.overwrite, p.prefetches);
   }
   if constexpr (kRows > 1) {
     if (first < p.rows.size()) {
@@ -100,7 +106,7 @@ template <int kRows, class W>
       microkernel<kRows, kVectors, W>(
           run, [&](int64_t k, int i, int) { return splat(rows[i][weight_terms[k]]); },
           [&](int64_t k, int j) { return load(pinned(line + terms[k]) + j * kLanes<W>); },
-          [&](int i) { return p.sums + p.sum_rows[first + i] + at; }, false, p.prefetches);
+          [&](int i) { return p.sums + p.sum_rows[first + i] + at; }, 0, false, p.prefetches);
     }
   }
   if constexpr (kRows > 1) {
@@ -113,7 +119,7 @@ template <int kRows, class W>
 template <class W>
 void multiply(const PanelProduct<W>& p) {
   for (size_t i = 0; p.terms.empty() && p.overwrite && i < p.rows.size(); ++i)
-    std::fill_n(p.sums + p.sum_rows[i], p.width, W{});
+    std::fill_n(p.sums + p.sum_rows[i], p.width - (p.tail ? kLanes<W> - p.tail : 0), W{});
   for_each_run(p.terms.size(), [&](auto run) { panel_of_width<kPanelVectors>(p, run); });
 }
 

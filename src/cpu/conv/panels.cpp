@@ -4,8 +4,8 @@
 //
 // where a term is a source channel and a tap.
 //
-// Layout   any mixture of orders. The stage keeps the source's order, and a kernel of one tap
-//          needs none if channels come last. The sums are channels last with all phases
+// Layout   any mixture of orders. The stage keeps the source's order, and may be borrowed
+//          (load.h). Unless the targets hold them, the sums are channels last with all phases
 //          interleaved, so they leave as one dense box. Weights are packed into panels:
 //          beforehand if there is scratch and it pays, else by each item as it goes.
 //          Across groups, a lane has a source channel of its own and the terms are only the taps.
@@ -24,6 +24,7 @@
 #include "cpu/conv/load.h"
 #include "cpu/conv/long_sums.h"
 #include "cpu/conv/passes.h"
+#include "cpu/partial_vectors.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -261,53 +262,73 @@ class Panels {
   // ---- One item ----
 
   void make(int64_t group, const Box& box, Memory& memory) const {
-    const View source = operands_.source().part(kChannel, group, groups_);
     const Results results = results_.part(group, groups_);
     const View& target = results.tensor();
-    const int64_t first = box.begin[kChannel], width = filled(box.size[kChannel]);
+    const int64_t width = filled(box.size[kChannel]);
     const bool in_place = sums_in_place(target[box]);
     const Index size = with(box.size, kChannel, box.size[kChannel] * depth_);
     View sums = in_place ? target[box]
                          : view_of(memory.sums, size, interleaved_strides(size, sum_pitch(width)));
-    const bool overwrites = stencil_.serves_all_phases(blocks_.size);
+    const int tail = in_place ? box.size[kChannel] % kLanes<W> : 0;
+    // Many phases scatter the first writes to the lines. Zeros would fetch them in order.
+    const bool needs_lines =
+        tail && volume(stencil_.phases()) > 16 && is_store_first_slow_to_miss();
+    const bool overwrites = stencil_.serves_all_phases(blocks_.size) && !needs_lines;
     if (!overwrites) fill(sums, 0);
     LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
 
     results.list_lines(box, in_place, memory.prefetches);
 
-    const Box cells = stencil_.cells_of(box);
     for (int64_t b = 0, blocks = blocks_.count(); b < blocks; ++b) {
       if (should_stop()) return;
       long_sums.expect(runs_in_block());
-      const Box block = blocks_[b];
-      std::optional<StagedSource> stage;
-      const W* staged;
-      const auto load_stage = [&](const Box& own_cells, const Box& taps) {
-        const Box read = lanewise_ ? taps.along(kChannel, first, width) : taps;
-        stage.emplace(stencil_, own_cells.size, read.size, order_, sizeof(W));
-        staged =
-            lanewise_ ? nullptr : static_cast<const W*>(stage->borrow(source, own_cells, read));
-        if (staged) return;
-        stage->load(source, operands_.source_padding, own_cells, read, memory.source);
-        staged = memory.source;
-      };
-      load_stage(cells, block);
-      add_terms(group, box, block, packed_ ? b : -1, *stage, sums,
-                {.stage = staged,
+      add_block(group, box, b, sums,
+                {.tail = tail,
                  .overwrite = b == 0 && overwrites,
                  .prefetches = b + 1 == blocks ? &memory.prefetches : nullptr},
                 memory);
-      if (!has_folds(p_)) continue;
-      for_each_fold(p_, box, [&](const Fold& fold) {
-        const Box places = stencil_.cells_of(fold.places);
-        if (!stage->holds(places, fold.taps)) load_stage(places, fold.taps);
-        add_terms(group, fold.places, fold.taps, -1, *stage, sums[fold.targets], {.stage = staged},
-                  memory);
-      });
     }
     long_sums.finish();
     if (is_dot()) sums = add_lanes(sums, memory.totals);
     results.store(box, sums);
+  }
+
+  // Across groups, a pixel of several panels is quicker to copy than to sweep once for each.
+  Borrow borrowing() const {
+    if (!lanewise_) return Borrow::kWithoutHalo;
+    return p_.groups <= panel_ ? lanewise_borrowing(operands_.source()) : Borrow::kNever;
+  }
+
+  // Adds the terms of the block with this number to the sums of a box, and then its folds.
+  void add_block(int64_t group, const Box& box, int64_t number, const View& sums,
+                 PanelProduct<W> product, Memory& memory) const {
+    const View source = operands_.source().part(kChannel, group, groups_);
+    const Box block = blocks_[number];
+    const int64_t first = box.begin[kChannel], width = filled(box.size[kChannel]);
+    std::optional<StagedSource> stage;
+    const auto load_stage = [&](const Box& cells, const Box& taps) {
+      const Box read = lanewise_ ? taps.along(kChannel, first, width) : taps;
+      stage.emplace(stencil_, cells.size, read.size, order_, sizeof(W));
+      product.stage = static_cast<const W*>(
+          stage->load(source, operands_.source_padding, cells, read, memory.source, borrowing()));
+    };
+    const auto add_part = [&](const Box& part) {
+      load_stage(stencil_.cells_of(box[part]), block);
+      add_terms(group, box[part], block, packed_ ? number : -1, *stage, sums[part], product,
+                memory);
+    };
+    if (borrowing() == Borrow::kLanewise && stencil_.phases() == kOnes) {
+      for_interior_and_strips(stencil_, stencil_.cells_of(box), block, std::cref(add_part));
+    } else {
+      add_part({{}, box.size});
+    }
+    if (!has_folds(p_)) return;
+    product.overwrite = false;
+    for_each_fold(p_, box, [&](const Fold& fold) {
+      const Box places = stencil_.cells_of(fold.places);
+      if (!stage->holds(places, fold.taps)) load_stage(places, fold.taps);
+      add_terms(group, fold.places, fold.taps, -1, *stage, sums[fold.targets], product, memory);
+    });
   }
 
   // Turns vectors of sums into planes of results.
@@ -334,6 +355,7 @@ class Panels {
                                 operands_.source_padding.is_zeros() &&
                                 leaves_source(stencil_, cells, block);
     product.lanewise = lanewise_ || is_dot();
+    const int tail = product.tail;  // of the last panel
     const auto aim = [&](const Box& own_cells, const Box& targets,
                          const Box& taps) __attribute__((noinline)) {
       product.rows = offsets_of(own_cells, stage.cell_stride(), memory.rows);
@@ -356,6 +378,7 @@ class Panels {
         product.stage = source + (lanewise_ ? j : 0);
         product.width = panel_width(first + j) * depth_;
         product.sums = static_cast<W*>(sums.data) + j * depth_;
+        product.tail = j + panel_ >= width ? tail : 0;
         product.panel = memory.panel;
         if (packed >= 0) {
           product.panel = packed_block(group, first + j, packed) + skipped * panel_width(first + j);
@@ -393,8 +416,7 @@ class Panels {
 
   // Whether the targets can be their own sums, which saves a copy.
   bool sums_in_place(const View& targets) const {
-    return !is_dot() && results_.can_hold_sums() && targets.stride[kChannel] == 1 &&
-           targets.size[kChannel] % kLanes<W> == 0 &&
+    return !is_dot() && results_.can_hold_sums(targets.size[kChannel]) &&
            dot(targets.size, targets.stride) <= INT32_MAX &&
            blocks_.count() * runs_in_block() <= kMaxRuns;
   }

@@ -232,13 +232,15 @@ class WeightGradient {
       return may_be_spoilt && !checks_y &&
              !all_finite(view_of(memory.sums, with(kOnes, kWidth, count), kOnes));
     };
+    // A pixel of many panels is quicker to copy than to sweep once for each.
+    const bool may_borrow = across_ == Across::kGroups && checked_filters_ <= 2 * kPanel;
+    const Borrow borrowing = may_borrow ? lanewise_borrowing(operands_.x) : Borrow::kNever;
     const Range<int64_t> boxes = chunks_.share(chunk, boxes_.count());
-    for (int64_t b = boxes.begin; b < boxes.end; ++b) {
-      if (should_stop()) return true;
-      const Box box = boxes_[b];
+    const auto add_box = [&](const Box& box) {
       StagedSource stage = stage_for(box.size, block.size);
-      stage.load(operands_.x, operands_.source_padding, box, in_bundle(read_by(block), operands_.x),
-                 memory.source);
+      const W* staged = static_cast<const W*>(stage.load(operands_.x, operands_.source_padding, box,
+                                                         in_bundle(read_by(block), operands_.x),
+                                                         memory.source, borrowing));
       bundle.stages_apart = block.size[kChannel] * stage.cell_stride()[kChannel];
       const auto is_harmless = [&](const Box& part) {
         return all_finite(checked[box[part].along(kChannel, 0, checked.size[kChannel])]);
@@ -247,7 +249,7 @@ class WeightGradient {
         if (volume(live.size) == 0) return;
         long_sums.expect(runs_in_box(part.size));
         PanelProduct<W> product{
-            .stage = memory.source + dot(part.begin, stage.cell_stride()),
+            .stage = staged + dot(part.begin, stage.cell_stride()),
             .rows = is_dot() ? stage.vector_offsets(rows[live], kLanes<W>, memory.rows)
                              : stage.tap_offsets(rows[live], memory.rows),
             .panel = memory.panel,
@@ -270,6 +272,15 @@ class WeightGradient {
         for_each_part(stencil_, box, rows, std::cref(is_harmless), std::cref(add_part));
       } else {
         add_part({{}, box.size}, {{}, rows.size});
+      }
+    };
+    for (int64_t b = boxes.begin; b < boxes.end; ++b) {
+      if (should_stop()) return true;
+      const Box box = boxes_[b];
+      if (borrowing == Borrow::kNever) {
+        add_box(box);
+      } else {
+        for_interior_and_strips(stencil_, box, block, [&](const Box& part) { add_box(box[part]); });
       }
       if (b + 1 < boxes.end && std::has_single_bit<uint64_t>(b + 1 - boxes.begin) && is_spoilt())
         return false;

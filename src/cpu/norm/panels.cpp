@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "cpu/activations.h"
-#include "cpu/norm/partial_vectors.h"
+#include "cpu/partial_vectors.h"
 
 #define PYCONV_INLINE_LAMBDA __attribute__((always_inline))
 

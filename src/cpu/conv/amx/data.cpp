@@ -287,11 +287,8 @@ class DataPass {
       long_sums.expect(runs_in_steps(stencil_.terms_in(
           with(block.size, kChannel, ceil_div(block.size[kChannel], kMaxDepth)))));
       StagedSource stage = layout;
-      const void* staged = stage.borrow(source, cells, block, kSide);
-      if (!staged) {
-        stage.load(source, operands_.source_padding, cells, block, memory.source);
-        staged = memory.source;
-      }
+      const void* staged = stage.load(source, operands_.source_padding, cells, block, memory.source,
+                                      Borrow::kWithoutHalo);
       int64_t terms_before = 0;
       stencil_.for_each_phase(block, [&](const Box& taps, const Index& phase) {
         const int64_t skipped = std::exchange(terms_before, terms_before + volume(taps.size));

@@ -10,7 +10,7 @@
 
 namespace pyconv::cpu::PYCONV_ISA::amx {
 
-inline constexpr int64_t kSide = 16, kMaxDepth = 32;
+inline constexpr int64_t kSide = kRowsAtOnce, kMaxDepth = 32;
 
 // A step takes 16 cycles if its tiles are at hand, and about this many with their loads.
 inline constexpr double kStepCycles = 24, kCyclesPerNanosecond = 2.5;

@@ -51,4 +51,13 @@ PYCONV_INLINE void store_first(T* target, Vector<T> values, int count) {
 #endif
 }
 
+// Whether it pays to fetch lines beforehand, where store_first would miss them in no order.
+inline bool is_store_first_slow_to_miss() {
+#if defined(__AVX512F__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace pyconv::cpu::PYCONV_ISA
