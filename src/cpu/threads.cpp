@@ -126,8 +126,9 @@ bool is_interrupted(Thread& caller) {
 
 // ---- Loops ----
 
-// Each thread starts on a share of its own, and then helps with the others. So it gets the same
-// part of a tensor from one call to the next, and may still have that in its second-level cache.
+// Each thread starts on a share of its own, and then helps with the others. So under OpenMP it gets
+// the same part of a tensor from one call to the next, and may still have that in its second-level
+// cache.
 class Loop {
  public:
   Loop(int64_t count, double cost, int threads, size_t tile_size, const RangeBody& body)

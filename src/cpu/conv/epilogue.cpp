@@ -191,7 +191,7 @@ Results Results::part(int64_t group, int64_t groups) const {
 }
 
 bool Results::can_hold_sums(int64_t channels) const {
-  // With less than a vector of channels, `store` would run on over their neighbours.
+  // `store` would run on over the neighbours of a last part with less than a vector of channels.
   const bool fills_vector =
       (channels - 1) % kChannelsAtOnce + 1 >= kVectorBytes / size_of(tensor_.dtype);
   return fills_vector && tensor_.stride[kChannel] == 1 && residual_.data != tensor_.data &&

@@ -18,7 +18,8 @@ class Results {
 
   // tensor[box] = epilogue(sums), where the box is inside the tensor. The sums of an image are
   // channels last, or planes. They are spoilt, and so are the gaps between a plane's rows, and what
-  // follows a position's channels or a plane up to a whole vector.
+  // follows a position's channels or a plane up to a whole vector, unless can_hold_sums let the
+  // tensor hold them.
   void store(const Box&, const View& sums) const;
   // Fills the queue with what that will read and write, beside any sums that the tensor holds.
   void list_lines(const Box&, bool holds_sums, PrefetchQueue&) const;

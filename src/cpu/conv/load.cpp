@@ -138,7 +138,7 @@ const void* StagedSource::borrow(const View& source, const Box& cells, const Box
     return nullptr;
   const int64_t first_channel = block.begin[kChannel];
   const int64_t channels = std::min(block.size[kChannel], source.size[kChannel] - first_channel);
-  const int64_t idle = block.size[kChannel] - channels;
+  const int64_t idle = block.size[kChannel] - channels;  // lanes, which a copy fills with zeros
   if (when == Borrow::kWithoutHalo && (idle || positions_ > PYCONV_ISA::positions(cells.size)))
     return nullptr;
 
@@ -159,17 +159,19 @@ const void* StagedSource::borrow(const View& source, const Box& cells, const Box
 
   const View pixels = source[hull];
   Index stride = pixels.stride, slot_stride{}, cell_stride = stride;
-  for (int axis : kSpatial) {  // where no step is taken, it may be too long to multiply
+  for (int axis : kSpatial) {  // a stride or a dilation that is never used could overflow
     if (slots_[axis] > 1) slot_stride[axis] = stencil_[axis].dilation * stride[axis];
     stride[axis] *= extent_[axis] > 1 ? step_[axis] : 0;
     cell_stride[axis] = stride[axis] * (cells.size[axis] > 1 ? hop_[axis] : 1);
   }
+  // Rows must keep the spacing that they have in a copy, as the sums do.
   const auto is_on_grid = [&](int axis) {
     return cells.size[axis] == 1 ||
            cell_stride[axis] * cell_stride_[kWidth] == cell_stride_[axis] * cell_stride[kWidth];
   };
   if (is_rows_ && !(is_on_grid(kOuter) && is_on_grid(kDepth) && is_on_grid(kHeight)))
     return nullptr;
+  // What is read after the hull's last element must not pass the source's last one.
   const int64_t overrun = idle + (is_rows_ ? kRowsAtOnce * cell_stride[kWidth] : 0);
   if (dot(hull.begin, source.stride) + dot(hull.size, source.stride) + overrun >
       dot(source.size, source.stride))

@@ -35,8 +35,8 @@ inline constexpr int64_t kRowsAtOnce = 16;
 // of the stage's type with its channels side by side, and cells that reach no padding.
 enum class Borrow {
   kNever,
-  kWithoutHalo,  // since the lines of several taps may share sets of the cache
-  kLanewise,     // with any halo, for a kernel whose idle lanes may hold anything
+  kWithoutHalo,  // if each cell reads one pixel; the lines of several may share sets of the cache
+  kLanewise,     // with any halo. Idle lanes then read on past a pixel's channels
 };
 
 // kLanewise if the source has the layout and the type for it.
@@ -57,7 +57,8 @@ class StagedSource {
   double bytes() const { return bytes_; }
 
   // Copies it into `memory`, from the channels of `block`, which may be smaller than the
-  // constructor's. Returns its address. A stage that may have been borrowed is not loaded again.
+  // constructor's. Returns its address. Borrowing replaces the strides, so a stage that may have
+  // been borrowed must not be loaded again.
   const void* load(const View& source, const Padding&, const Box& cells, const Box& block,
                    void* memory, Borrow = Borrow::kNever);
 

@@ -270,10 +270,10 @@ class Panels {
     View sums = in_place ? target[box]
                          : view_of(memory.sums, size, interleaved_strides(size, sum_pitch(width)));
     const int tail = in_place ? box.size[kChannel] % kLanes<W> : 0;
-    // Many phases scatter the first writes to the lines. Zeros would fetch them in order.
-    const bool needs_lines =
+    // Many phases scatter the first writes, so a fill with zeros fetches the lines first, in order.
+    const bool fills_first =
         tail && volume(stencil_.phases()) > 16 && is_store_first_slow_to_miss();
-    const bool overwrites = stencil_.serves_all_phases(blocks_.size) && !needs_lines;
+    const bool overwrites = stencil_.serves_all_phases(blocks_.size) && !fills_first;
     if (!overwrites) fill(sums, 0);
     LongSums long_sums(memory.sums, memory.totals, box.size[kOuter] * sums.stride[kOuter]);
 

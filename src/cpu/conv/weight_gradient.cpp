@@ -232,7 +232,8 @@ class WeightGradient {
       return may_be_spoilt && !checks_y &&
              !all_finite(view_of(memory.sums, with(kOnes, kWidth, count), kOnes));
     };
-    // A pixel of many panels is quicker to copy than to sweep once for each.
+    // A pixel of over two panels is quicker to copy than to sweep once for each. Strips change the
+    // rounding, so this goes by the block from before it was cut for the threads.
     const bool may_borrow = across_ == Across::kGroups && checked_filters_ <= 2 * kPanel;
     const Borrow borrowing = may_borrow ? lanewise_borrowing(operands_.x) : Borrow::kNever;
     const Range<int64_t> boxes = chunks_.share(chunk, boxes_.count());

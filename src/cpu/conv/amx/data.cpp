@@ -3,11 +3,12 @@
 //   sums[cell, channel] = sum over terms of  stage[cell, term] * panel[term, channel]
 //
 // Layout   any mixture of orders. The stage is channels last, and a left tile is 16 of its rows.
-//          A channels-last source with no halo is its own stage. The sums have the same rows, and
-//          what they get in the halo is never stored. A step takes 32 channels of one tap, or all
-//          of a few channels for several taps. Only zeros meet the zeros that fill up a step, so no
-//          NaN spreads. Weights are packed beforehand if there is scratch and it pays, else by each
-//          item as it goes. The sums of small groups lie side by side, and are stored together.
+//          A channels-last source with no halo may be its own stage. The sums have the same rows,
+//          and what they get in the halo is never stored. A step takes 32 channels of one tap, or
+//          all of a few channels for several taps. Only zeros meet the zeros that fill up a step,
+//          so no NaN spreads. Weights are packed beforehand if there is scratch and it pays, else
+//          by each item as it goes. The sums of small groups lie side by side, and are stored
+//          together.
 // Threads  share out (bundle of groups, box of targets, range of channels).
 #include <utility>
 
