@@ -108,6 +108,16 @@ def test_large_sets_and_very_many_small_ones(norm, shape, device, rng):
                 check(norm, x, device, dtype, rng, layout=layout, wide_parameters=True)
 
 
+@pytest.mark.parametrize("shape", [(140_000, 1, 2), (300_000, 3, 2)], ids=str)
+def test_a_long_batch_of_mostly_equal_samples_keeps_float64_accuracy(shape, device, rng):
+    """Equal terms round the same way, so the errors of one long chain of them would add up."""
+    x = np.maximum(rng.standard_normal(shape) - 1.5, 0)
+    x[:: shape[0] // 8] = 0.1  # so that the pivot is not zero
+    _, _, rstd = Norm("batch")(put(x, device))
+    deviation = np.sqrt(x.astype(np.longdouble).var((0, 2)) + 1e-5)
+    np.testing.assert_allclose(host(rstd), (1 / deviation).astype(float), rtol=2e-14)
+
+
 @each_norm
 def test_every_activation(norm, device, rng):
     cases = itertools.product(ACTIVATIONS, (FIRST, LAST), (False, True))

@@ -11,6 +11,8 @@ namespace pyconv::cpu::PYCONV_ISA::norm {
 namespace {
 
 constexpr int64_t kNarrow = 128, kTallestPanel = 32 << 10;  // columns, and rows
+// A panel adds up its planes in one chain, whose rounding errors would show in float64.
+constexpr int64_t kMostPlanes = 256;
 
 }  // namespace
 
@@ -90,21 +92,23 @@ void Worker<W>::for_each_panel(const NormProblem& p, const Box& box, Visit visit
       const Span rows{r, std::min(r + height, box.rows.end)};
       const Span columns{c, std::min(c + t_.max_lines, box.columns.end)};
       const int64_t count = repeats > 1 ? ceil_div(rows.size(), repeats) : rows.size();
-      const Panel panel{.offset = (box.planes.begin * t_.rows + r) * t_.columns + c,
-                        .planes = box.planes.size(),
-                        .rows = count,
-                        .columns = columns.size() * repeats,
-                        .plane_stride = t_.rows * t_.columns,
-                        .row_stride = t_.columns * repeats,
-                        .last_columns = columns.size() * (rows.size() - (count - 1) * repeats),
-                        .is_large = t_.bytes >= kStreamBytes,
-                        .first_row = box.planes.begin * t_.rows + r,
-                        .x_gap = gap(p.x_pitch),
-                        .y_gap = gap(p.y_pitch),
-                        .dy_gap = gap(p.dy_pitch)};
       const int64_t first = t_.sets_are_rows ? r - box.rows.begin : c - box.columns.begin;
-      visit(panel, Span{first, first + (t_.sets_are_rows ? rows : columns).size()},
-            t_.channels_are_rows ? rows : columns, repeats);
+      for (int64_t plane = box.planes.begin; plane < box.planes.end; plane += kMostPlanes) {
+        const Panel panel{.offset = (plane * t_.rows + r) * t_.columns + c,
+                          .planes = std::min(kMostPlanes, box.planes.end - plane),
+                          .rows = count,
+                          .columns = columns.size() * repeats,
+                          .plane_stride = t_.rows * t_.columns,
+                          .row_stride = t_.columns * repeats,
+                          .last_columns = columns.size() * (rows.size() - (count - 1) * repeats),
+                          .is_large = t_.bytes >= kStreamBytes,
+                          .first_row = plane * t_.rows + r,
+                          .x_gap = gap(p.x_pitch),
+                          .y_gap = gap(p.y_pitch),
+                          .dy_gap = gap(p.dy_pitch)};
+        visit(panel, Span{first, first + (t_.sets_are_rows ? rows : columns).size()},
+              t_.channels_are_rows ? rows : columns, repeats);
+      }
     }
   }
 }
