@@ -5,6 +5,10 @@
 
 namespace pyconv::cpu::PYCONV_ISA {
 
+// Whether load_first and store_first are one instruction each. If not, they would bloat a kernel
+// that is unrolled many times.
+inline constexpr bool kHasMaskedMoves = kVectorBytes == 64;
+
 // A mask of the first `count` lanes.
 template <class T>
 PYCONV_INLINE auto first_lanes(int count) {

@@ -41,7 +41,7 @@ PYCONV_INLINE void microkernel(Range<int64_t> run, Left left, Right right, Sums 
     const W* old = overwrite ? kZeros : row;
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j, row += kLanes<W>) {
-      if (j == kVectors - 1 && tail) {
+      if (kHasMaskedMoves && j == kVectors - 1 && tail) {
         store_first(row, block[i][j] + load_first(old + j * kLanes<W>, tail), tail);
       } else {
         store(row, block[i][j] + load(old + j * kLanes<W>));

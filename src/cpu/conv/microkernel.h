@@ -43,7 +43,7 @@ struct PanelProduct {
   int64_t width;
   W* sums;
   const int32_t* sum_rows;
-  int tail = 0;            // if not 0, only so many sums of the last vector exist
+  int tail = 0;  // if not 0, only so many sums of the last vector exist; needs kHasMaskedMoves
   bool lanewise = false;   // read stage[rows[i] + terms[k] + j] instead
   bool overwrite = false;  // the old sums count as zero
   PrefetchQueue* prefetches = nullptr;

@@ -417,6 +417,7 @@ class Panels {
   // Whether the targets can be their own sums, which saves a copy.
   bool sums_in_place(const View& targets) const {
     return !is_dot() && results_.can_hold_sums(targets.size[kChannel]) &&
+           (kHasMaskedMoves || targets.size[kChannel] % kLanes<W> == 0) &&
            dot(targets.size, targets.stride) <= INT32_MAX &&
            blocks_.count() * runs_in_block() <= kMaxRuns;
   }

@@ -6,6 +6,7 @@
 #include "cpu/conv/microkernel.h"
 #include "cpu/conv/scatter.h"
 #include "cpu/conv/winograd/tiles.h"
+#include "cpu/partial_vectors.h"
 
 namespace pyconv::cpu::PYCONV_ISA {
 namespace {
@@ -194,7 +195,8 @@ class Counter {
         lanewise ? std::min(groups_, source_.is_planar() ? 16.0 : 128.0) : source_.in_group;
     copy(source_, read, staged(false), !lanewise && source_.is_planar(), false,
          lanewise ? 1 : parts(made, 256));
-    if (target_.is_planar() || made < lanes_) copy(target_, made, all_targets(), false, true);
+    if (target_.is_planar() || (kHasMaskedMoves ? made < lanes_ : std::fmod(made, lanes_) > 0))
+      copy(target_, made, all_targets(), false, true);
     copy_weights(made, phases_ > 1 ? 1 : backward_ ? taps_ : terms, 1);
     work_[kWeights] = groups * width * source_.in_group * taps_ * boxes;
   }
